@@ -1,0 +1,11 @@
+_target_: readers.table.read
+path: ??? # CSV, TSV or Parquet
+target: ??? # the column to predict
+ignore: [] # columns to leave out
+categorical: [] # columns that are labels, although they look like numbers
+missing: [] # further words that mean "no value"
+val_path: null # your own splits
+test_path: null
+separator: null # these three are worked out from the file, unless given
+decimal: null
+encoding: null

@@ -1,0 +1,3 @@
+_target_: utils.schedules.warmup_and_decay
+shape: constant
+warmup: 0.0

@@ -1,0 +1,99 @@
+"""Score a run's checkpoint with the run's own code and config.
+
+python eval.py latest
+python eval.py RUN --split val --checkpoint last --json
+python eval.py RUN data.path=other.csv      scores all of other data, unless it has splits
+"""
+
+import argparse
+import json
+import logging
+import os
+import re
+import sys
+import zlib
+from contextlib import redirect_stdout
+from typing import Any
+
+from utils import logs
+from utils.config import resolve
+from utils.errors import UserError, plain_errors, require
+from utils.files import write_json
+from utils.history import finite
+from utils.inputs import fingerprints
+from utils.records import HARMLESS, RunRecord
+from utils.redact import scrub
+from utils.stored import checkpoint_file, enter_run, run_parser, stored_config
+from utils.text import format_scores, short_path
+
+log = logging.getLogger(__name__)
+
+
+def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
+    # Imported only now that we run from the snapshot: today's train.py may not even load.
+    import train
+    from readers.data import Holdout
+    from utils.checkpoint import load_checkpoint, restore
+    from utils.device import autocast, get_device
+    from utils.meters import MetricLogger
+    from utils.parallel import evaluating
+    from utils.seed import set_deterministic
+
+    cfg = stored_config(run, args.overrides)
+    saved = load_checkpoint(checkpoint_file(run, args.checkpoint))
+    inputs = fingerprints({"data": resolve(cfg)["data"]})
+    recorded = run.sound_attempt["inputs"]
+    changed = [key for key in inputs if inputs[key] != recorded.get(key)]
+    asked = {text.lstrip("+").partition("=")[0]: text for text in args.overrides}
+    for key in changed - asked.keys():
+        log.warning(f"the data at {key} has changed since the run; the score may differ")
+    is_other_data = any(key in asked and not re.search("val|test", key) for key in changed)
+
+    set_deterministic(cfg.deterministic)
+    device = get_device(cfg.device)
+    data = train.load_data(cfg, Holdout(**cfg.holdout, whole=is_other_data), saved["data"])
+    model, task = train.build_model(cfg, data.info, device)
+    restore(saved, model=model)
+    splits = train.make_batches(cfg, data, task, device)
+    split = args.split or ("test" if "test" in splits else "val")
+    require(split in splits, f"this run has no {split} split; choose from {', '.join(splits)}")
+    batches = splits[split]
+    shown = MetricLogger().log_every(batches, 200, split) if batches.per_epoch > 200 else batches
+    scores = train.evaluate(cfg, model, task, shown, device)
+
+    # Another question gets another folder, so that no answer replaces a different one.
+    question = [asked[key] for key in asked if key.partition(".")[0] not in HARMLESS]
+    question += [inputs[key] for key in changed] + ["current code"] * args.current_code
+    suffix = f"_{zlib.crc32(repr(question).encode()):08x}" if question else ""
+    folder = run.path / "eval" / f"{split}_{args.checkpoint}{suffix}"
+    result = {"split": split, "step": saved["step"], "examples": len(batches.dataset)}
+    result |= finite(scores)
+    log.info(f"{split}, {len(batches.dataset):,} examples, step {saved['step']}")
+    log.info(f"  {format_scores(scores)}")
+    try:
+        write_json(folder / "scores.json", result | {"overrides": scrub(args.overrides)})
+        if hasattr(task, "write_report"):
+            with evaluating(model), autocast(device, cfg.precision):
+                task.write_report(model, (micro.batch for micro in batches), folder)
+        log.info(f"written to {short_path(folder)}: {'  '.join(sorted(os.listdir(folder)))}")
+    except UserError as error:  # someone else's run can still be scored
+        log.warning(error)
+    return result
+
+
+def main() -> None:
+    parser = run_parser(__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", default=[])
+    parser.add_argument("--split", choices=("train", "val", "test"), help="test, if there is one")
+    parser.add_argument("--json", action="store_true", help="print only the scores, as JSON")
+    args = parser.parse_intermixed_args()
+    with plain_errors(), logs.to_screen():
+        run = enter_run(args, "eval.py")
+        with redirect_stdout(sys.stderr if args.json else sys.stdout):
+            result = score(run, args)
+    if args.json:
+        print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""What the image readers share: decoding, scaling, augmentation and inputs for predict.py."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from readers.data import Arrays, Data, Holdout, Info, class_info
+from utils.errors import UserError, require
+from utils.inputs import visible_files
+
+log = logging.getLogger(__name__)
+SUFFIX = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[pg]m)", re.IGNORECASE)
+SAMPLE = 2000  # training images that the statistics are fitted to
+
+
+def image_files(folder: Path) -> list[Path]:
+    return [path for path in visible_files(folder) if SUFFIX.fullmatch(path.suffix)]
+
+
+def load_image(path: Path, shape: list[int]) -> Tensor:
+    """As a viewer would show it: upright, on white. Returns bytes [channels, height, width]."""
+    from PIL import Image, ImageOps
+
+    channels, height, width = shape
+    try:
+        with Image.open(path) as file:
+            file.draft(None, (2 * max(shape), 2 * max(shape)))  # decodes a large JPEG quickly
+            image = ImageOps.exif_transpose(file)
+            if white_level := {"I": 65535, "F": 1}.get(image.mode[0]):  # convert() would clip
+                shares = np.asarray(image) / white_level
+                if not 0 <= shares.min() <= shares.max() <= 1:
+                    raise ValueError(f"its values are not between 0 and {white_level}")
+                image = Image.fromarray((255 * shares).round().astype("u1"))
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            image = image.convert("L" if channels == 1 else "RGB")
+            image = image.resize((width, height), Image.Resampling.BILINEAR)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"cannot read the image {path} ({error}); replace or remove it") from error
+    return torch.from_numpy(np.array(image)).reshape(height, width, channels).permute(2, 0, 1)
+
+
+def image_info(sample: Iterable[Tensor], classes: list[str]) -> Info:
+    moments = []
+    for image in sample:
+        pixels = image.numpy().reshape(len(image), -1).astype(np.float64)
+        moments.append((pixels.mean(1), (pixels**2).mean(1)))
+    mean, square = np.mean(moments, axis=0)
+    if (square - mean**2).max() < 1:
+        log.warning("at 8 bits the images are all but blank; stretch them to their format's range")
+    return {
+        "input_kind": "image",
+        "input_shape": list(image.shape),
+        "pixel_mean": mean.tolist(),
+        "pixel_std": np.sqrt((square - mean**2).clip(100)).tolist(),  # a flat channel is just noise
+        "read_inputs": "readers.images.read_inputs",
+        **class_info(classes),
+    }
+
+
+@dataclass
+class Prepare:
+    """A batch of byte images to standardised floats, mirrored and moved at random."""
+
+    info: Info
+    flip: bool = False
+    shift: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.shift >= 0, f"data.shift={self.shift} must be 0 or more")
+        self.scale = 1 / torch.tensor(self.info["pixel_std"]).reshape(-1, 1, 1)
+        self.offset = -torch.tensor(self.info["pixel_mean"]).reshape(-1, 1, 1) * self.scale
+
+    def __call__(self, images: Tensor) -> Tensor:
+        count, _, height, width = images.shape
+        images = images.float().mul_(self.scale).add_(self.offset)
+        if self.flip:
+            images = torch.where(torch.rand(count, 1, 1, 1) < 0.5, images.flip(3), images)
+        if self.shift:
+            padded = functional.pad(images, [self.shift] * 4, mode="replicate")
+            top, left = torch.randint(2 * self.shift + 1, (2, count))
+            images = padded.unfold(2, height, 1).unfold(3, width, 1)[range(count), :, top, left]
+        return images
+
+
+def from_arrays(
+    parts: dict[str, tuple[Any, Any]],
+    holdout: Holdout,
+    fitted: Info | None,
+    flip: bool = False,
+    shift: int = 0,
+) -> Data:
+    """`parts` has (byte images, label numbers) for "train", and for any split that is given."""
+    images, labels = parts["train"]
+    numbers = np.unique(np.concatenate([part[1] for part in parts.values()]))
+    classes = fitted["classes"] if fitted else [str(number) for number in numbers]
+    unknown = [str(number) for number in numbers if str(number) not in classes]
+    require(not unknown, f"the run was not trained on the labels {', '.join(unknown)}")
+    for name, indices in holdout.split(labels, tuple(parts)).items():
+        parts[name] = images[indices], labels[indices]
+    sample = parts["train"][0][:: 1 + len(parts["train"][0]) // SAMPLE]
+    info = fitted or image_info(torch.tensor(sample), classes)
+    splits = {}
+    for name, (images, labels) in parts.items():
+        shape, wanted = list(images.shape[1:]), info["input_shape"]
+        require(shape == wanted, f"the {name} images have the shape {shape}, not {wanted}")
+        augment = name == "train" and (flip or shift > 0)
+        prepare = Prepare(info, flip, shift) if name == "train" else Prepare(info)
+        targets = torch.tensor(np.searchsorted([int(name) for name in classes], labels))
+        splits[name] = Arrays(torch.tensor(images), targets, prepare, augment)
+    return Data(splits["train"], splits["val"], splits["test"], info)
+
+
+def read_inputs(source: str, info: Info) -> Iterator[tuple[dict[str, object], Tensor]]:
+    """One image, or every image under a folder."""
+    path = Path(source)
+    require(path.exists(), f"{source} does not exist")
+    files, prepare = image_files(path) if path.is_dir() else [path], Prepare(info)
+    require(files, f"there are no images in {source}")
+    for file in files:
+        yield {"file": str(file)}, prepare(load_image(file, info["input_shape"])[None])[0]

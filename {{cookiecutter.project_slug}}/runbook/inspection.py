@@ -1,0 +1,121 @@
+"""`runs.py show`, `compare` and `diff`."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from runbook.listing import run_table, select
+from utils.code_files import MANIFEST
+from utils.errors import require
+from utils.plots import plot_curves
+from utils.provenance import differences, recorded_packages
+from utils.records import Row, RunRecord, default_outputs, find_run, flatten
+from utils.replay import resume_line
+from utils.snapshot import tampering
+from utils.summary import Summary, differing_settings, format_settings, summarize
+from utils.text import format_duration, format_scores, format_table, printable, short_path
+
+HARDWARE = ("host", "cpu", "devices", "threads", "processes")
+
+
+def readable_run(name: str) -> RunRecord:
+    run = find_run(name)
+    summary = summarize(run.path)
+    require(summary.status != "damaged", f"{run.path}: {summary.problem}")
+    return run
+
+
+def command_of(run: Path) -> str:
+    file = run / "command.sh"
+    return file.read_text("utf-8", "replace").partition("\n")[2].strip() if file.exists() else "-"
+
+
+def hardware_of(run: RunRecord) -> dict[str, object]:
+    return {key: run.attempt[key] for key in HARDWARE} | run.attempt["versions"]
+
+
+def _section(title: str, lines: Iterable[str]) -> None:
+    print(printable("\n  ".join([title, *(list(lines) or ["the same"])])))
+
+
+def show(name: str) -> None:
+    """One run: its scores, command, attempts and settings."""
+    run = readable_run(name)
+    data = run.data
+    facts: list[tuple[str, object]] = [("run", short_path(run.path)), ("status", run.status)]
+    facts += [("error", data["error"])] if "error" in data else []
+    facts += [("step", f"{data['step']} of {data.get('total_steps', '?')}")]
+    facts += [("best step", data["best"].get("step"))]
+    facts += [(split, format_scores(scores)) for split, scores in data["metrics"].items()]
+    facts += [("command", command_of(run.path))]
+    if run.status in ("interrupted", "failed"):
+        facts += [("continue", resume_line(run.path))]
+    print(format_table(facts))
+    for number, attempt in enumerate(data["attempts"], start=1):
+        git = attempt["git"]
+        problems = tampering(run.path / attempt["source"], attempt["source_digest"])
+        commit = f"commit {git['commit'][:10]} on {git['branch']}" if git else "no git"
+        duration, devices = format_duration(attempt["seconds"]), ", ".join(attempt["devices"])
+        lines = [
+            f"{attempt['time']}, {duration}, from step {attempt['start_step']}",
+            f"{attempt['host']}: {devices}; torch {attempt['versions']['torch']}",
+            f"{attempt['source']}/ ({'; '.join(problems) or 'intact'}), {commit}"
+            + (", with uncommitted changes" if git and git["dirty"] else ""),
+            *(f"not in the snapshot: {name} ({why})" for name, why in attempt["skipped"].items()),
+        ]
+        _section(f"\nattempt {number}", lines + attempt["changes"])
+    _section("\nsettings", (format_settings({k: v}) for k, v in flatten(run.config).items()))
+
+
+def histories(runs: Sequence[Summary]) -> dict[str, list[Row]]:
+    """Each readable run's rows, under a label that tells it from the others."""
+    labelled = {}
+    for run, settings in zip(runs, differing_settings(runs), strict=True):
+        if run.status != "damaged":
+            label = f"{short_path(Path(run.path))}  {format_settings(settings)}"
+            labelled[printable(label)] = RunRecord.read(Path(run.path)).history()
+    return labelled
+
+
+def compare(places: list[str], output: Path | None) -> None:
+    """A table of several runs, and their curves in one picture."""
+    runs = select(places)
+    require(runs, f"there are no runs in {', '.join(places)}")
+    print(format_table(run_table(runs)))
+    output = output or default_outputs() / "compare.png"
+    plot_curves(histories(runs), output)
+    print(f"curves: {short_path(output)}")
+
+
+def _code(run: RunRecord) -> dict[str, bytes]:
+    source = run.path / run.attempt["source"]
+    files = (p for p in source.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
+    return {p.relative_to(source).as_posix(): p.read_bytes() for p in files if p.name != MANIFEST}
+
+
+def code_difference(first: RunRecord, second: RunRecord) -> list[str]:
+    old, new, lines = _code(first), _code(second), []
+    for name in sorted(differences(old, new)):
+        a, b = (code.get(name, b"").decode(errors="replace").splitlines() for code in (old, new))
+        diff = difflib.unified_diff(a, b, f"a/{name}", f"b/{name}", n=2, lineterm="")
+        lines += list(diff) or [f"{name} differs only in line ends or in being there"]
+    return lines
+
+
+def circumstances(first: RunRecord, second: RunRecord) -> dict[str, list[str]]:
+    """What differs between two runs, apart from their config and code."""
+    pairs = {
+        "packages": (recorded_packages(first.path), recorded_packages(second.path)),
+        "data": (first.attempt["inputs"], second.attempt["inputs"]),
+        "hardware": (hardware_of(first), hardware_of(second)),
+    }
+    return {title: list(differences(*pair).values()) for title, pair in pairs.items()}
+
+
+def diff(first: str, second: str) -> None:
+    """What differs between two runs: config, code, packages, data and hardware."""
+    a, b = readable_run(first), readable_run(second)
+    _section("config", differences(flatten(a.config), flatten(b.config)).values())
+    _section("code", code_difference(a, b))
+    for title, lines in circumstances(a, b).items():
+        _section(title, lines)

@@ -1,0 +1,83 @@
+"""List, compare, continue and check runs. RUN is a run's folder, or `latest`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from runbook import inspection, listing, relaunch, report
+from utils.errors import plain_errors
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Callable[..., None]) -> argparse.ArgumentParser:
+        about = action.__doc__ or ""
+        sub = commands.add_parser(name, help=about.partition("\n")[0], description=about)
+        sub.set_defaults(action=action)
+        return sub
+
+    def selecting(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        sub.add_argument("places", nargs="*", metavar="FOLDER", help="where to look (outputs/)")
+        sub.add_argument(
+            "--filter",
+            dest="filters",
+            action="append",
+            default=[],
+            metavar="TEST",
+            help="such as status=finished, model=cnn or 'score>95'; may be repeated",
+        )
+        return sub
+
+    sub = selecting(command("list", listing.list_runs))
+    sub.add_argument("--sort", metavar="KEY", help="score (best first), seconds, or any setting")
+    sub.add_argument("--reverse", action="store_true", help="turn the order round")
+    sub.add_argument("--group", action="store_true", help="mean, deviation and n over seeds")
+    form = sub.add_mutually_exclusive_group()
+    for name in ("json", "csv"):
+        form.add_argument(f"--{name}", dest="form", action="store_const", const=name)
+
+    command("show", inspection.show).add_argument("name", metavar="RUN")
+
+    sub = command("compare", inspection.compare)
+    sub.add_argument("places", nargs="+", metavar="RUN", help="runs, or a sweep")
+    sub.add_argument("-o", "--output", type=Path, help="the picture (outputs/compare.png)")
+
+    sub = command("diff", inspection.diff)
+    sub.add_argument("first", metavar="A")
+    sub.add_argument("second", metavar="B")
+
+    sub = command("resume", relaunch.resume)
+    sub.add_argument("name", metavar="RUN", help="a run, or a sweep")
+    sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as epochs=50")
+    sub.add_argument("--current-code", action="store_true", help="today's code, after a bug fix")
+    sub.add_argument("--processes", type=int, metavar="N", help="instead of the recorded number")
+
+    sub = command("reproduce", relaunch.reproduce)
+    sub.add_argument("name", metavar="RUN")
+    sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as a moved data.path")
+
+    sub = selecting(command("report", report.write_report))
+    sub.add_argument("-o", "--output", type=Path, help="the page (outputs/report.html)")
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
+    arguments, rest = parser.parse_known_args()
+    options = vars(arguments)
+    if rest:  # argparse takes no positional after a flag
+        if "overrides" not in options or any(word.startswith("-") for word in rest):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        options["overrides"] += rest
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is not an error
+    with plain_errors():
+        options.pop("action")(**options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""One class for each example."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from readers.data import unpack
+from tasks.task import call
+from utils.errors import UserError, require
+from utils.files import write_text
+from utils.meters import topk_hits
+from utils.plots import plot_confusion
+from utils.text import format_csv
+
+
+class Classify:
+    def __init__(self, loss: nn.Module, classes: Sequence[str], device: torch.device) -> None:
+        self.loss, self.classes = loss.to(device), classes
+
+    def count(self, batch: Any) -> int:
+        return len(unpack(batch)[1])
+
+    def forward(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        inputs, labels = unpack(batch)
+        logits = call(model, inputs)
+        if logits.ndim != 2 or logits.shape[1] < len(self.classes):
+            shape = list(logits.shape)
+            raise UserError(f"the model gives {shape}; classify needs [batch, {len(self.classes)}]")
+        return self.measure(logits, _as_labels(labels))
+
+    def measure(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        acc1, acc5 = topk_hits(logits, labels, (1, 5))
+        return {"loss": self.loss(logits, labels), "acc1": acc1, "acc5": acc5}
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        return means
+
+    def predict(self, model: nn.Module, inputs: Any) -> dict[str, list[Any]]:
+        confidence, best = call(model, inputs).float().softmax(1)[:, : len(self.classes)].max(1)
+        return {
+            "prediction": [self.classes[number] for number in best.tolist()],
+            "confidence": [round(value, 6) for value in confidence.tolist()],
+        }
+
+    def write_report(self, model: nn.Module, batches: Iterable[Any], folder: Path) -> None:
+        """For eval.py: scores for each class, in percent, and the confusion matrix."""
+        size = len(self.classes)
+        counts = np.zeros((size, size), np.int64)
+        for batch in batches:
+            inputs, labels = unpack(batch)
+            labels = _as_labels(labels)
+            true = labels.argmax(1) if labels.ndim > 1 else labels
+            guessed = call(model, inputs)[:, :size].argmax(1)
+            np.add.at(counts, (true.cpu().numpy(), guessed.cpu().numpy()), 1)
+        hits, support, guesses = 100 * counts.diagonal(), counts.sum(1), counts.sum(0)
+        scores = [
+            hits / guesses.clip(1),
+            hits / support.clip(1),
+            2 * hits / (support + guesses).clip(1),
+        ]
+        rows = zip(self.classes, *np.round(scores, 4).tolist(), support.tolist(), strict=True)
+        header = ("class", "precision", "recall", "f1", "support")
+        write_text(folder / "per_class.csv", format_csv([header, *rows]))
+        plot_confusion(counts, self.classes, folder / "confusion.png")
+
+
+def _as_labels(targets: Tensor) -> Tensor:
+    """Class numbers [batch], or probabilities [batch, classes]."""
+    if targets.is_floating_point():
+        return targets
+    numbers = targets.squeeze(1) if targets.ndim > 1 else targets
+    require(numbers.ndim == 1, "classify needs one class number an example, or float probabilities")
+    return numbers.long()

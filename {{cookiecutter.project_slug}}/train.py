@@ -1,0 +1,139 @@
+"""Train, validate, keep the best checkpoint and test it. This file is yours to edit.
+
+python train.py                                    the bundled digits, in seconds
+python train.py model=cnn optimizer.lr=1e-3        any setting in configs/train.yaml
+python train.py hydra.run.dir=outputs/mine         give it again to continue that run
+python train.py -m optimizer.lr=1e-3,3e-3 seed=0,1
+torchrun --standalone --nproc-per-node=2 train.py
+"""
+
+from utils.launch import launch  # isort: skip  (first: it freezes a sweep before torch loads)
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import hydra
+import torch
+from omegaconf import DictConfig
+from torch import nn
+
+from readers.complete import as_data
+from readers.data import Data, Holdout
+from tasks.task import Task
+from utils.batches import Batches, MicroBatch
+from utils.build import build
+from utils.checkpoint import load_checkpoint
+from utils.device import autocast
+from utils.job import execute
+from utils.meters import MetricLogger
+from utils.model import (
+    load_matching_weights,
+    report_num_trainable_parameters,
+    set_parameter_requires_grad,
+)
+from utils.parallel import evaluating, parallelize, sync_on_last
+from utils.records import weights_file
+from utils.run import Run
+from utils.seed import seed_everything, seed_host
+
+
+def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) -> Data:
+    """`fitted` is an earlier `data.info`, whose classes and statistics then stay as they were."""
+    seed_host(holdout.seed, "data")
+    read = build(cfg, "data", holdout=holdout, fitted=fitted, target_kind=cfg.target_kind)
+    return as_data(read, holdout, fitted, cfg.target_kind)
+
+
+def build_model(
+    cfg: DictConfig, info: dict[str, Any], device: torch.device
+) -> tuple[nn.Module, Task]:
+    """Both take what they need from `info`: input_shape, num_outputs, classes and so on."""
+    seed_everything(device, cfg.seed, "init")
+    model = build(cfg, "model", **info).to(device).train()
+    return model, build(cfg, "task", **info, device=device, reduction="none")
+
+
+def make_batches(
+    cfg: DictConfig, data: Data, task: Task, device: torch.device
+) -> dict[str, Batches]:
+    return {
+        split: Batches(
+            dataset,
+            task.count,
+            device,
+            cfg.batch_size,
+            cfg.accumulate,
+            cfg.workers,
+            cfg.seed if split == "train" else 0,
+            shuffle=split == "train",
+            drop_last=split == "train" and cfg.drop_last,
+            collate=data.collate,
+        )
+        for split, dataset in data.splits.items()
+    }
+
+
+def evaluate(
+    cfg: DictConfig,
+    model: nn.Module,
+    task: Task,
+    batches: Iterable[MicroBatch],
+    device: torch.device,
+) -> dict[str, float]:
+    meters = MetricLogger(window_size=1)
+    with evaluating(model), autocast(device, cfg.precision):
+        for batch, targets, _ in batches:
+            meters.update(targets, **task.forward(model, batch))
+    return task.summarize(meters.averages())
+
+
+def train(cfg: DictConfig, run: Run) -> None:
+    device, precision, clip_norm = run.device, cfg.precision, cfg.clip_norm
+    data = load_data(cfg, Holdout(**cfg.holdout), run.data_info)
+    model, task = build_model(cfg, data.info, device)
+    batches = make_batches(cfg, data, task, device)
+    total_steps = run.plan(batches["train"], data.info)
+    run.check_metric(evaluate(cfg, model, task, islice(batches["val"], 1), device))
+
+    set_parameter_requires_grad(model, False, cfg.freeze)
+    if cfg.init_from and not run.resumed:
+        load_matching_weights(model, load_checkpoint(weights_file(cfg.init_from)), data.info)
+    report_num_trainable_parameters(model)
+    net = parallelize(model, device, cfg.parallel, cfg.compile)  # `model` itself, on one process
+    optimizer = build(cfg, "optimizer", params=list(model.parameters()))
+    scheduler = build(cfg, "scheduler", optimizer=optimizer, total_steps=total_steps)
+    scaler = torch.GradScaler(device.type, enabled=precision == "fp16")
+    # Whatever carries over from one step to the next must be listed here, or a resume loses it.
+    run.track(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler)
+
+    for steps in run.rounds(task.summarize):  # an epoch, or eval_every steps
+        for micro_batches in steps:  # between steps: log, checkpoint, act on signals
+            for batch, targets, weight in sync_on_last(net, micro_batches):
+                with autocast(device, precision):
+                    metrics = task.forward(net, batch)
+                assert metrics["loss"].ndim, "the loss must be unreduced: one value per target"
+                scaler.scale(metrics["loss"].sum() * weight).backward()
+                run.meters.update(targets, **metrics)
+            if clip_norm:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            scheduler.step()
+        run.report("val", evaluate(cfg, model, task, run.watch(batches["val"]), device))
+
+    run.restore_best()
+    if "test" in batches:
+        run.report("test", evaluate(cfg, model, task, run.watch(batches["test"]), device))
+
+
+@hydra.main(config_path="configs", config_name="train", version_base="1.3")
+def main(cfg: DictConfig) -> float:
+    """Returns the best validation score, which is what a sweep optimises."""
+    return execute(train, cfg)
+
+
+if __name__ == "__main__":
+    launch(main)

@@ -1,0 +1,118 @@
+"""Calling a config's `_target_`, with what only the running program knows filled in."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Sequence
+from functools import partial
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin
+
+from omegaconf import DictConfig, OmegaConf
+
+from utils.errors import UserError, did_you_mean, require
+from utils.files import ROOT
+
+
+def build(cfg: DictConfig, key: str, /, **offered: Any) -> Any:
+    """Like Hydra's `instantiate(cfg[key])`, but it names a wrong key or value.
+
+    Each target takes those `offered` values that its signature names or that its config marks
+    as `???`. That is how a model learns the sizes of the data.
+    """
+    node = cfg[key]
+    is_target = isinstance(node, DictConfig) and "_target_" in node
+    require(is_target, f"{key} needs a _target_: the class or function that makes it")
+    return _build(OmegaConf.to_container(node, resolve=True), key, offered)
+
+
+def _build(node: Any, key: str, offered: dict[str, Any]) -> Any:
+    if isinstance(node, list):
+        return [_build(item, key, offered) for item in node]
+    if node == "???":
+        name = key.rpartition(".")[2]
+        require(name in offered, f"{key} is needed; give {key}=...")
+        return offered[name]
+    if not isinstance(node, dict):
+        return node
+    given = {name: _build(value, f"{key}.{name}", offered) for name, value in node.items()}
+    if "_target_" not in given:
+        return given
+    path, positional = given.pop("_target_"), given.pop("_args_", [])
+    is_partial = given.pop("_partial_", False)
+    given.pop("_convert_", None)  # containers always arrive as plain lists and dicts
+    target = locate(path, f"{key}._target_")
+    try:
+        signature = inspect.signature(target)
+    except ValueError:  # written in C
+        pass
+    else:
+        unfilled = list(signature.parameters)[len(positional) :]
+        given = {name: offered[name] for name in unfilled if name in offered} | given
+        _check_arguments(signature, key, path, positional, given, is_partial)
+    if is_partial:
+        return partial(target, *positional, **given)
+    try:
+        return target(*positional, **given)
+    except (ValueError, TypeError) as error:
+        if not path.startswith("torch."):  # the user's own code keeps its traceback
+            raise
+        values = ", ".join(f"{key}.{name}={node[name]}" for name in node if name in given)
+        raise UserError(f"{path} refuses {values}: {error}") from error
+
+
+def locate(path: str, key: str) -> Any:
+    """Import a dotted name. A failure inside the user's module keeps its traceback."""
+    parts = str(path).split(".")
+    for length in range(1, len(parts)):
+        module = ".".join(parts[:length])
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if error.name != module:
+                raise
+            break
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        fix = "check its spelling" + ("" if (ROOT / parts[0]).exists() else ", or install it")
+        raise UserError(f"{key}={path} was not found ({error}); {fix}") from error
+
+
+def _check_arguments(
+    signature: inspect.Signature,
+    key: str,
+    path: str,
+    positional: list[Any],
+    given: dict[str, Any],
+    is_partial: bool,
+) -> None:
+    parameters = signature.parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for name, value in given.items():
+        if name not in parameters:
+            hint = did_you_mean(name, parameters)
+            require(takes_any, f"unknown setting {key}.{name}: {path} does not take it{hint}")
+        elif not _fits(value, kind := parameters[name].annotation):
+            wanted = inspect.formatannotation(kind).replace("collections.abc.Sequence", "list")
+            raise UserError(f"{key}.{name}={value} must be of type {wanted}")
+    try:
+        (signature.bind_partial if is_partial else signature.bind)(*positional, **given)
+    except TypeError as error:
+        raise UserError(
+            f"{key}: {path} is {error}. Set it there, or add `_partial_: true` to pass it uncalled."
+        ) from error
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    """Whether a value from YAML suits an annotation, as far as that is easy to tell."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return any(_fits(value, option) for option in arguments)
+    if origin is Literal:
+        return value in arguments
+    if origin in (Sequence, list):
+        return isinstance(value, list | tuple) and all(_fits(item, arguments[0]) for item in value)
+    if kind in (int, float, str, bool, type(None)):
+        return isinstance(value, (int, float) if kind is float else kind)
+    return True

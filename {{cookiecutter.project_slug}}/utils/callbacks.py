@@ -1,0 +1,131 @@
+"""Hydra callbacks that fill each output directory.
+
+Hydra turns an exception in a callback into a warning, so errors here either exit or are handed
+to the job. torch is imported late: a sweep is frozen before that slow import.
+"""
+
+import copy
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from utils import logs, signals, sweep
+from utils.config import check_config, config_folder
+from utils.errors import plain_errors, require
+from utils.files import claim_folder, writing
+from utils.overrides import escape
+
+if TYPE_CHECKING:
+    from utils.rundir import RunFolder
+
+_opened: "list[RunFolder | BaseException]" = []
+
+
+def opened_folder() -> "RunFolder":
+    """The folder that `RecordRun` opened for this job, or the reason why it did not."""
+    require(_opened, "the RecordRun callback did not run; keep it in configs/train.yaml")
+    outcome = _opened.pop()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def _own_folder(node: DictConfig) -> Path:
+    """A name made from the time gets a folder to itself. Any other names one exact folder."""
+    unresolved: Any = OmegaConf.to_container(node)
+    path = Path(str(node.dir)).absolute()
+    if "${now:" in str(unresolved["dir"]):
+        return claim_folder(path)
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+class FreezeSweep(Callback):
+    """Restarts a sweep from a snapshot, so that later edits reach none of its jobs."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with plain_errors():
+            if sweep.frozen_folder() is None:
+                sweep.check_launch()
+                sweep.freeze(_own_folder(config.hydra.sweep), config)
+            self.directory = os.getcwd()
+            sweep.prepare(config)
+
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        if config.hydra.mode == RunMode.MULTIRUN:
+            os.chdir(self.directory)  # relative paths mean what they did on the command line
+            with read_write(config.hydra):
+                config.hydra.runtime.cwd = self.directory  # as does to_absolute_path()
+            HydraConfig.instance().set_config(config)
+
+
+class RecordRun(Callback):
+    """Checks the config, then writes source/, command.sh, requirements.txt and run.json."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        from utils import distributed
+
+        with plain_errors():
+            launch = config.hydra.runtime.choices.get("launch")
+            require(launch is None, f"launch={launch} is for sweeps; add -m")
+            HydraConfig.instance().set_config(copy.deepcopy(config))  # for ${hydra:...} in settings
+            check_config(config)
+            store = distributed.join()
+
+            def choose_folder() -> str:
+                if store is not None and store.check(["folder"]):  # torchrun restarted us
+                    return store.get("folder").decode()
+                folder = str(_own_folder(config.hydra.run))
+                if store is not None:
+                    store.set("folder", folder)
+                return folder
+
+            config.hydra.run.dir = escape(distributed.on_main(choose_folder))
+
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        from utils import distributed
+
+        signals.catch()
+        try:
+            distributed.join()
+            if signals.received and distributed.get_world_size() == 1:
+                raise signals.Stopped(signals.pending())
+            with logs.held():
+                _opened.append(distributed.on_main(lambda: self._open(config)))
+        except (Exception, signals.Stopped) as error:
+            _opened.append(error)
+
+    @staticmethod
+    def _open(config: DictConfig) -> "RunFolder":
+        from utils import distributed
+        from utils.attempts import Launch, open_run
+
+        path = Path(config.hydra.runtime.output_dir)
+        sweep.check_job(config, path)
+        whole: Any = OmegaConf.to_container(config)
+        overrides = whole["hydra"]["overrides"]["task"]
+        groups = whole["hydra"]["runtime"]["choices"]
+        facts = {
+            "args": _config_flags(config) + [o for o in overrides if not o.startswith("launch=")],
+            "choices": {group: name for group, name in groups.items() if group in config},
+            "processes": distributed.get_world_size(),
+            "nodes": distributed.count_nodes(),
+        }
+        # Hydra would write these three before anyone could refuse a wrong folder.
+        files = {"hydra.yaml": {"hydra": whole.pop("hydra")}, "overrides.yaml": overrides}
+        files["config.yaml"] = whole
+        return open_run(path, check_config(config), Launch(facts, files, config_folder(config)))
+
+
+def _config_flags(config: DictConfig) -> list[str]:
+    name, sources = config.hydra.job.config_name, config.hydra.runtime.config_sources
+    flags = [
+        f"--config-dir={source.path}" for source in sources if source.provider == "command-line"
+    ]
+    return flags if name == "train" else [f"--config-name={name}", *flags]

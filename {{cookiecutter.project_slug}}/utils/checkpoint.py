@@ -1,0 +1,192 @@
+"""A folder of checkpoints: step_00000040.pt, ..., with last.pt and best.pt pointing at them."""
+
+import errno
+import filecmp
+import logging
+import os
+import re
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from utils.errors import UserError, require
+from utils.files import atomic_open, flush_to_disk, temporary_name, writing
+from utils.parallel import load_full_state
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+State = dict[str, Any]
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def checkpoint_path(directory: str | Path, step: int) -> Path:
+    return Path(directory) / f"step_{step:08d}.pt"
+
+
+def list_checkpoints(directory: str | Path) -> list[Path]:
+    """Oldest step first."""
+    paths = [p for p in Path(directory).glob("step_*") if re.fullmatch(r"step_\d{8,}\.pt", p.name)]
+    return sorted(paths, key=lambda path: int(path.stem.removeprefix("step_")))
+
+
+def save_checkpoint(
+    state: State, directory: str | Path, is_best: bool = False, keep: int | None = None
+) -> Path:
+    """Write `state` under its `step`, move the links, then drop all but `keep` and the best."""
+    path = checkpoint_path(directory, state["step"])
+    with atomic_open(path) as file:
+        try:
+            torch.save({"format": FORMAT, **state}, file)
+        except RuntimeError as error:  # torch hides a failed write behind an error of its own
+            raise error.__context__ or error from None
+        file.flush()
+        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(file.name)
+        require(
+            not unsafe,
+            f"the checkpoint could not be loaded again, since it holds {', '.join(unsafe)}. "
+            "Keep to tensors, numbers, strings, lists and dicts in every state_dict().",
+        )
+    flush_to_disk(path.parent)  # the new name must be safe before an old file goes
+    if (newest := list_checkpoints(directory)[-1]) != path:
+        log.warning(f"{newest} has a later step, so a resume takes that; give each run a folder")
+    point_at(path, "last.pt")
+    if is_best:
+        point_at(path, "best.pt")
+    if keep is not None:
+        prune_checkpoints(directory, keep)
+    return path
+
+
+def prune_checkpoints(directory: str | Path, keep: int) -> None:
+    require(keep >= 1, f"cannot keep {keep} checkpoints; keep at least 1")
+    links = [Path(directory) / "best.pt", Path(directory) / "last.pt"]
+    for path in list_checkpoints(directory)[:-keep]:
+        if not any(_stands_for(link, path) for link in links):
+            with writing(path):
+                path.unlink()
+
+
+def _stands_for(link: Path, path: Path) -> bool:
+    if link.is_symlink():
+        return link.resolve() == path.resolve()
+    return link.exists() and filecmp.cmp(link, path, shallow=False)
+
+
+def make_symlink(src: str | Path, dst: str | Path, overwrite: bool = False) -> None:
+    """Make `dst` a relative link to `src`, atomically. A real file is never replaced."""
+    src, dst = Path(src), Path(dst)
+    target = os.path.relpath(src.parent.resolve() / src.name, dst.parent.resolve())
+    if dst.is_symlink() and dst.resolve() == src.resolve():
+        return
+    if os.path.lexists(dst) and not (overwrite and dst.is_symlink()):
+        kind = "a link; pass overwrite=True" if dst.is_symlink() else "not a link"
+        raise FileExistsError(f"{dst} exists and is {kind}")
+    temporary = temporary_name(dst)
+    temporary.unlink(missing_ok=True)
+    temporary.symlink_to(target, target_is_directory=src.is_dir())
+    temporary.replace(dst)
+
+
+def point_at(path: Path, name: str) -> None:
+    """A symbolic link; where those are not allowed, a hard link or a copy."""
+    link, staged = path.with_name(name), temporary_name(path.with_name(name))
+    with writing(link):
+        staged.unlink(missing_ok=True)
+        try:
+            make_symlink(path, staged)
+        except OSError:
+            try:
+                os.link(path, staged)
+            except OSError:
+                with path.open("rb") as source, atomic_open(staged) as copy:
+                    shutil.copyfileobj(source, copy)
+        staged.replace(link)
+        staged.unlink(missing_ok=True)  # renaming a hard link onto its twin leaves both
+
+
+def _check_crcs(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(2) == b"\x80\x02":  # a plain pickle, as torch wrote before 1.6, has none
+            return
+    with zipfile.ZipFile(path) as archive:
+        # torch's reader skips a member whose attributes say "folder", and returns garbage.
+        if archive.testzip() or any(m.external_attr & 0x10 for m in archive.infolist()):
+            raise zipfile.BadZipFile("its checksum does not match")
+
+
+def load_checkpoint(path: str | Path) -> State:
+    """Load onto the CPU, after checking the CRCs that torch.load itself does not look at."""
+    require(Path(path).is_file(), f"there is no checkpoint {path}")
+    try:
+        _check_crcs(Path(path))
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # damage shows up as nearly any kind of error
+        unreadable = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+        if unreadable or isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise UserError(f"could not read {path}: {error!r}") from error  # no fault of the file
+        reason = str(error).partition("\n")[0][:100]
+        if "weights_only" in str(error):
+            reason = "it holds more than tensors; save a model's state_dict(), not the model"
+        raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({reason})") from error
+    require(isinstance(state, dict), f"{path} holds no dictionary of weights")
+    require(
+        state.get("format", FORMAT) <= FORMAT,
+        f"{path} has checkpoint format {state.get('format')}, newer than this code's {FORMAT}; "
+        "use the code that wrote it, or update the template",
+    )
+    return state
+
+
+def load_newest(directory: str | Path) -> State | None:
+    """The newest good checkpoint, or None if there never was one. Damaged ones are set aside."""
+    damaged: dict[Path, DamagedCheckpoint] = {}
+    for path in reversed(list_checkpoints(directory)):
+        try:
+            state = load_checkpoint(path)
+        except DamagedCheckpoint as error:
+            damaged[path] = error
+            continue
+        for bad, problem in damaged.items():
+            set_aside(bad, problem)
+        return state
+    require(
+        not damaged,
+        f"no checkpoint in {directory} is good: {', '.join(path.name for path in damaged)} "
+        "damaged. Nothing was changed. Restore one from a backup, or start in a new folder.",
+    )
+    return None
+
+
+def set_aside(path: Path, problem: Exception) -> None:
+    with writing(path):
+        path.replace(f"{path}.damaged")
+    log.warning(f"{problem}; set aside as {path.name}.damaged")
+
+
+def restore(state: State, **owners: Any) -> None:
+    """Load each entry of `state` into the model, optimizer, ... of the same name."""
+    for name, owner in owners.items():
+        if name not in state:
+            log.warning(f"the checkpoint holds no {name!r}, so it starts afresh")
+            continue
+        try:
+            load_full_state(owner, state[name])
+        except (RuntimeError, ValueError) as error:
+            raise UserError(
+                f"the checkpoint's {name} does not fit this code: {' '.join(str(error).split())} "
+                "Use the run's own snapshot, or start a new run with init_from=."
+            ) from error
+
+
+def auto_load_model(directory: str | Path, model: torch.nn.Module, **others: Any) -> State | None:
+    """Restore `model` and the others (`optimizer=...`) from the newest good checkpoint, if any."""
+    state = load_newest(directory)
+    if state is not None:
+        restore(state, model=model, **others)
+    return state

@@ -1,0 +1,104 @@
+"""Which of a project's files are its code, and not data, results or secrets."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from utils import git
+from utils.records import RUN_FILE, SWEEP_FILE
+from utils.text import detect_encoding
+
+MANIFEST = ".snapshot.json"
+MAX_FILE_BYTES = 1 << 20
+# All in .gitignore syntax. These stay out even if git tracks them.
+NOT_CODE = """.git .hg .svn __pycache__ *.pyc .*_cache *.egg-info .ipynb_checkpoints node_modules
+    .DS_Store ._* .snapshot.json /.lock *.log *.out *.err /outputs /multirun /wandb"""
+SECRETS = """.env .env.* *.env .envrc .netrc _netrc .pypirc .npmrc .git-credentials .ssh .aws .gnupg
+    *.pem *.key *.p12 *.pfx *.ppk *.jks id_rsa* id_dsa* id_ecdsa* id_ed25519* kaggle.json
+    credentials credentials.* secrets.* .secrets *.secret *_token token.* *_key.txt
+    *secret*.json !*.py"""
+DATA = """/data/** /datasets/** *.csv *.tsv *.parquet *.arrow *.feather *.jsonl *.xlsx *.npy *.npz
+    *.h5 *.hdf5 *.pkl *.pt *.pth *.ckpt *.safetensors *.bin *-ubyte *.gz *.zip *.tar *.png *.jpg
+    *.jpeg *.bmp *.gif *.tif *.tiff *.webp *.wav *.flac *.mp3 *.mp4 !*.py"""
+BUNDLED_DATA = "readers/digits.csv.gz"  # so that the default run's snapshot runs as it stands
+_not_code, _secrets, _data = (
+    GitIgnoreSpec.from_lines(s.split()) for s in (NOT_CODE, SECRETS, DATA)
+)
+_FOLDER_MARKS = {"pyvenv.cfg", "conda-meta", RUN_FILE, SWEEP_FILE, ".hydra", MANIFEST}
+Rules = Sequence[tuple[Path, GitIgnoreSpec]]  # each .gitignore so far, with its folder
+
+
+def code_files(root: Path, leave_out: Iterable[Path], skipped: dict[str, str]) -> Iterator[str]:
+    """Their names, in order. `skipped` is told of each that a user might miss, with the reason."""
+    inputs = {path.resolve() for path in leave_out} - {root}
+    prefixes = tuple(f"{p.relative_to(root).as_posix()}/" for p in inputs if p.is_relative_to(root))
+    tracked = git.tracked_paths(root)
+    outer = [rule for pair in git.outer_ignore_files(root) for rule in _read_rules(*pair)]
+    if _is_ignored(root / "train.py", False, outer):  # the whole project is, so they do not apply
+        outer = []
+    for name in _walk(root, "", outer, tracked, ()):
+        is_input = f"{name}/".startswith(prefixes) and not name.endswith(".py")
+        if may_hold_secrets(name):
+            skipped[name] = "may hold secrets"
+        elif (is_input or _data.match_file(name.lower())) and name != BUNDLED_DATA:
+            skipped[re.sub(r"/.*\.", "/**.", name, count=1)] = "data"  # one per kind
+        elif (root / name).stat().st_size > MAX_FILE_BYTES:
+            skipped[name] = f"over {MAX_FILE_BYTES >> 20} MiB"
+        else:
+            yield name
+
+
+def all_files(folder: Path, prefix: str = "") -> Iterator[str]:
+    """For a folder that holds only code, such as a stored snapshot."""
+    return _walk(folder, prefix, [], set(), ())
+
+
+def may_hold_secrets(name: str) -> bool:
+    return _secrets.match_file(name.lower())
+
+
+def _read_rules(file: Path, folder: Path) -> Rules:
+    if not file.is_file():
+        return []
+    lines = file.read_text(detect_encoding(file), errors="replace").splitlines()
+    return [(folder, GitIgnoreSpec.from_lines(lines))]
+
+
+def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+    for folder, spec in reversed(rules):  # the deepest file that has an opinion decides
+        name = Path(os.path.relpath(path, folder)).as_posix() + "/" * is_folder
+        if (verdict := spec.check_file(name).include) is not None:
+            return verdict
+    return False
+
+
+def _walk(
+    folder: Path, prefix: str, rules: Rules, tracked: set[str], above: tuple[Path, ...]
+) -> Iterator[str]:
+    """File names, in order. Ignored folders are not entered, so their size costs nothing."""
+    real = folder.resolve()
+    if any(parent.is_relative_to(real) for parent in above):  # a link that loops
+        return
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError:  # what cannot be listed cannot be imported either
+        return
+    names = {entry.name for entry in entries}
+    if above and names & _FOLDER_MARKS:
+        return
+    if folder.is_symlink() and above and not any(name.endswith((".py", ".yaml")) for name in names):
+        return  # a link to data or to scratch space, not to shared code
+    rules = [*rules, *_read_rules(folder / ".gitignore", folder)]
+    for entry in entries:
+        is_folder = os.path.isdir(entry)
+        name = prefix + entry.name + "/" * is_folder
+        ignored = name not in tracked and _is_ignored(Path(entry), is_folder, rules)
+        if ignored or _not_code.match_file(name):
+            continue
+        if is_folder:
+            yield from _walk(Path(entry), name, rules, tracked, (*above, real))
+        elif os.path.isfile(entry):  # not a dangling link, a pipe or a socket
+            yield name

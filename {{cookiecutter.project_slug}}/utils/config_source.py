@@ -1,0 +1,67 @@
+"""How Hydra reads our YAML files. Its own reader misses `# @package` after a byte-order mark."""
+
+import re
+from pathlib import Path
+
+import yaml
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import OmegaConf
+
+from utils.errors import UserError
+from utils.text import detect_encoding
+
+files_read: set[Path] = set()  # to check that the snapshot has them all
+
+
+class TextConfigSource(ConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return "text"
+
+    def _file(self, config_path: str) -> Path:
+        return Path(self.path, config_path.removesuffix(".yaml") + ".yaml")
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        files_read.add(file)
+        try:
+            text = file.read_text(detect_encoding(file))
+            config = OmegaConf.create(text)
+        except (yaml.YAMLError, UnicodeError) as error:
+            raise UserError(f"{file} is not valid YAML: {error}") from error
+        package = re.match(r"(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)", text)
+        header = {"package": package[1] if package else None}
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+    def available(self) -> bool:
+        return self.is_group("")
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path).is_file()
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        folder = Path(self.path, config_path)
+        groups = [path.name for path in folder.iterdir() if path.is_dir()]
+        configs = [path.stem for path in folder.glob("*.yaml")]
+        kinds = {ObjectType.GROUP: groups, ObjectType.CONFIG: configs, None: groups + configs}
+        return sorted(kinds[results_filter])
+
+
+class UseTextSource(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for entry in search_path.get_path():
+            folder = entry.path.removeprefix("file://")
+            if Path(folder).is_dir():
+                entry.path = f"text://{folder}"
+
+
+def register() -> None:
+    Plugins.instance().register(TextConfigSource)
+    Plugins.instance().register(UseTextSource)

@@ -1,0 +1,202 @@
+"""Choosing a device, reading GPU memory, and moving tensors."""
+
+import copy
+import dataclasses
+import itertools
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import psutil
+import pynvml
+import torch
+
+from utils.distributed import get_world_size
+from utils.errors import require
+from utils.files import try_lock
+
+log = logging.getLogger(__name__)
+GIB = 2**30
+BUSY_BYTES = 256 * 2**20  # a process that holds less, such as a desktop, is not a job
+_claims: dict[int, BinaryIO] = {}  # CUDA index -> the lock that marks the card as ours
+
+
+class GPUMemoryMonitor:
+    """NVML's view of the visible GPUs, by CUDA index. A query that fails gives None."""
+
+    def __init__(self) -> None:
+        self._open = self._ask(lambda: pynvml.nvmlInit() or True)
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._ask(pynvml.nvmlShutdown)
+
+    __del__ = close
+
+    def __enter__(self) -> "GPUMemoryMonitor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @staticmethod
+    def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return query(*arguments)
+        except pynvml.NVMLError:
+            return None
+
+    def _ask_card(self, query: Callable[..., Any], device: int) -> Any:
+        if not self._open or device >= torch.cuda.device_count():
+            return None
+        # NVML numbers cards its own way and ignores CUDA_VISIBLE_DEVICES, so go by UUID.
+        for kind in ("GPU", "MIG"):
+            if handle := self._ask(pynvml.nvmlDeviceGetHandleByUUID, f"{kind}-{_uuid(device)}"):
+                return self._ask(query, handle)
+        return None
+
+    def get_device_mem_info(self, device: int = 0) -> dict[str, float] | None:
+        """`total`, `used` and `free`, in GiB."""
+        info = self._ask_card(pynvml.nvmlDeviceGetMemoryInfo, device)
+        return info and {name: getattr(info, name) / GIB for name in ("total", "used", "free")}
+
+    def get_memory_info(self) -> list[dict[str, float] | None]:
+        return [self.get_device_mem_info(device) for device in range(torch.cuda.device_count())]
+
+    def other_jobs(self, device: int) -> list[str]:
+        processes = self._ask_card(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
+        return [
+            _describe_process(process.pid)
+            for process in processes
+            if process.pid != os.getpid() and (process.usedGpuMemory or BUSY_BYTES) >= BUSY_BYTES
+        ]
+
+
+def _uuid(device: int) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def _describe_process(pid: int) -> str:
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return f"{process.name()} of {process.username()} (pid {pid})"
+    return f"pid {pid}"
+
+
+def check_gpu_usage() -> list[float | None]:
+    """Free GiB on each visible GPU; None where the driver does not say."""
+    with GPUMemoryMonitor() as monitor:
+        return [info["free"] if info else None for info in monitor.get_memory_info()]
+
+
+def get_free_gpu(num: int = 1) -> list[int]:
+    """Up to `num` CUDA indices: idle cards before busy ones, then by free memory."""
+    free = check_gpu_usage()
+    with GPUMemoryMonitor() as monitor:
+        jobs = [monitor.other_jobs(device) for device in range(len(free))]
+    for device, names in enumerate(jobs):
+        if names:
+            log.info("cuda:%d is busy with %s", device, ", ".join(names))
+    return sorted(range(len(free)), key=lambda i: (bool(jobs[i]), -(free[i] or 0)))[:num]
+
+
+def _claim_gpu(candidates: list[int]) -> int:
+    """Runs that start together see the same free memory, so they queue by lock files instead."""
+    while _claims:
+        _claims.popitem()[1].close()
+    with suppress(OSError):
+        folder = Path(tempfile.gettempdir()) / f"gpu-claims-{Path.home().name}"
+        folder.mkdir(exist_ok=True)
+        for seat in itertools.count():
+            for device in candidates:
+                if lock := try_lock(folder / f"{_uuid(device)}.{seat}"):
+                    _claims[device] = lock
+                    return device
+    return candidates[0]
+
+
+def get_device(gpu_id: int | str | torch.device | None = None) -> torch.device:
+    """A CUDA index, or auto, cpu, mps, cuda or cuda:N. One that is absent is an error."""
+    name = f"cuda:{gpu_id}" if isinstance(gpu_id, int) else str(gpu_id or "auto")
+    valid = re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name)
+    require(valid, f"device={gpu_id} is not one of auto, cpu, mps, cuda or cuda:N")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    alone, mps = get_world_size() == 1, torch.backends.mps.is_available()
+    if name == "auto":
+        name = "cuda" if count else "mps" if mps and alone else "cpu"
+    if not name.startswith("cuda"):
+        require(name == "cpu" or mps, "device=mps is not available here; use device=auto")
+        return torch.device(name)
+    require(count, f"device={name}, but torch sees no CUDA GPU; use device=auto or device=cpu")
+    if ":" in name:
+        require(alone, f"device={name} would put every process on one card; use device=cuda")
+        candidates = [int(name.partition(":")[2])]
+    elif alone:
+        candidates = get_free_gpu(count)
+    else:  # Slurm may show each task only its own card
+        own_card = count == 1 and "TORCHELASTIC_RUN_ID" not in os.environ
+        candidates = [0 if own_card else int(os.environ.get("LOCAL_RANK", 0))]
+    require(candidates[0] < count, f"there is no cuda:{candidates[0]}; torch sees {count} GPU(s)")
+    index = _claim_gpu(candidates)
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return str(device)
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, {"bf16": torch.bfloat16, "fp16": torch.float16}[precision])
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], sample: Any) -> Any:
+    """Apply `function` to every tensor in nested containers, each of which keeps its type."""
+    if isinstance(sample, torch.Tensor):
+        return function(sample)
+    if isinstance(sample, list | tuple):
+        items = [map_tensors(function, item) for item in sample]
+        if isinstance(sample, torch.nn.utils.rnn.PackedSequence):
+            items[1] = sample.batch_sizes  # must stay on the CPU
+        return type(sample)(*items) if hasattr(sample, "_fields") else type(sample)(items)
+    if isinstance(sample, Mapping):
+        values = {key: map_tensors(function, value) for key, value in sample.items()}
+        if not isinstance(sample, MutableMapping):
+            return type(sample)(values)  # type: ignore[call-arg]
+        # A plain copy of a hand-written mapping would share its storage with the original.
+        result = copy.copy(sample) if hasattr(sample, "copy") else copy.deepcopy(sample)
+        for key, value in values.items():
+            result[key] = value
+        return result
+    if dataclasses.is_dataclass(sample) and not isinstance(sample, type):
+        sample = copy.copy(sample)
+        for field in dataclasses.fields(sample):
+            value = map_tensors(function, getattr(sample, field.name))
+            object.__setattr__(sample, field.name, value)  # also for frozen ones
+    return sample
+
+
+def move_to_device(sample: Any, device: torch.device | str) -> Any:
+    kind = torch.device(device).type
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if kind == "mps" and tensor.dtype == torch.float64:  # which MPS lacks
+            tensor = tensor.float()
+        # Only a copy towards a CUDA card is safe to use without waiting for it.
+        return tensor.to(device, non_blocking=kind == "cuda")
+
+    return map_tensors(move, sample)
+
+
+def move_to_cuda(sample: Any) -> Any:
+    return move_to_device(sample, "cuda")

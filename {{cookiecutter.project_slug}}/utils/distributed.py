@@ -1,0 +1,136 @@
+"""Who am I, and how processes started by torchrun or srun find and talk to each other."""
+
+import os
+import subprocess
+import time
+import uuid
+import zlib
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from utils.errors import UserError, require
+
+T = TypeVar("T")
+JOIN_TIMEOUT = timedelta(minutes=10)
+
+
+def is_dist_avail_and_initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def get_rank() -> int:
+    """Right even before the process group exists."""
+    return dist.get_rank() if is_dist_avail_and_initialized() else int(_launch_env().get("RANK", 0))
+
+
+def is_main_process() -> bool:
+    return get_rank() == 0
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if is_dist_avail_and_initialized() else 1
+
+
+def count_nodes() -> int:
+    nodes = os.environ.get("GROUP_WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_NODES")
+    return int(nodes or 1) if get_world_size() > 1 else 1
+
+
+def _launch_env() -> dict[str, str]:
+    """The environment, with srun's variables translated into torchrun's."""
+    env = dict(os.environ)
+    if "RANK" not in env and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        env["RANK"], env["LOCAL_RANK"] = env["SLURM_PROCID"], env["SLURM_LOCALID"]
+        env["WORLD_SIZE"] = env["SLURM_STEP_NUM_TASKS"]
+    return env
+
+
+def _slurm_meeting_point() -> dict[str, str]:
+    address = "127.0.0.1"
+    if int(os.environ["SLURM_STEP_NUM_NODES"]) > 1:
+        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+        address = subprocess.check_output(command, text=True).split()[0]
+    step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+    return {"MASTER_ADDR": address, "MASTER_PORT": str(10000 + zlib.crc32(step.encode()) % 10000)}
+
+
+def join() -> "dist.Store | None":
+    """Join the other processes, if any. The returned store outlives torchrun's restarts."""
+    env = _launch_env()
+    if int(env.get("WORLD_SIZE", 1)) == 1 or is_dist_avail_and_initialized():
+        return None
+    os.environ.update(_slurm_meeting_point() | env if "RANK" not in os.environ else env)
+    store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
+    # After a restart the store still holds the dead workers' addresses, so use fresh keys.
+    fresh = dist.PrefixStore(_agree_on_prefix(store, rank, size), store)
+    nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=size)
+    return store
+
+
+def _agree_on_prefix(store: "dist.Store", rank: int, size: int) -> str:
+    """Each rank asks under a new name, so no answer left by an earlier attempt can fit."""
+    name = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"asks/{rank}", name)
+        prefix = store.get(f"answer/{name}").decode()
+        store.set(f"{prefix}/joined/{rank}", "")
+        return prefix
+    deadline = time.monotonic() + JOIN_TIMEOUT.total_seconds()
+    for other in range(1, size):
+        while not store.check([f"{name}/joined/{other}"]):
+            require(time.monotonic() < deadline, f"rank {other} did not start; see its node's log")
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
+            time.sleep(0.02)
+    return name
+
+
+def leave() -> None:
+    if is_dist_avail_and_initialized():
+        barrier()
+        # gloo's threads need the interpreter to let go of their last tensors, and abort the
+        # process if it has begun to exit. Destroying the group joins them only if nothing else
+        # refers to it, and FSDP's mesh does.
+        time.sleep(0.3)
+        dist.destroy_process_group()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank."""
+    values: list[Any] = [value] * get_world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def reduce(numbers: list[int], operation: str) -> list[int]:
+    """The SUM or MAX over ranks. Stays on the host, so it does not wait for a GPU."""
+    if get_world_size() == 1:
+        return numbers
+    tensor = torch.tensor(numbers)
+    dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
+    return tensor.tolist()
+
+
+def barrier() -> None:
+    reduce([0], "SUM")
+
+
+def on_main(action: Callable[[], T]) -> T:
+    """Let rank 0 act. Every rank gets its result, or its UserError."""
+    outcome: Any = None
+    if is_main_process():
+        try:
+            outcome = action()
+        except UserError as error:
+            outcome = error
+    shared = gather(outcome)[0]
+    outcome = outcome if is_main_process() else shared  # rank 0 keeps the object itself
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome

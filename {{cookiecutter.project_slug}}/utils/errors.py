@@ -1,0 +1,35 @@
+"""Mistakes in the input, as opposed to bugs: one line, no traceback."""
+
+import difflib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """The message names the cause and the fix."""
+
+
+class JobEnded(Exception):
+    """A sweep's job gave no result. Its reason has been reported already."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Wrap an entry point, so that a UserError ends it with its message alone."""
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,139 @@
+"""Writes that are whole or absent, and locks that die with their process."""
+
+import errno
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+from weakref import WeakValueDictionary
+
+from utils.errors import UserError, require
+
+ROOT = Path(__file__).resolve().parent.parent  # the working copy, or a snapshot of it
+IMPORTED_AT = time.time()
+# Closing any descriptor of a file drops this process's lock on it, so these must not be reopened.
+_locks: WeakValueDictionary[Path, BinaryIO] = WeakValueDictionary()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full disk or a missing permission as what it is."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"could not write {path}: {error.strerror or error}. Files written earlier are whole. "
+            "Make room or allow writing there, then try again."
+        ) from error
+
+
+def temporary_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.tmp")  # a rename is atomic only within one filesystem
+
+
+@contextmanager
+def atomic_open(path: Path) -> Iterator[BinaryIO]:
+    """The file gets its name only once all of it is on disk."""
+    require(not os.path.isdir(path), f"could not write {path}: it is a folder; name a file")
+    temporary = temporary_name(path)
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            _replace(temporary, path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _replace(source: Path, target: Path) -> None:
+    for _ in range(20 if sys.platform == "win32" else 0):  # which refuses while anyone reads it
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.1)
+    os.replace(source, target)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file's text, or a folder's renames, outlast a power cut where the system can."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_open(path) as file:
+        file.write(text.encode(errors="surrogateescape"))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+def claim_folder(wanted: Path) -> Path:
+    """Create `wanted`, or `wanted_2`, ... if another process was first."""
+    folder, number = wanted, 1
+    with writing(wanted):
+        wanted.parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            try:
+                folder.mkdir()
+                return folder
+            except FileExistsError:
+                number += 1
+                folder = wanted.with_name(f"{wanted.name}_{number}")
+
+
+def try_lock(path: Path) -> BinaryIO | None:
+    """Lock `path` until the returned file is closed; None if it is held already."""
+    if _is_held_here(path):
+        return None
+    file = path.open("ab")
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            # Not flock: forked loader workers would keep that one after their parent is killed.
+            os.lockf(file.fileno(), os.F_TLOCK, 0)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):  # otherwise the filesystem has no locks
+            file.close()
+            return None
+    _locks[path.resolve()] = file
+    return file
+
+
+def _is_held_here(path: Path) -> bool:
+    file = _locks.get(path.resolve())
+    return file is not None and not file.closed
+
+
+def is_locked(path: Path) -> bool:
+    """Whether any process holds the lock. Writes nothing."""
+    if _is_held_here(path):
+        return True
+    try:
+        file = path.open("rb", buffering=0)
+    except OSError:
+        return False
+    with file:
+        try:
+            if sys.platform == "win32":
+                file.read(1)
+            else:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False

@@ -1,0 +1,119 @@
+"""How a job ends: whatever happens, its status is true and its exit code says so."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from utils import distributed, heap, logs, signals
+from utils.callbacks import opened_folder
+from utils.errors import JobEnded, UserError
+from utils.records import RUN_FILE
+from utils.redact import scrub
+from utils.replay import resume_line
+from utils.run import Run
+from utils.rundir import RunFolder
+from utils.seed import set_deterministic
+from utils.text import format_scores, short_path
+
+log = logging.getLogger(__name__)
+Train = Callable[[DictConfig, Run], None]
+
+
+def execute(train: Train, cfg: DictConfig) -> float:
+    """Call `train` in this job's folder. Returns the best validation score."""
+    hydra, rank = HydraConfig.get(), distributed.get_rank()
+    in_sweep = hydra.mode == RunMode.MULTIRUN
+    in_pool = in_sweep and multiprocessing.parent_process() is not None
+    who = f"[rank {rank}] " if rank else ""
+    folder: RunFolder | None = None
+    with ExitStack() as stack:
+        stack.enter_context(
+            logs.to_screen(f"[job {hydra.job.num}] {who}" if in_sweep else who, rank)
+        )
+        try:
+            folder = opened_folder()
+            stack.callback(folder.close)
+            if folder.data["status"] == "finished":
+                log.info(f"{short_path(folder.path)} is finished already; more epochs extend it")
+                logs.release()
+            else:
+                stack.enter_context(logs.to_file(folder.path / "train.log", who, rank))
+                logs.release()
+                _run(train, cfg, folder, show_bar=not in_pool)
+            _summarize(folder)
+            distributed.leave()
+            return float(folder.score)  # type: ignore[arg-type]
+        except signals.Stopped as stop:
+            if folder is not None:
+                folder.end("interrupted")
+                name, step = signal.Signals(stop.signum).name, folder.data["step"]
+                log.warning(f"stopped by {name} at step {step}. To continue:")
+                log.info(resume_line(folder.path))
+                folder.close()
+            _stop(stop.signum, in_pool)
+        except KeyboardInterrupt:
+            _abandon(folder)
+        except (Exception, SystemExit) as error:
+            if folder is None and in_sweep:
+                _log_in_unopened_job(stack, Path(hydra.runtime.output_dir))
+            plain = isinstance(error, UserError)
+            message = str(error) if plain else f"{type(error).__name__}: {error}"
+            log.error(message, exc_info=not plain)
+            if "use_deterministic_algorithms" in message:
+                log.error("deterministic=false allows this operation, and gives up exact resume")
+            if folder is not None:
+                folder.end("failed", error=scrub(message).partition("\n")[0])
+    # Hydra keeps this and goes on to the next job. Raised in the `except`, it would keep the first
+    # error's traceback too, and with it the model.
+    raise JobEnded(message) if in_sweep else SystemExit(1)
+
+
+def _run(train: Train, cfg: DictConfig, folder: RunFolder, show_bar: bool) -> None:
+    set_deterministic(cfg.deterministic)  # also the last of the big imports
+    heap.prepare_for_job()
+    with Run(cfg, folder, show_bar) as run:
+        train(cfg, run)
+
+
+def _log_in_unopened_job(stack: ExitStack, path: Path) -> None:
+    if not (path / RUN_FILE).exists() and distributed.is_main_process():
+        stack.enter_context(logs.to_file(path / "train.log"))
+
+
+def _summarize(folder: RunFolder) -> None:
+    best = folder.data["best"]
+    log.info(f"best checkpoint: step {best['step']} of {folder.data['step']}, by {best['metric']}")
+    for split, scores in folder.data["metrics"].items():
+        log.info(f"  {split:5} {format_scores(scores)}")
+    log.info(f"results in {short_path(folder.path)}")
+    log.info("  checkpoints/best.pt  metrics.jsonl  curves.png  memory.png  train.log  source/")
+
+
+def _stop(signum: int, in_pool: bool) -> NoReturn:
+    try:
+        signals.hand_on(signum)
+    finally:
+        with suppress(RuntimeError):  # the scheduler may have ended the other ranks by now
+            distributed.leave()  # no rank exits before rank 0 has saved and requeued
+    if in_pool:
+        raise JobEnded("interrupted")  # an exit would make the pool kill workers as they save
+    sys.exit(128 + signum)
+
+
+def _abandon(folder: RunFolder | None) -> NoReturn:
+    """A second Ctrl-C waits for nothing. The last whole checkpoint stands."""
+    if folder is not None:
+        folder.end("interrupted")
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    os._exit(128 + signal.SIGINT)

@@ -1,0 +1,147 @@
+"""A record of memory over time: labelled marks, and the peaks between them."""
+
+import csv
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+import psutil
+import torch
+
+from utils.device import GPUMemoryMonitor
+from utils.files import writing
+from utils.plots import plot_memory
+from utils.text import format_csv
+
+MIB = 2**20
+SERIES = ("process_mib", "workers_mib", "torch_gpu_mib", "gpu_mib")
+
+
+class MemoryRecorder:
+    """Appends to memory.csv as it goes; each row holds the peaks since the row before.
+
+    A thread samples every `interval` seconds until `close()`. With `with_time`, labels carry
+    the time of day. A folder that has a record already gets it continued.
+    """
+
+    def __init__(
+        self, result_dir: str | Path, with_time: bool = False, interval: float = 0.05
+    ) -> None:
+        self.path = Path(result_dir) / "memory.csv"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.with_time, self.interval = with_time, interval
+        self.peak = dict.fromkeys(SERIES, 0.0)
+        self._started = time.monotonic() - self._open_record()
+        self._monitor = GPUMemoryMonitor()
+        self._allocator_peak = 0
+        if torch.cuda.is_initialized():  # an earlier job's peak is not ours
+            torch.cuda.reset_peak_memory_stats(self._card())
+        self._start()
+
+    def _open_record(self) -> float:
+        """Returns the seconds on record so far."""
+        with writing(self.path), self.path.open("ab+") as file:
+            size = file.tell()
+            file.seek(max(0, size - 4096))
+            *whole, torn = file.read().split(b"\n")
+            file.truncate(size - len(torn))
+            if not whole:
+                file.write(format_csv([["seconds", "label", *SERIES]]).encode())
+        with suppress(ValueError, IndexError):
+            return float(whole[-1].partition(b",")[0])
+        return 0.0
+
+    def _start(self) -> None:
+        self._process = psutil.Process()
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._workers: dict[psutil.Process, int] = {}
+        self._unwritten = dict.fromkeys(SERIES, 0.0)
+        self._written_peak = self._written_at = self._listed_at = 0.0
+        self._thread = threading.Thread(target=self._watch, name="memory", daemon=True)
+        self._thread.start()
+
+    def record(self, label: str) -> None:
+        if os.getpid() != self._process.pid:  # forked: neither the thread nor the process is ours
+            self._start()
+        label = " ".join(label.split())
+        with self._lock:
+            self._list_workers()
+            self._sample()
+            self._write(f"{label} {datetime.now():%H:%M:%S}" if self.with_time else label)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(self.interval):
+            with self._lock:
+                now = time.monotonic()
+                if now - self._listed_at > 1:
+                    self._list_workers()
+                self._sample()
+                # A new high is written at once, as an out-of-memory kill may be next. Other
+                # rows thin out as the run ages: a week makes about 8,000 of them.
+                overdue = now - self._written_at > max(0.5, (now - self._started) / 1000)
+                if overdue or sum(self._unwritten.values()) > 1.05 * self._written_peak:
+                    self._write("")
+
+    def _list_workers(self) -> None:
+        """Note how much of each worker's memory is shared, so as not to count it again."""
+        self._workers, self._listed_at = {}, time.monotonic()
+        for worker in self._process.children(recursive=True):
+            with suppress(psutil.Error):
+                memory = worker.memory_full_info()
+                self._workers[worker] = memory.rss - memory.uss
+
+    def _sample(self) -> None:
+        workers = allocated = card = 0.0
+        for worker, shared in self._workers.items():
+            with suppress(psutil.Error):
+                workers += max(0, worker.memory_info().rss - shared)
+        if torch.cuda.is_initialized():
+            device = self._card()
+            highest = torch.cuda.max_memory_allocated(device)  # sees peaks between samples too
+            rose, self._allocator_peak = highest > self._allocator_peak, highest
+            allocated = highest if rose else torch.cuda.memory_allocated(device)
+            card = (self._monitor.get_device_mem_info(device) or {}).get("used", 0) * 2**30
+        sizes = (self._process.memory_info().rss, workers, allocated, card)
+        for name, size in zip(SERIES, sizes, strict=True):
+            self._unwritten[name] = max(self._unwritten[name], size / MIB)
+            self.peak[name] = max(self.peak[name], size / MIB)
+
+    @staticmethod
+    def _card() -> int:
+        # The current device is a setting of each thread, so go by where the memory is.
+        return max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved)
+
+    def _write(self, label: str) -> None:
+        self._written_at = time.monotonic()
+        self._written_peak = max(self._written_peak, sum(self._unwritten.values()))
+        sizes = [round(size, 1) for size in self._unwritten.values()]
+        self._unwritten = dict.fromkeys(SERIES, 0.0)
+        row = format_csv([[round(self._written_at - self._started, 3), label, *sizes]])
+        with suppress(OSError), self.path.open("ab") as file:  # not worth ending a run for
+            file.write(row.encode())
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._monitor.close()
+
+    def __enter__(self) -> "MemoryRecorder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def plot(self) -> Path:
+        picture = self.path.with_suffix(".png")
+        plot_memory(self._rows(), picture)
+        return picture
+
+    def _rows(self) -> Iterator[tuple[float, str, dict[str, float]]]:
+        with self.path.open(encoding="utf-8", errors="replace", newline="") as file:
+            for row in csv.DictReader(file):
+                with suppress(ValueError, TypeError):  # a torn line
+                    yield float(row["seconds"]), row["label"], {s: float(row[s]) for s in SERIES}

@@ -1,0 +1,104 @@
+"""Unwrapping, counting, freezing and pre-loading a model's parameters."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from utils.errors import require
+from utils.text import format_table
+
+log = logging.getLogger(__name__)
+WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights")
+
+
+def get_model_obj(model: nn.Module) -> nn.Module:
+    """The model inside any torch.compile, DataParallel and DistributedDataParallel wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return get_model_obj(model.module)
+    compiled = getattr(model, "_orig_mod", None)
+    return model if compiled is None else get_model_obj(compiled)
+
+
+def report_num_trainable_parameters(model: nn.Module, per_layer: bool = False) -> int:
+    layers: Counter[str] = Counter()
+    for name, parameter in get_model_obj(model).named_parameters():
+        layers[name.rpartition(".")[0] or name] += parameter.numel() * parameter.requires_grad
+    if per_layer:
+        log.info(format_table([(name, f"{count:,}") for name, count in layers.items()]))
+    total = sum(parameter.numel() for parameter in model.parameters())
+    log.info(f"{layers.total():,} of {total:,} parameters are trainable")
+    return layers.total()
+
+
+def set_parameter_requires_grad(
+    model: nn.Module, requires_grad: bool = False, patterns: Sequence[str] = ("*",)
+) -> None:
+    """Freeze or thaw the parameters and BatchNorm statistics that match, or lie under, a glob."""
+    model = get_model_obj(model)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    statistics = [name for name, _ in model.named_buffers() if name.endswith("running_mean")]
+    for pattern in patterns:
+        names = [
+            name
+            for name in [*parameters, *statistics]
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        ]
+        require(names, f"freeze: {pattern!r} matches none of {_some(list(parameters))}")
+        for name in names:
+            if name in parameters:
+                parameters[name].requires_grad_(requires_grad)
+            owner: Any = model.get_submodule(name.rpartition(".")[0])
+            if hasattr(owner, "running_mean"):
+                if not hasattr(owner, "statistics_frozen"):
+                    owner.register_forward_pre_hook(_hold_statistics)
+                owner.statistics_frozen = not requires_grad
+                owner.train(requires_grad and model.training)
+
+
+def _hold_statistics(norm: nn.Module, _inputs: object) -> None:
+    if norm.statistics_frozen:  # a hook, since every model.train() would undo a plain eval()
+        norm.training = False
+
+
+def load_matching_weights(
+    model: nn.Module, saved: Mapping[str, Any], data_info: Mapping[str, Any] | None = None
+) -> None:
+    """Load each tensor of a checkpoint or state dict whose name and shape fit; name the rest."""
+    weights = next((saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), dict)), saved)
+    own = model.state_dict()
+    offered = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
+    if not own.keys() & offered.keys():  # saved from inside DistributedDataParallel
+        offered = {name.removeprefix("module."): value for name, value in offered.items()}
+    fitting = {
+        name: value
+        for name, value in offered.items()
+        if name in own and torch.is_tensor(value) and value.shape == own[name].shape
+    }
+    require(
+        any(value.ndim for value in fitting.values()),
+        f"init_from: no weights fit this model. It has {_some(list(own))}; the file has "
+        f"{_some(list(offered))}. Choose the model that made the file.",
+    )
+    model.load_state_dict(fitting, strict=False)
+    log.info(f"init_from: loaded {len(fitting)} of {len(own)} tensors: {_some(list(fitting))}")
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    for name in own:
+        if name not in fitting:
+            shape = list(getattr(offered[name], "shape", ())) if name in offered else "none"
+            log.info(f"  not loaded: {name} needs {list(own[name].shape)}, the file has {shape}")
+            if name in frozen:
+                log.warning(f"{name} was not loaded but is frozen, so it stays random")
+    for key in ("classes", "columns", "alphabet"):
+        if data_info and saved.get("data", data_info).get(key) != data_info.get(key):
+            log.warning(f"init_from has other {key} than this data; weights are loaded by position")
+    if unused := [name for name in offered if name not in own]:
+        log.info(f"  not used: {_some(unused)}")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

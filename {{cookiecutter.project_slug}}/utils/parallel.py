@@ -1,0 +1,122 @@
+"""One model over several processes (DDP or FSDP2), with state that is the same in any layout."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from utils.device import map_tensors
+from utils.distributed import get_world_size, is_main_process
+from utils.errors import require
+from utils.model import get_model_obj
+
+T = TypeVar("T")
+
+
+def parallelize(
+    model: nn.Module, device: torch.device, parallel: str, compile: bool | str = False
+) -> Any:
+    """What to call while training. Build optimizers afterwards: FSDP replaces the parameters."""
+    trainable = any(parameter.requires_grad for parameter in model.parameters())
+    require(trainable, "the model has nothing left to train; narrow freeze=[...]")
+    net: Any = model
+    if get_world_size() > 1 and parallel == "ddp":
+        # Without this flag DDP regroups gradients after its first step, which changes the order
+        # of sums; a resumed run would then differ on three or more ranks.
+        net = DistributedDataParallel(model, find_unused_parameters=True)
+    elif get_world_size() > 1:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(device.type, (get_world_size(),))
+        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+        blocks = [block for stack in stacks for block in stack if list(block.children())]
+        for unit in [*reversed(blocks), model]:  # only one block is whole in memory at a time
+            if not isinstance(unit, nn.ModuleList | nn.ModuleDict):
+                fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    if compile:
+        backend = "inductor" if compile is True else compile
+        known = torch.compiler.list_backends(exclude_tags=())
+        require(backend in known, f"compile={compile} is not true, false or a torch backend")
+        # Static shapes: otherwise the kernels depend on which batch sizes a process saw first.
+        net = torch.compile(net, backend=backend, dynamic=False)
+    return net
+
+
+def sync_on_last(net: Any, micro_batches: Sequence[T]) -> Iterator[T]:
+    """Yield the micro-batches, exchanging gradients only in the last one's backward pass."""
+    if len(micro_batches) > 1:
+        pause = getattr(net, "no_sync", nullcontext)  # DDP
+        with _fsdp_no_sync(net) if hasattr(net, "set_requires_gradient_sync") else pause():
+            yield from micro_batches[:-1]
+    yield micro_batches[-1]
+
+
+@contextmanager
+def _fsdp_no_sync(net: Any) -> Iterator[None]:
+    net.set_requires_gradient_sync(False)
+    yield
+    net.set_requires_gradient_sync(True)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients, on the BatchNorm statistics that a checkpoint holds."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            for buffer in model.buffers() if get_world_size() > 1 else ():
+                shared = buffer.contiguous()
+                dist.broadcast(shared, src=0)
+                buffer.copy_(shared)
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and FSDP will have
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def full_state(owner: Any) -> Any:
+    """`owner.state_dict()` under plain names, whole on rank 0. All ranks must call it."""
+
+    def whole(tensor: Any) -> Tensor | None:
+        if not _is_sharded(tensor):
+            return tensor
+        gathered = tensor.full_tensor()
+        return gathered.cpu() if is_main_process() else None
+
+    owner = get_model_obj(owner) if isinstance(owner, nn.Module) else owner
+    return map_tensors(whole, owner.state_dict())
+
+
+def load_full_state(owner: Any, state: Any) -> None:
+    """The reverse of `full_state`, for whatever layout `owner` has now."""
+    if isinstance(owner, nn.Module):
+        owner = get_model_obj(owner)
+        for name, current in owner.state_dict().items():
+            if name in state:
+                state[name] = _shard_like(current, state[name])
+    elif isinstance(owner, torch.optim.Optimizer):
+        parameters = [parameter for group in owner.param_groups for parameter in group["params"]]
+        for index, parameter in enumerate(parameters):
+            for name, value in state["state"].get(index, {}).items():
+                state["state"][index][name] = _shard_like(parameter, value)
+    owner.load_state_dict(state)
+
+
+def _shard_like(current: Any, value: Any) -> Any:
+    if not _is_sharded(current) or getattr(value, "shape", None) != current.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, current.device_mesh, current.placements)

@@ -1,0 +1,96 @@
+"""What a person sees of a run: a bar on a terminal, plain lines anywhere else."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from utils.logs import FILE_ONLY
+from utils.meters import AverageMeter, ProgressMeter
+from utils.records import Row
+from utils.text import format_duration, format_scores
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Progress:
+    def __init__(self, start: int, total: int, per_epoch: int, show_bar: bool) -> None:
+        self.total, self.per_epoch = total, per_epoch
+        self.step_time, self.data_time = AverageMeter("time", ":.4f"), AverageMeter("data", ":.4f")
+        self._meters: dict[str, AverageMeter] = {}
+        self._bar = _start_bar(start, total) if show_bar and sys.stdout.isatty() else None
+
+    def timed(self, steps: Iterable[T]) -> Iterator[T]:
+        """Measures the wait for each step's data; `step_done` measures the whole step."""
+        self._began = time.perf_counter()
+        for step in steps:
+            self.data_time.update(time.perf_counter() - self._began)
+            yield step
+            self._began = time.perf_counter()
+
+    def step_done(self, step: int) -> None:
+        self.step_time.update(time.perf_counter() - self._began)
+        if self._bar:
+            epoch = f"epoch {-(-step // self.per_epoch)}/{-(-self.total // self.per_epoch)}"
+            self._bar.update(0, completed=step, description=epoch)
+
+    def status(self, text: str) -> None:
+        if self._bar:
+            self._bar.update(0, description=text)
+
+    def show(self, row: Row) -> None:
+        step, epoch, split = row["step"], row["epoch"], row["split"]
+        scores = {key: value for key, value in row.items() if key not in ("step", "epoch", "split")}
+        if split != "train":
+            log.info(f"epoch {epoch}  step {step}  {split}  {format_scores(scores)}")
+            return
+        for name, value in scores.items():
+            self._meters.setdefault(name, AverageMeter(name, ":.4g")).update(value)
+        eta = f"eta {format_duration((self.total - step) * self.step_time.avg)}"
+        meters = [*self._meters.values(), self.step_time, self.data_time, eta]
+        position = ProgressMeter(self.per_epoch, meters, f"Epoch: [{epoch}]")
+        line = position.line((step - 1) % self.per_epoch + 1)
+        log.info(line, extra=FILE_ONLY if self._bar else None)
+        if step % self.per_epoch == 0:
+            self._meters.clear()  # the averages in brackets are the epoch's
+        if self._bar:
+            self._bar.update(0, scores=format_scores(scores))
+
+    def log_speed(self, examples_per_step: float) -> None:
+        if self.step_time.count:
+            share = self.data_time.sum / self.step_time.sum
+            speed = examples_per_step / self.step_time.avg
+            log.info(f"{speed:,.0f} examples/s, {share:.0%} of training time waiting for data")
+            if share > 0.3:
+                log.info("hint: loading is slow; more workers (workers=4) prepare batches ahead")
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
+def _start_bar(start: int, total: int) -> Any:
+    from rich import progress
+    from rich.console import Console
+    from rich.table import Column
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=12),
+        progress.TaskProgressColumn(),
+        "eta",
+        progress.TimeRemainingColumn(),
+        progress.TextColumn(
+            "{task.fields[scores]}", markup=False, table_column=Column(no_wrap=True, ratio=1)
+        ),
+        console=Console(soft_wrap=True),  # so that a printed command can be pasted
+        refresh_per_second=5,
+        transient=True,
+        expand=True,
+    )
+    bar.add_task("starting", total=total, completed=start, scores="")
+    bar.start()
+    return bar

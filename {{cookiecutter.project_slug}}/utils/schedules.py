@@ -1,0 +1,34 @@
+"""Learning-rate schedules, stepped once per optimizer step."""
+
+import math
+from typing import Literal
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from utils.errors import require
+
+
+def warmup_and_decay(
+    optimizer: Optimizer,
+    total_steps: int,
+    shape: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: float = 0.0,
+    final: float = 0.0,
+) -> LambdaLR:
+    """Rise over the first `warmup` share of the run, then fall to `final` times the peak.
+
+    The length stays out of the saved state, so an extended run follows the longer curve.
+    """
+    require(0 <= warmup <= 1, f"scheduler.warmup={warmup} must be a share of the run, 0 to 1")
+    require(0 <= final <= 1, f"scheduler.final={final} must be a share of the peak, 0 to 1")
+    rising = int(warmup * total_steps)
+
+    def factor(step: int) -> float:
+        if step < rising:
+            return (step + 1) / rising
+        done = min(1.0, (step - rising) / max(1, total_steps - rising))
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        return final + (1 - final) * left[shape]
+
+    return LambdaLR(optimizer, factor)

@@ -1,0 +1,37 @@
+"""Randomness that is derived from (seed, step, ...), so that none of it has to be saved."""
+
+import hashlib
+import os
+import random
+
+import numpy as np
+import torch
+
+
+def derive_seed(*parts: object) -> int:
+    """32 bits, since NumPy and torch's CPU generator take no more."""
+    return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest(), "little")
+
+
+def seed_host(*parts: object) -> None:
+    """Seed Python, NumPy and torch's CPU generator. Safe in a loader's worker."""
+    seed = derive_seed(*parts)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)  # 200 times quicker than torch.manual_seed
+
+
+def seed_everything(device: torch.device, *parts: object) -> None:
+    seed_host(*parts)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(derive_seed(*parts))
+
+
+def set_deterministic(deterministic: bool) -> None:
+    """Choose between kernels that give the same bits every time and the fastest ones."""
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(deterministic)
+    torch.backends.cudnn.benchmark = not deterministic
+    # Filling every new tensor costs time, and only matters to code that reads torch.empty().
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -1,0 +1,88 @@
+"""Stop requests. A handler only takes note; the run acts on it between steps."""
+
+import atexit
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
+STOP_SIGNALS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
+received: list[int] = []  # never cleared: a sweep's worker must not start another job
+_previous: dict[int, Any] = {}
+
+
+class Stopped(BaseException):
+    """Not an Exception, so that no `except Exception` in a training loop swallows it."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
+
+
+def _exit(signum: int, _frame: object) -> None:
+    os._exit(128 + signum)
+
+
+def exit_at_once() -> None:
+    """For start-up, when there is nothing to save yet."""
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, _exit)
+
+
+def note(signum: int, _frame: object = None) -> None:
+    # Schedulers repeat themselves; people mean it.
+    if signum == signal.SIGINT and signum in received:
+        signal.signal(signum, signal.SIG_IGN)  # a third must not break into the way out
+        raise KeyboardInterrupt
+    received.append(signum)
+
+
+def note_and_forward(signum: int, _frame: object) -> None:
+    """For a sweep's own process, whose jobs run in a pool of workers."""
+    note(signum)
+    for worker in multiprocessing.active_children():
+        with suppress(OSError):
+            if worker.pid and os.name != "nt":  # there it would kill; Ctrl-C reaches them anyway
+                os.kill(worker.pid, signal.SIGTERM)  # a SIGINT could count as a second Ctrl-C
+
+
+def catch(handler: Callable[[int, object], None] = note) -> None:
+    for signum in STOP_SIGNALS:
+        if (previous := signal.signal(signum, handler)) is not handler:
+            _previous[signum] = previous
+            # Python drops its handlers as it exits. srun and torchrun send SIGTERM just then,
+            # once the first rank has gone, and that must not replace this one's exit status.
+            atexit.register(signal.signal, signum, signal.SIG_IGN)
+
+
+def pending() -> int:
+    """The signal to stop for, or 0. SIGUSR2 comes first: to submitit it means "requeue"."""
+    return next((s for s in reversed(STOP_SIGNALS) if s in received), 0) if received else 0
+
+
+def hand_on(signum: int) -> None:
+    """Call the handler that `catch` displaced. This is how submitit requeues a saved job."""
+    handler = _previous.get(signum)
+    if callable(handler) and handler not in (_exit, note_and_forward, signal.default_int_handler):
+        handler(signum, None)
+
+
+@cache
+def workers_needed() -> Any:
+    """A flag shared with loader workers, raised while a run may still have to finish a step."""
+    return multiprocessing.RawValue("b", False)
+
+
+def shield_worker(needed: Any, _worker_id: int) -> None:
+    """Terminals and schedulers signal every process; the step in progress needs its workers."""
+
+    def on_terminate(_signum: int, _frame: object) -> None:
+        if not needed.value:
+            os._exit(0)
+
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, on_terminate if signum == signal.SIGTERM else signal.SIG_IGN)

@@ -1,0 +1,147 @@
+"""A runnable copy of the project's code: reading it, storing it and checking it later."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from utils import provenance
+from utils.code_files import MANIFEST, all_files, code_files, may_hold_secrets
+from utils.errors import UserError, require
+from utils.files import temporary_name, writing
+from utils.git import git_state
+from utils.records import read_json
+
+MAX_TOTAL_BYTES = 200 << 20
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
+
+
+@dataclass
+class Snapshot:
+    files: dict[str, bytes] = field(default_factory=dict)
+    executable: set[str] = field(default_factory=set)
+    skipped: dict[str, str] = field(default_factory=dict)  # name -> reason
+    git: dict[str, Any] | None = None
+
+    @cached_property
+    def hashes(self) -> dict[str, str]:
+        return {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()}
+
+    @property
+    def digest(self) -> str:
+        return _digest(self.hashes)
+
+    def write(self, folder: Path) -> None:
+        staged = temporary_name(folder)
+        manifest = {"files": self.hashes, "skipped": self.skipped, "git": self.git}
+        with writing(folder):
+            shutil.rmtree(staged, ignore_errors=True)
+            try:
+                for name, data in {**self.files, MANIFEST: json.dumps(manifest).encode()}.items():
+                    (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                    (staged / name).write_bytes(data)
+                    if name in self.executable:
+                        (staged / name).chmod(0o755)
+                shutil.rmtree(folder, ignore_errors=True)  # from an attempt killed just here
+                staged.rename(folder)
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)
+
+    def store(self, folder: Path, attempts: list[dict[str, Any]]) -> dict[str, Any]:
+        """Write into a run or sweep, unless an earlier attempt has the same code."""
+        digest = self.digest
+        stored = {attempt["source_digest"]: attempt["source"] for attempt in attempts}
+        name = stored.get(digest) or (f"source_{len(attempts) + 1}" if attempts else "source")
+        if digest not in stored:
+            self.write(folder / name)
+        code = _digest({file: value for file, value in self.hashes.items() if file.endswith(".py")})
+        facts = {"source": name, "source_digest": digest, "code_digest": code}
+        return facts | {"skipped": self.skipped, "git": self.git}
+
+
+def _digest(hashes: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()
+
+
+def read_snapshot(
+    root: Path, leave_out: Iterable[Path] = (), configs: Path | None = None
+) -> Snapshot:
+    """Read the project into memory. `leave_out` names the configured data paths.
+
+    If `configs` (Hydra's --config-path) is another folder, it takes the place of configs/.
+    """
+    snapshot = _read_project(root, leave_out)
+    if configs and configs.resolve() != (root / "configs").resolve():
+        snapshot.files = {k: v for k, v in snapshot.files.items() if not k.startswith("configs/")}
+        for name in all_files(configs, "configs/"):
+            if name.endswith(".yaml") and not may_hold_secrets(name):
+                snapshot.files[name] = (configs / name.removeprefix("configs/")).read_bytes()
+    return snapshot
+
+
+def _read_project(root: Path, leave_out: Iterable[Path]) -> Snapshot:
+    if (root / MANIFEST).exists():  # a snapshot of a snapshot is the same snapshot
+        manifest = read_json(root / MANIFEST)
+        snapshot = Snapshot(skipped=manifest["skipped"], git=manifest["git"])
+        for name in manifest["files"]:
+            _add(snapshot, root, name)
+        return snapshot
+    snapshot, total = Snapshot(), 0
+    for name in code_files(root, leave_out, snapshot.skipped):
+        total += _add(snapshot, root, name)
+        require(
+            total <= MAX_TOTAL_BYTES,
+            f"the code snapshot passes {MAX_TOTAL_BYTES >> 20} MiB at {name}; "
+            "add what is not code to .gitignore",
+        )
+    snapshot.git = git_state(root, snapshot.files)
+    return snapshot
+
+
+def _add(snapshot: Snapshot, root: Path, name: str) -> int:
+    try:
+        data = (root / name).read_bytes()
+    except OSError as error:
+        raise UserError(
+            f"the code snapshot failed at {root / name}: {error.strerror}. "
+            "Make it readable, or add it to .gitignore."
+        ) from error
+    if _PRIVATE_KEY.search(data):
+        snapshot.skipped[name] = "holds a private key"
+        return 0
+    snapshot.files[name] = data
+    if os.access(root / name, os.X_OK):
+        snapshot.executable.add(name)
+    return len(data)
+
+
+def changed_files(first: Path, second: Path) -> list[str]:
+    """The names in which two stored snapshots differ."""
+    try:
+        return list(
+            provenance.differences(*(read_json(f / MANIFEST)["files"] for f in (first, second)))
+        )
+    except UserError:
+        return [f"{first.name}/ is gone"]
+
+
+def tampering(folder: Path, digest: str) -> list[str]:
+    """How a stored snapshot differs from what was recorded. Empty if it is intact."""
+    try:
+        hashes = read_json(folder / MANIFEST)["files"]
+    except (UserError, KeyError, TypeError):
+        return [f"{MANIFEST} is missing or damaged"]
+    changes = [] if _digest(hashes) == digest else [f"{MANIFEST} was edited"]
+    for name, recorded in hashes.items():
+        if not (folder / name).is_file():
+            changes.append(f"{name} was deleted")
+        elif hashlib.sha256((folder / name).read_bytes()).hexdigest() != recorded:
+            changes.append(f"{name} was edited")
+    names = (name for name in all_files(folder) if name.endswith((".py", ".yaml")))
+    return changes + [f"{name} was added" for name in names if name not in hashes]

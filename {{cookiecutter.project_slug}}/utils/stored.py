@@ -1,0 +1,71 @@
+"""For eval.py and predict.py: a stored run's own code, config and checkpoint."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from utils import replay
+from utils.config import check_values, resolve
+from utils.config_source import TextConfigSource
+from utils.errors import did_you_mean, require
+from utils.files import ROOT
+from utils.overrides import escape, parse_override
+from utils.records import RunRecord, find_run, flatten, is_path_key
+
+CHOSEN_RUN = "STORED_RUN"  # environment variable: tells the snapshot which run `latest` was
+FITTED = ("holdout.", "data.size", "data.ignore", "data.categorical")
+
+
+def run_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or latest")
+    parser.add_argument("--checkpoint", choices=("best", "last"), default="best")
+    parser.add_argument("--current-code", action="store_true", help="today's code, not the run's")
+    return parser
+
+
+def enter_run(args: argparse.Namespace, script: str) -> RunRecord:
+    """Find the run, and restart this command from its snapshot unless that is where we are."""
+    if chosen := os.environ.pop(CHOSEN_RUN, None):
+        return find_run(chosen)
+    run = find_run(args.run)
+    source = ROOT if args.current_code else replay.verified_source(run.path, run.sound_attempt)
+    require((source / script).exists(), f"the run's snapshot has no {script}; add --current-code")
+    command = [sys.executable, str(source / script), *sys.argv[1:]]
+    replay.become(command, replay.environment(run.sound_attempt) | {CHOSEN_RUN: str(run.path)})
+
+
+def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:
+    """The run's config.yaml, for one process, with `key=value` changes."""
+    cfg = OmegaConf.create(run.config)
+    for key, value in flatten(run.config).items():
+        if isinstance(value, str) and "${oc.env:" not in value:
+            there = replay.working_directory(run.sound_attempt) / value
+            value = str(there) if is_path_key(key) and os.path.exists(there) else value
+            OmegaConf.update(cfg, key, escape(value))
+    cfg.device = "cpu" if run.sound_attempt["devices"][:1] == ["cpu"] else "auto"
+    cfg.accumulate *= run.sound_attempt["processes"]  # the same micro-batches, and so the same bits
+    groups = TextConfigSource("main", f"text://{ROOT / 'configs'}")
+    for key, value in map(parse_override, overrides):
+        if groups.is_config(f"{key}/{value}") and key == "data":
+            cfg.data = groups.load_config(f"data/{value}").config
+            continue
+        known: Any = flatten(OmegaConf.to_container(cfg))  # type: ignore[arg-type]
+        is_new = f"+{key}" in (override.partition("=")[0] for override in overrides)
+        require(key in known or is_new, f"the run has no setting {key}{did_you_mean(key, known)}")
+        require(not key.startswith(FITTED), f"{key} was settled in training, and cannot change")
+        OmegaConf.update(cfg, key, value)
+    check_values(resolve(cfg))
+    return cfg
+
+
+def checkpoint_file(run: RunRecord, which: str) -> Path:
+    file = run.path / "checkpoints" / f"{which}.pt"
+    require(file.exists(), f"{run.path} has no {which} checkpoint; the run is {run.status}")
+    return file

@@ -1,0 +1,165 @@
+"""A sweep's own folder and process: frozen at launch, ranked at the end."""
+
+import importlib.util
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+from omegaconf import DictConfig, OmegaConf
+
+from utils import provenance, replay, signals
+from utils.config import config_folder, resolve
+from utils.errors import UserError, require
+from utils.files import ROOT, try_lock, write_json, writing
+from utils.inputs import input_paths
+from utils.overrides import literal
+from utils.records import (
+    FORMAT,
+    HARMLESS,
+    LOCK_FILE,
+    RUN_FILE,
+    SWEEP_FILE,
+    RunRecord,
+    read_record,
+    run_folders,
+)
+from utils.redact import scrub
+from utils.snapshot import read_snapshot
+from utils.summary import rank_runs
+from utils.text import short_path
+
+FROZEN = "FROZEN_SWEEP"  # environment variable: the folder of the sweep that this process runs
+PLUGINS = {"joblib": "joblib_launcher", "optuna": "optuna_sweeper", "slurm": "submitit_launcher"}
+_locks: list[BinaryIO] = []
+
+
+def frozen_folder() -> Path | None:
+    return ROOT.parent if os.environ.get(FROZEN) == str(ROOT.parent) else None
+
+
+def check_plugins(arguments: list[str]) -> None:
+    for extra, plugin in PLUGINS.items():
+        if f"launch={extra}" in arguments:
+            found = False
+            with suppress(ModuleNotFoundError):
+                found = importlib.util.find_spec(f"hydra_plugins.hydra_{plugin}") is not None
+            require(found, f'launch={extra} needs a Hydra plugin: pip install -e ".[{extra}]"')
+
+
+def check_launch() -> None:
+    require(
+        "TORCHELASTIC_RUN_ID" not in os.environ and int(os.getenv("SLURM_STEP_NUM_TASKS", 1)) == 1,
+        "a sweep cannot run under torchrun or srun. For jobs of several processes use `python "
+        "train.py -m launch=slurm hydra.launcher.tasks_per_node=N`, or call torchrun for each.",
+    )
+
+
+def _lock(folder: Path) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = try_lock(folder / LOCK_FILE)
+    if lock is None:
+        raise UserError(f"the sweep in {folder} is still running")
+    _locks.append(lock)
+
+
+def _experiment(args: list[str]) -> list[str]:
+    """The arguments that decide what each job is, and which number it gets."""
+    free = {*HARMLESS, "epochs", "max_steps", "launch", "hydra"}
+    pairs = (re.match(r"[+~]*([^.=]*)(.*)", arg) for arg in args if "=" in arg)
+    return [pair[0] for pair in pairs if pair and (pair[1] not in free or "," in pair[2])]
+
+
+def _check_same_sweep(
+    folder: Path, earlier: dict[str, Any], args: list[str], length: dict[str, Any], configs: Path
+) -> None:
+    """Jobs that have started would refuse a change themselves, but the rest would take it."""
+    require(
+        _experiment(earlier["args"]) == _experiment(args),
+        f"{folder} holds a sweep over other values; see its command.sh, or choose another folder",
+    )
+    changes = []
+    for key, text in provenance.differences(earlier["length"], length).items():
+        old, new = earlier["length"][key], length[key]
+        is_extension = type(old) is type(new) is int and new > old
+        if not is_extension:
+            changes.append(text)
+    frozen = folder / earlier["source"] / "configs"
+    for file in sorted(frozen.rglob("*.yaml")):
+        today = configs / file.relative_to(frozen)
+        if today.exists() and today.read_bytes() != file.read_bytes():
+            changes.append(f"{short_path(today)} was edited")
+    require(
+        not changes,
+        f"{folder} holds a sweep with other settings ({'; '.join(changes)}). Nothing was changed. "
+        f"Choose another folder, or continue it as it was: {replay.resume_line(folder)}",
+    )
+
+
+def freeze(folder: Path, config: DictConfig) -> NoReturn:
+    """Record the sweep, then start again from its snapshot."""
+    require(not (folder / RUN_FILE).exists(), f"{folder} holds a single run; choose another folder")
+    args = [
+        arg for arg in sys.argv[1:] if not arg.startswith(("hydra.sweep.dir=", "--config-path="))
+    ]
+    args = scrub(args)  # Hydra and its launchers store them, too
+    record: dict[str, Any] = {"format": FORMAT, "attempts": []}
+    if (folder / SWEEP_FILE).exists():
+        record = read_record(folder / SWEEP_FILE, attempts=list)
+    else:
+        require(not (folder / "source").exists(), f"{folder} is not a sweep's; choose another")
+    attempts = record["attempts"]
+    length = {key: OmegaConf.select(config, key) for key in ("epochs", "max_steps")}
+    if attempts:
+        _check_same_sweep(folder, attempts[-1], args, length, config_folder(config))
+    _lock(folder)
+    write_json(folder / SWEEP_FILE, record)  # first, as it marks the folder as a sweep's
+    inputs = [Path(arg.partition("=")[2].strip("'")) for arg in args if arg.startswith("data.")]
+    with suppress(UserError):  # a swept key may have no value yet
+        inputs += input_paths(resolve(config)).values()
+    source = read_snapshot(ROOT, inputs, config_folder(config)).store(folder, attempts)
+    if not attempts:
+        command = scrub(replay.train_command(ROOT / "train.py", sys.argv[1:]))
+        replay.write_command(folder, command)
+    attempts.append({**provenance.describe_start(), **source, "args": args, "length": length})
+    write_json(folder / SWEEP_FILE, record)
+    script = replay.verified_source(folder, attempts[-1]) / "train.py"
+    command = replay.train_command(
+        script, replay.with_overrides(args, f"hydra.sweep.dir={literal(folder)}")
+    )
+    _locks.pop().close()
+    replay.become(command, {**os.environ, **replay.NO_BYTECODE, FROZEN: str(folder.resolve())})
+
+
+def prepare(config: DictConfig) -> None:
+    """In the frozen process, just before the jobs are launched."""
+    _lock(ROOT.parent)
+    os.chdir(ROOT)  # a launcher's workers import from their working directory first
+    if "submitit" in config.hydra.launcher._target_:
+        print("Ending this process leaves the jobs in Slurm's queue; `scancel` stops them, saved.")
+    else:
+        signals.catch(signals.note_and_forward)
+
+
+def check_job(config: DictConfig, path: Path) -> None:
+    """A search is resumed by replaying its trials, so each must give the answer it gave before."""
+    if "optuna" in config.hydra.sweeper._target_ and (path / RUN_FILE).exists():
+        trial = RunRecord.read(path).data
+        require(trial["status"] != "failed", f"failed earlier: {trial.get('error')}")
+
+
+def conclude(folder: Path) -> int:
+    """Print the ranking. Returns the sweep's exit status."""
+    os.chdir(read_record(folder / SWEEP_FILE)["attempts"][-1]["cwd"])
+    for unused in folder.iterdir():
+        with suppress(OSError):
+            unused.rmdir()  # Hydra makes a folder even for a job that is not started
+    jobs = list(run_folders(folder))
+    ranking, all_finished = rank_runs(jobs)
+    print(f"\n{ranking}", flush=True)
+    if signals.received or not all_finished:
+        print(f"To continue this sweep: {replay.resume_line(folder)}", flush=True)
+    return 128 + signals.pending() if signals.received else 0 if all_finished else 1
