@@ -1,0 +1,42 @@
+PYTHON ?= python3
+TEMPLATE := {{cookiecutter.project_slug}}
+BIN := $(CURDIR)/.venv/bin
+PIP := "$(BIN)/python" -m pip install --quiet --constraint "$(CURDIR)/constraints.txt"
+EXTRAS := dev,joblib,optuna,slurm,tensorboard,wandb,parquet
+# The tools run inside the template folder, and must leave nothing there.
+export RUFF_CACHE_DIR := $(CURDIR)/.ruff_cache
+
+.PHONY: demo test lint bench
+
+.venv/tools: constraints.txt requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) -r requirements-dev.txt
+	touch $@
+
+# The template's pyproject.toml is installable only once it is rendered.
+.venv/project: .venv/tools $(TEMPLATE)/pyproject.toml
+	rm -rf .venv/scaffold
+	"$(BIN)/cookiecutter" . --no-input --output-dir .venv/scaffold project_slug=scaffold >/dev/null
+	$(PIP) -e ".venv/scaffold/scaffold[$(EXTRAS)]"
+	touch $@
+
+# Each demo gets a new folder, so that nothing you did in an earlier one is lost.
+demo: .venv/tools
+	mkdir -p build
+	set -e; out=$$(mktemp -d build/demo-XXXX); \
+	"$(BIN)/cookiecutter" . --no-input --output-dir $$out project_name=Demo >/dev/null; \
+	cd $$out/demo; $(PIP) -e .; "$(BIN)/python" train.py; \
+	echo; echo "The project is in $$out/demo, and its results are in $$out/demo/$$(echo outputs/*/*)"
+
+lint: .venv/project
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	cd '$(TEMPLATE)' && "$(BIN)/mypy" --cache-dir "$(CURDIR)/.mypy_cache/project"
+
+test: lint
+	"$(BIN)/python" -m pytest -n 2 --dist worksteal -ra
+
+bench: .venv/project
+	$(PIP) lightning accelerate torchmetrics
+	"$(BIN)/python" benchmarks/loops.py $(ARGS)

@@ -1,0 +1,234 @@
+"""Real processes that start quickly: each is forked from a server that has imported torch."""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import runpy
+import shutil
+import signal
+import sys
+import tempfile
+import textwrap
+import time
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+REPO = Path(__file__).resolve().parent.parent
+TEMPLATE = REPO / "{{cookiecutter.project_slug}}"
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch._inductor.config", "torch.utils.data", "pandas", "pytest"]
+    + ["matplotlib.figure", "matplotlib.backends.backend_agg", "hydra", "PIL.Image"]
+)
+
+
+def need(*programs):
+    """Skips on a laptop that lacks a program; in CI that is a failure."""
+    path = os.environ["PATH"] + ":/usr/sbin"
+    if missing := [name for name in programs if not shutil.which(name, path=path)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
+
+
+def _child(argv, cwd, env, log):
+    os.setsid()  # a group of its own, as a terminal gives a command
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    for number, suffix in ((1, ".out"), (2, ".err")):
+        os.dup2(os.open(log + suffix, os.O_WRONLY | os.O_APPEND), number)
+    if argv[0] == "--exec":
+        os.execvp(argv[1], argv[1:])
+    sys.argv = argv
+    sys.path[:] = [
+        str(Path(argv[0]).resolve().parent),
+        *(p for p in sys.path if p != str(TEMPLATE)),
+    ]
+    assert "utils" not in sys.modules
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+class Process:
+    started = []
+
+    def __init__(self, argv, cwd, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = os.path.join(self._folder.name, "log")
+        for suffix in (".out", ".err"):
+            Path(self._log + suffix).touch()
+        arguments = ([str(word) for word in argv], cwd, {**os.environ, **(env or {})}, self._log)
+        self._process = CONTEXT.Process(target=_child, args=arguments)
+        self._process.start()
+        self.pid = self._process.pid
+        Process.started.append(self)
+
+    @property
+    def out(self):
+        return Path(self._log + ".out").read_text(errors="replace")
+
+    @property
+    def err(self):
+        return Path(self._log + ".err").read_text(errors="replace")
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+    @property
+    def running(self):
+        return self._process.is_alive()
+
+    def wait(self, status=0, timeout=240):
+        """`status=None` accepts any failure."""
+        self._process.join(timeout)
+        code = self._process.exitcode
+        assert code is not None, f"still running:\n{self.text}"
+        assert code != 0 if status is None else code == status, f"exit {code}:\n{self.text}"
+        return self
+
+    def until(self, condition, timeout=120):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert self.running or condition(), f"ended too early:\n{self.text}"
+            assert time.monotonic() < deadline, f"timed out:\n{self.text}"
+            time.sleep(0.01)
+        return self
+
+    def signal_group(self, signum):
+        os.killpg(self.pid, signum)
+        return self
+
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def end(self):
+        if self.running:
+            for process in self.descendants():
+                with suppress(psutil.Error):
+                    process.kill()
+            self.signal_group(signal.SIGKILL)
+            self._process.join()
+        self._folder.cleanup()
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root
+
+    def __truediv__(self, name):
+        return self.root / name
+
+    def start(self, *argv, env=None):
+        return Process(argv, self.root, env)
+
+    def run(self, *argv, status=0, env=None):
+        return self.start(*argv, env=env).wait(status)
+
+    def runs(self, *args, status=0):
+        return self.run("runs.py", *args, status=status)
+
+    def start_training(self, folder, *args, env=None):
+        return self.start("train.py", f"hydra.run.dir={folder}", *args, env=env)
+
+    def train(self, folder, *args, status=0, env=None):
+        return self.start_training(folder, *args, env=env).wait(status)
+
+    def refuses(self, *argv):
+        """The message of a failure that has no traceback."""
+        result = self.run(*argv, status=None)
+        assert "Traceback" not in result.text, result.text
+        return result.err
+
+    def write(self, name, text):
+        file = self.root / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(textwrap.dedent(text))
+        return file
+
+    def edit(self, name, old, new):
+        text = (self.root / name).read_text()
+        assert text.count(old) == 1, f"{old!r} stands {text.count(old)} times in {name}"
+        (self.root / name).write_text(text.replace(old, new))
+
+    def with_faults(self):
+        """Adds `experiment=noisy` (see faults.py)."""
+        shutil.copy(Path(__file__).with_name("faults.py"), self.root)
+        self.write("configs/data/noisy.yaml", "_target_: faults.Noisy\nsize: 101")
+        self.write("configs/model/noisy.yaml", "_target_: faults.Net\nplain: false")
+        self.write("configs/experiment/noisy.yaml", NOISY)
+        return self
+
+
+NOISY = """\
+# @package _global_
+defaults:
+  - override /data: noisy
+  - override /model: noisy
+epochs: 4
+batch_size: 18
+accumulate: 2
+log_every: 3
+checkpoint:
+  every_steps: 2
+optimizer:
+  lr: 0.03
+"""
+
+
+def record(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def rows(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def load(folder, name="last"):
+    return torch.load(folder / "checkpoints" / f"{name}.pt", weights_only=True)
+
+
+def assert_same_run(first, second):
+    assert (first / "metrics.jsonl").read_bytes() == (second / "metrics.jsonl").read_bytes()
+    for key in ("status", "step", "metrics", "best"):
+        assert record(first)[key] == record(second)[key]
+    for name in ("last", "best"):
+        a, b = load(first, name), load(second, name)
+        for key in ("step", "scheduler", "scaler", "best"):
+            assert a[key] == b[key]
+        torch.testing.assert_close(a["model"], b["model"], rtol=0, atol=0)
+        torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)
+    assert not list(second.rglob("*.tmp"))
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {
+        str(path.relative_to(folder)): (
+            hashlib.md5(path.read_bytes()).digest(),
+            path.stat().st_mtime_ns,
+        )
+        for path in files
+    }
+
+
+def flip_byte(path):
+    data = bytearray(path.read_bytes())
+    with zipfile.ZipFile(path) as archive:
+        tensor = max((archive.read(n) for n in archive.namelist() if "/data/" in n), key=len)
+    data[data.index(tensor) + len(tensor) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def write_images(root, count=10, classes=("cat", "dog")):
+    for shade, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for number in range(count):
+            image = Image.new("RGB", (9 + number, 12), (200 * shade, number, 50))
+            image.save(root / name / f"{number}.{'JPG' if number % 2 else 'png'}")
+    return str(root)

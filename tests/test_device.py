@@ -1,0 +1,120 @@
+import json
+import os
+import subprocess
+from collections import OrderedDict, UserDict, defaultdict, namedtuple
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+
+import psutil
+import pytest
+import torch
+
+from helpers import need
+from utils.device import GPUMemoryMonitor, check_gpu_usage, get_device, get_free_gpu, move_to_device
+from utils.errors import UserError
+
+# The real pynvml binding talks to the stub driver. Only torch's view of the cards is made up:
+# CUDA index i is the card at position i of CARDS, as if CUDA_VISIBLE_DEVICES listed them.
+PRELUDE = """
+import ctypes, json, logging, os, sys, time, types, torch
+driver = ctypes.CDLL(os.environ["STUB"])
+cards = os.environ["CARDS"]
+torch.cuda.is_available = lambda: True
+torch.cuda.device_count = lambda: len(cards)
+torch.cuda.get_device_properties = lambda i: types.SimpleNamespace(uuid=f"card{cards[i]}")
+torch.cuda.set_device = lambda i: None
+logging.basicConfig(level=logging.INFO)
+from utils.device import *
+"""
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
+
+
+@pytest.fixture
+def with_cards(project, tmp_path):
+    need("cc")
+    stub, source = tmp_path / "libnvidia-ml.so.1", Path(__file__).with_name("nvml_stub.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{stub.name}", "-o", stub, source], check=True
+    )
+
+    def start(code, cards, **settings):
+        script = project.write(f"probe{abs(hash(code))}.py", PRELUDE + code)
+        env = {"STUB": str(stub), "CARDS": cards, "STUB_FREE": "2958", "HOME": str(tmp_path)}
+        return project.start(script, env=env | settings)
+
+    return start
+
+
+def test_cards_are_matched_by_uuid_and_busy_ones_passed_over(with_cards):
+    code = """
+with GPUMemoryMonitor() as monitor:
+    first = monitor.get_device_mem_info(0)
+answer = [check_gpu_usage(), get_free_gpu(9), str(get_device()), str(get_device(1)), first]
+print(json.dumps([*answer, ctypes.c_int.in_dll(driver, "open_sessions").value]))
+"""
+    result = with_cards(code, "324", STUB_BUSY="2", STUB_PID=str(os.getpid())).wait()
+    first = {"total": 10, "used": 5, "free": 5}
+    assert json.loads(result.out) == [[5, 9, 8], [2, 0, 1], "cuda:2", "cuda:1", first, 0]
+    assert (
+        f"cuda:1 is busy with {psutil.Process().name()} of {psutil.Process().username()}"
+        in result.err
+    )
+
+
+@pytest.mark.parametrize("code", ["3", "4", "999"])  # NotSupported, NoPermission, Unknown
+def test_a_failing_query_ends_nothing(with_cards, code):
+    result = with_cards("print(check_gpu_usage(), get_device())", "12", STUB_FAIL=code).wait()
+    assert result.out == "[None, None] cuda:0\n"
+
+
+def test_an_absent_card_is_an_error(with_cards):
+    assert "there is no cuda:2" in with_cards("get_device('cuda:2')", "12").wait(1).err
+
+
+def test_runs_started_together_share_out_the_cards(with_cards):
+    runs = [
+        with_cards(f"print(get_device(), flush=True); time.sleep(9{i})", "12") for i in range(4)
+    ]
+    chosen = [run.until(lambda run=run: run.out.endswith("\n")).out.strip() for run in runs]
+    assert sorted(chosen) == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]
+
+
+def test_the_memory_record_has_the_allocator_and_the_card(with_cards):
+    code = """
+torch.cuda.is_initialized = lambda: True
+torch.cuda.reset_peak_memory_stats = torch.cuda.memory_reserved = lambda i: 0
+torch.cuda.memory_allocated, torch.cuda.max_memory_allocated = lambda i: 2**20, lambda i: 2**30
+from utils.memory_recorder import MemoryRecorder
+with MemoryRecorder("record") as recorder:
+    recorder.record("mark")
+print(recorder.peak["torch_gpu_mib"], recorder.peak["gpu_mib"])
+"""
+    assert with_cards(code, "3").wait().out == "1024.0 5120.0\n"
+
+
+@no_gpu
+def test_without_a_driver():
+    assert (get_free_gpu(), check_gpu_usage(), get_device("cpu").type) == ([], [], "cpu")
+    monitor = GPUMemoryMonitor()
+    assert (monitor.get_memory_info(), monitor.get_device_mem_info()) == ([], None)
+    for name in (0, "cuda", "cuda:1", "gpu", -1):
+        with pytest.raises(UserError, match="device="):
+            get_device(name)
+
+
+def test_move_to_device_keeps_containers():
+    @dataclass(frozen=True)
+    class Box:
+        value: object
+
+    tensor = torch.ones(1)
+    pair = namedtuple("Pair", "value other")(tensor, "text")
+    mappings = [kind({0: tensor}) for kind in (dict, OrderedDict, UserDict, MappingProxyType)]
+    sample = [(tensor,), [tensor], pair, *mappings, defaultdict(list, {0: tensor})]
+    *moved, box, empty = move_to_device([*sample, Box(tensor), []], "meta")
+    assert [type(item) for item in moved] == [type(item) for item in sample]
+    assert all(item[0].is_meta for item in moved) and box.value.is_meta and empty == []
+    assert not any(item[0].is_meta for item in sample)
+    packed = move_to_device(torch.nn.utils.rnn.pack_sequence([tensor]), "meta")
+    assert packed.data.is_meta and packed.batch_sizes.is_cpu

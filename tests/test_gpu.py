@@ -1,0 +1,38 @@
+"""For a real card: pytest -m gpu"""
+
+import pytest
+import torch
+
+from helpers import assert_same_run, record
+from utils.device import GPUMemoryMonitor, get_device
+from utils.memory_recorder import MemoryRecorder
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+def test_nvml_and_the_recorder_see_an_allocation(tmp_path):
+    device = get_device()
+    torch.ones(1, device=device)
+    with GPUMemoryMonitor() as monitor, MemoryRecorder(tmp_path) as recorder:
+        before = monitor.get_device_mem_info(device.index)["used"]
+        block = torch.empty(2**30, dtype=torch.uint8, device=device)
+        assert monitor.get_device_mem_info(device.index)["used"] - before > 0.9
+        del block
+        recorder.record("freed")
+    assert recorder.peak["torch_gpu_mib"] >= 1024
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_exact_resume(project, precision):
+    args = ["model=cnn", "epochs=2", f"precision={precision}", "device=cuda"]
+    project.train("a", *args)
+    project.train("b", *args, "stop_at_step=30", status=143)
+    project.train("b", *args)
+    assert_same_run(project / "a", project / "b")
+    assert record(project / "a")["attempts"][0]["devices"][0].startswith("cuda")
+
+
+def test_a_plain_step_never_waits_for_the_card(project):
+    mode = "torch.cuda.set_sync_debug_mode('error' if 3 <= run.step < 10 else 'default')"
+    project.edit("train.py", "scheduler.step()\n", f"scheduler.step()\n            {mode}\n")
+    project.train("run", "max_steps=15", "device=cuda", "clip_norm=1")

@@ -1,0 +1,194 @@
+import gzip
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torch.utils.data import ChainDataset, TensorDataset
+
+from helpers import write_images
+from readers import folder, idx, text
+from readers.complete import as_data
+from readers.data import PADDING, Data, Holdout
+from readers.images import load_image
+from tasks.classify import Classify
+from utils.errors import UserError
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=6), st.integers(0, 9))
+def test_splits_are_disjoint_stratified_and_keep_rare_classes(sizes, seed):
+    labels = np.repeat(range(len(sizes) + 1), [50, *sizes])
+    splits = Holdout(0.2, 0.1, seed).split(labels)
+    assert sorted(np.concatenate(list(splits.values()))) == list(range(len(labels)))
+    assert set(labels[splits["train"]]) == set(labels)
+    assert len(splits["val"]) == round(0.2 * len(labels))
+    assert abs((labels[splits["val"]] == 0).sum() - 10) <= 2
+
+
+def test_too_few_examples():
+    with pytest.raises(UserError, match="too few"):
+        Holdout().split([0, 1])
+
+
+def write_idx(root, zipped=False):
+    random = np.random.RandomState(0)
+    for prefix, count in (("train", 40), ("t10k", 6)):
+        arrays = {
+            "images-idx3": random.randint(256, size=(count, 5, 4)),
+            "labels-idx1": np.arange(count) % 2 + 1,
+        }
+        for name, array in arrays.items():
+            data = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            data += array.astype("u1").tobytes()
+            root.mkdir(exist_ok=True)
+            (root / f"{prefix}-{name}-ubyte{'.gz' * zipped}").write_bytes(
+                gzip.compress(data) if zipped else data
+            )
+    return str(root)
+
+
+def test_idx(tmp_path):
+    plain, zipped = (idx.read(write_idx(tmp_path / str(z), z), Holdout(), shift=1) for z in (0, 1))
+    assert [len(split) for split in plain.splits.values()] == [36, 4, 6]
+    assert plain.info == zipped.info and plain.info["classes"] == ["1", "2"]
+    assert plain.test.targets.tolist() == [0, 1] * 3 and plain.train[0][0].shape == (1, 5, 4)
+    assert plain.info["pixel_mean"] == pytest.approx([plain.train.inputs.double().mean().item()])
+    assert torch.equal(plain.test[5][0], zipped.test[5][0])
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("change", [lambda data: data[:-9], lambda data: b"<html>", None])
+def test_a_bad_idx_file_is_named(tmp_path, zipped, change):
+    write_idx(tmp_path, zipped)
+    (file,) = tmp_path.glob("train-labels*")
+    file.write_bytes(change(file.read_bytes())) if change else file.unlink()
+    with pytest.raises(UserError, match="train-labels"):
+        idx.read(str(tmp_path), Holdout())
+
+
+def test_every_kind_of_image_looks_the_same(tmp_path):
+    pixels = np.zeros((8, 12), "u1")
+    pixels[:4], pixels[4:, :6] = 255, 100
+    grey = Image.fromarray(pixels)
+    clear = Image.merge(
+        "RGBA", [grey.point(lambda v: v % 255)] * 3 + [grey.point(lambda v: 255 * (v < 255))]
+    )
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    grey.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
+    deep = Image.fromarray(pixels.astype("u2") * 257)
+    kinds = {
+        "l.png": grey,
+        "p.gif": grey.convert("P"),
+        "a.png": clear,
+        "16.png": deep,
+        "16.tif": deep,
+        "float.tif": Image.fromarray(pixels.astype("f4") / 255),
+    }
+    for name, image in (kinds | {"cmyk.tif": grey.convert("CMYK")}).items():
+        image.save(tmp_path / name)
+    for file in tmp_path.iterdir():
+        assert load_image(file, [3, 8, 12]).tolist() == [pixels.tolist()] * 3, file.name
+
+
+def test_folders(tmp_path):
+    write_images(tmp_path / "flat", classes=("train", "car"))
+    write_images(tmp_path / "flat", classes=(".ipynb_checkpoints", "__MACOSX"))
+    for junk in ("car/._1.png", "car/notes.txt", "Thumbs.db"):
+        (tmp_path / "flat" / junk).write_text("junk")
+    data = folder.read(str(tmp_path / "flat"), Holdout(), size=6)
+    assert data.info["classes"] == ["car", "train"] and data.train[0][0].shape == (3, 6, 6)
+    assert [len(split) for split in data.splits.values()] == [16, 2, 2]
+    write_images(tmp_path / "own/seg_Train")
+    write_images(tmp_path / "own/test", 3, ("dog",))
+    data = folder.read(str(tmp_path / "own"), Holdout())
+    assert (len(data.train), len(data.val), data.test.targets) == (18, 2, [1, 1, 1])
+    (tmp_path / "own/test/dog/0.png").write_text("not an image")
+    data = folder.read(str(tmp_path / "own"), Holdout())  # lazily
+    with pytest.raises(UserError, match="dog/0.png"):
+        data.test[0]
+
+
+def test_images_that_would_be_lost_are_named(tmp_path, caplog):
+    for name in ("a", "b", "raw"):
+        (tmp_path / name).mkdir()
+    for number in range(8):
+        dim = Image.fromarray(np.full((4, 4), 10 * number, "u2"))
+        dim.save(tmp_path / "ab"[number % 2] / f"{number}.png")
+    folder.read(str(tmp_path), Holdout())
+    assert "leaving out raw" in caplog.text and "all but blank" in caplog.text
+    Image.fromarray(np.full((4, 4), -500, "f4")).save(tmp_path / "scan.tif")
+    with pytest.raises(UserError, match="not between 0 and 1"):
+        load_image(tmp_path / "scan.tif", [3, 4, 4])
+
+
+def test_other_images_without_a_test_split_are_scored_whole(tmp_path):
+    write_images(tmp_path / "train", 4)
+    write_images(tmp_path / "val", 1)
+    assert len(folder.read(str(tmp_path), Holdout(whole=True)).test) == 10
+
+
+def test_text_counts_each_character_once_however_it_is_saved(tmp_path, caplog):
+    content = "héllo wörld\n" * 50
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+        (tmp_path / "t").write_bytes(content.replace("\n", "\r\n").encode(encoding))
+        data = text.read(str(tmp_path / "t"), Holdout(), context=8)
+        targets = data.val.get_batch(torch.arange(len(data.val)))[1].flatten()
+        letters = [data.info["alphabet"][token] for token in targets[targets != PADDING]]
+        assert "".join(letters) == content[481:540]
+        assert ("data.encoding" in caplog.text) == (encoding == "cp1252")
+
+
+def test_text_memory_stays_near_the_files_size(tmp_path):
+    (tmp_path / "t").write_text("to be or not\n" * 3_000_000)
+    tracemalloc.start()
+    text.read(str(tmp_path / "t"), Holdout())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.25 * 39_000_000
+
+
+def test_a_users_dataset():
+    dataset = TensorDataset(torch.randn(50, 3), torch.arange(50.0))
+    data = as_data(Data(dataset, test=dataset), Holdout(), None, "value")
+    assert [len(split) for split in data.splits.values()] == [45, 5, 50]
+    assert data.info["target_mean"] == pytest.approx([np.mean(data.train.indices)])
+    with pytest.raises(UserError, match="task=regress"):
+        as_data(dataset, Holdout(), None, "class")
+    with pytest.raises(UserError, match="iterable dataset"):
+        as_data(ChainDataset([]), Holdout(), None, "class")
+
+
+class Listed(TensorDataset):
+    classes = ("a", "b")
+    targets = [7] * 50  # not what the items say
+
+
+def test_a_users_labels_are_checked():
+    inputs, labels = torch.randn(50, 3), torch.arange(50) % 2
+    data = as_data({"train": Listed(inputs, labels)}, Holdout(), None, "class")
+    assert data.info["classes"] == ["a", "b"]
+    wrong = {
+        "from -1 to 1": (Listed(inputs, 2 * labels - 1), None),
+        "last entry": (TensorDataset(inputs, labels, torch.arange(50)), None),
+        "but the run has": (Listed(inputs, labels), {"classes": ["b", "c"]}),
+        r"items \[0\] are NaN": (TensorDataset(inputs, 0 / torch.arange(50)), None),
+        "collate_fn": ([(torch.ones(n), n % 2) for n in range(50)], None),
+    }
+    for message, (dataset, fitted) in wrong.items():
+        with pytest.raises(UserError, match=message):
+            as_data(dataset, Holdout(), fitted, "class")
+
+
+def test_the_shapes_of_labels(caplog):
+    task = Classify(torch.nn.CrossEntropyLoss(reduction="none"), "ab", torch.device("cpu"))
+    logits, model = torch.eye(2), torch.nn.Identity()
+    assert task.forward(model, (logits, torch.tensor([[0], [0]])))["acc1"].tolist() == [100, 0]
+    with pytest.raises(UserError, match="one class number"):
+        task.forward(model, (logits, torch.tensor([[1, 1], [0, 1]])))
+    as_data(TensorDataset(torch.ones(9, 3), torch.ones(9, 2)), Holdout(), None, "class")
+    assert "several labels" in caplog.text

@@ -1,0 +1,135 @@
+"""A real one-node Slurm on loopback, started for these tests."""
+
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from helpers import assert_same_run, need, record
+
+NOISY = "experiment=noisy"
+CONF = """
+ClusterName=tests
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser={user}
+SlurmdUser={user}
+# cred_expire is also how long a requeued job is held back.
+AuthInfo=socket={home}/munge.sock,cred_expire=5
+StateSaveLocation={home}
+SlurmdSpoolDir={home}/spool
+SlurmctldPidFile={home}/slurmctld.pid
+SlurmdPidFile={home}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0,sched_min_interval=0
+SlurmdParameters=config_overrides
+ReturnToService=2
+NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=8000
+PartitionName=tests Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+"""
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.strip()
+
+
+def wait_for(condition, timeout=180):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.2)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    need("slurmctld", "slurmd", "munged", "sbatch")
+    home = Path(tempfile.mkdtemp(prefix="slurm"))  # short, as a socket's path must be
+    home.chmod(0o755)
+    (home / "munge.key").write_bytes(os.urandom(128))
+    (home / "munge.key").chmod(0o600)
+    facts = {"host": socket.gethostname().split(".")[0], "user": getpass.getuser(), "home": home}
+    (home / "slurm.conf").write_text(CONF.format(ports=[free_port(), free_port()], **facts))
+    monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
+    monkeypatch.setenv("PATH", os.environ["PATH"] + ":/usr/sbin")
+    munge = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
+    daemons = [subprocess.Popen(["munged", "-F", f"--socket={home}/munge.sock", *munge])]
+    try:
+        wait_for((home / "munge.sock").exists, 30)
+        daemons += [
+            subprocess.Popen(line.split()) for line in ("slurmctld -D", "slurmd -D -N node")
+        ]
+        wait_for(lambda: ask("sinfo", "-h", "-o", "%t") == "idle", 60)
+        yield
+        ask("scancel", "--signal=KILL", "--partition=tests")
+        wait_for(lambda: not ask("squeue", "-h"), 60)
+    finally:
+        for daemon in reversed(daemons):
+            daemon.terminate()
+            daemon.wait(30)
+        shutil.rmtree(home)
+
+
+@pytest.fixture
+def two_ranks(noisy):
+    """The folder of an uninterrupted run on two processes."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    noisy.run("--exec", *torchrun, "train.py", NOISY, "hydra.run.dir=straight")
+    return noisy / "straight"
+
+
+def interrupt(noisy, folder, *command):
+    """Give a scheduler's command to a job that is paused in mid-step, and let it go on."""
+    wait_for((noisy / "reached").exists)
+    ask(*command)
+    time.sleep(2)  # for the signal to arrive
+    (noisy / "go").touch()
+    wait_for(lambda: record(folder)["status"] == "finished" or not ask("squeue", "-h"))
+    assert record(folder)["status"] == "finished", "the job left the queue"
+    assert len(record(folder)["attempts"]) == 2
+
+
+PAUSE = {"FAULT": "train:13:pause"}
+
+
+def test_a_frozen_array_of_two_rank_jobs_requeues_at_its_time_limit(slurm, noisy, two_ranks):
+    args = [NOISY, "seed=0,1", "launch=slurm", "hydra.launcher.tasks_per_node=2"]
+    args += ["hydra.launcher.array_parallelism=1", "hydra.launcher.timeout_min=10"]
+    run = noisy.start("train.py", "-m", "hydra.sweep.dir=s", *args, env=PAUSE)
+    run.until((noisy / "s/source").exists)
+    for name in ("faults.py", "utils/run.py", "configs/train.yaml"):
+        noisy.write(name, "broken(")
+    interrupt(noisy, noisy / "s/0", "scancel", "--signal=USR2", "1_0")
+    assert "Winner" in run.wait().out
+    assert_same_run(two_ranks, noisy / "s/0")
+
+
+def test_a_preempted_job_saves_and_continues(slurm, noisy, straight):
+    run = noisy.start("train.py", "-m", "hydra.sweep.dir=s", NOISY, "launch=slurm", env=PAUSE)
+    interrupt(noisy, noisy / "s/0", "scontrol", "requeue", "1")  # what a preemption does
+    run.wait()
+    assert record(noisy / "s/0")["attempts"][1]["start_step"] == 7
+    assert_same_run(straight, noisy / "s/0")
+
+
+def test_the_sbatch_example(slurm, noisy, two_ranks):
+    noisy.run("--exec", "sbatch", "slurm.sbatch", NOISY, env=PAUSE)
+    interrupt(noisy, noisy / "outputs/slurm/1", "scancel", "--signal=USR1", "1")
+    assert_same_run(two_ranks, noisy / "outputs/slurm/1")

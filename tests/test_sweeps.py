@@ -1,0 +1,177 @@
+import json
+import shutil
+import signal
+
+import pytest
+import yaml
+from joblib import cpu_count
+
+from helpers import assert_same_run, contents, record, rows
+
+NOISY = "experiment=noisy"
+
+
+def sweep(project, *args, env=None):
+    return project.start("train.py", "-m", "hydra.sweep.dir=s", *args, env=env)
+
+
+def jobs(project):
+    return sorted(path for path in (project / "s").glob("[0-9]*"))
+
+
+def statuses(project):
+    return [record(job)["status"] for job in jobs(project)]
+
+
+@pytest.mark.parametrize("launch", [[], ["launch=joblib"]])
+def test_a_sweep_is_frozen_and_ranked(project, launch):
+    project.write("my data/t.csv", "x,y\n" + "".join(f"{i},{i > 30}\n" for i in range(60)))
+    args = ["data=table", "data.path=my data/t.csv", "data.target=y", "epochs=5"]
+    run = project.start("train.py", "-m", *args, "optimizer.lr=0,0.01", *launch)
+    run.until(lambda: list(project.root.glob("outputs/*/*/source")))
+    for name in ("train.py", "models/mlp.py", "utils/run.py", "configs/model/mlp.yaml"):
+        project.write(name, "broken(")
+    run.wait()
+    (folder,) = project.root.glob("outputs/default/*")
+    assert f"Winner: outputs/default/{folder.name}/1 " in run.out
+    assert " -m " in (folder / "command.sh").read_text()
+    command = (folder / "1/command.sh").read_text()
+    assert "optimizer.lr=0.01" in command and " -m " not in command and "launch" not in command
+    assert "class MLP" in (folder / "1/source/models/mlp.py").read_text()
+    assert not list(folder.rglob("__pycache__")) and not list(folder.rglob("t.csv"))
+
+
+def test_the_freeze_comes_before_the_slow_imports(project):
+    project.edit("train.py", "import hydra\n", "print('importing', __file__)\nimport hydra\n")
+    output = sweep(project, "max_steps=1").wait().out
+    assert output.count("importing") == 1 and "s/source/train.py" in output
+
+
+def test_failing_jobs_do_not_stop_the_rest(noisy):
+    run = sweep(noisy, NOISY, "optimizer.lr=1e38,0.03", "batch_size=18,0").wait(1)
+    assert "Traceback" not in run.text and "Winner: s/2 " in run.out
+    assert "diverged" in (noisy / "s/0/train.log").read_text()
+    assert "batch_size=0 must be" in (noisy / "s/1/train.log").read_text()
+    assert "over other values" in sweep(noisy, NOISY, "seed=1,2").wait(1).err
+
+
+def test_secrets_and_hydras_own_paths_in_a_sweep(project):
+    settings = "token: null\nhere: ${hydra:runtime.cwd}\nseed: 0\nepochs"
+    project.edit("configs/train.yaml", "seed: 0\nepochs", settings)
+    env = {"MY_TOKEN": "hunter2-token", "TOKENIZER": "wordpieces"}
+    sweep(project, "max_steps=1", "token=hunter2-token", "name=wordpieces", env=env).wait()
+    project.train("single", "max_steps=1")
+    for folder in ("s/0", "single"):
+        config = yaml.safe_load((project / folder / "config.yaml").read_text())
+        assert config["here"] == str(project.root)
+    assert "name: wordpieces" in (project / "s/0/config.yaml").read_text()
+    assert not any(b"hunter2" in f.read_bytes() for f in (project / "s").rglob("*") if f.is_file())
+    assert "other values" in sweep(project, "max_steps=1", "optimizer.lr=1").wait(1).err
+
+
+@pytest.mark.parametrize("first_job", ["finishes", "raise"])
+def test_a_job_leaves_no_model_or_workers_to_the_next(noisy, first_job):
+    """On a GPU, one job that ran out of memory would otherwise take the rest with it."""
+    probe = """
+    import gc, multiprocessing
+    models = sum(type(x).__name__ == "Net" for x in gc.get_objects())
+    print("left over:", models, len(multiprocessing.active_children()))
+    """
+    noisy.edit("train.py", "    data = load_data(", probe + "data = load_data(")
+    run = sweep(noisy, NOISY, "seed=0,1", "workers=1", env={"FAULT": f"train:15:{first_job}"})
+    assert run.wait(first_job != "finishes").out.count("left over: 0 0") == 2
+
+
+def test_a_killed_worker_ends_the_sweep_plainly(noisy):
+    run = sweep(noisy, NOISY, "launch=joblib", env={"FAULT": "train:9:SIGKILL"}).wait(1)
+    assert "a job was killed" in run.err and "Traceback" not in run.text and "resume s" in run.out
+
+
+def test_ctrl_c_then_resume(noisy, straight):
+    run = sweep(noisy, NOISY, "seed=1,0,2", env={"FAULT": "train:51:SIGINT"}).wait(130)
+    assert statuses(noisy) == ["finished", "interrupted"] and "Traceback" not in run.text
+    first = contents(noisy / "s/0")
+    before, again = (
+        contents(noisy / "s"),
+        ["train.py", "-m", "hydra.sweep.dir=s", NOISY, "seed=1,0,2"],
+    )
+    assert "epochs: 4 -> 1" in noisy.refuses("runs.py", "resume", "s", "epochs=1")
+    noisy.edit("configs/experiment/noisy.yaml", "0.03", "0.5")
+    assert "noisy.yaml was edited" in noisy.refuses(*again) and contents(noisy / "s") == before
+    noisy.write("faults.py", "broken(")
+    noisy.run("--exec", "sh", "-c", run.out.partition("To continue this sweep: ")[2])
+    assert statuses(noisy) == ["finished"] * 3 and contents(noisy / "s/0") == first
+    assert_same_run(straight, noisy / "s/1")
+
+
+def test_ctrl_c_saves_jobs_that_run_side_by_side(noisy, straight):
+    env = {"FAULT": "train:9:pause", "OMP_NUM_THREADS": "1"}
+    run = sweep(noisy, NOISY, "seed=0,1,2,3", "launch=joblib", "workers=1", env=env)
+    run.until(lambda: len(list(noisy.root.glob("s/*/checkpoints/step_00000004.pt"))) == 2)
+    run.signal_group(signal.SIGINT)
+    (noisy / "go").touch()
+    run.wait(130)
+    assert statuses(noisy) == ["interrupted"] * 2 and "Traceback" not in run.text
+    noisy.runs("resume", "s")
+    assert statuses(noisy) == ["finished"] * 4
+    assert_same_run(straight, noisy / "s/0")
+
+
+def test_joblib_shares_out_threads(project, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    sweep(project, "max_steps=1", "seed=0,1", "launch=joblib").wait()
+    for job in jobs(project):
+        assert record(job)["attempts"][0]["threads"] <= max(1, cpu_count() // 2)
+
+
+def test_a_search_goes_on_from_its_trials(noisy):
+    args = [NOISY, "launch=optuna", "hydra.sweeper.n_trials=5", "name=é (1)"]
+    args += ["hydra.sweeper.sampler.n_startup_trials=2"]
+    sweep(noisy, *args, env={"FAULT": "train:3:nan"}).wait(1)
+    assert statuses(noisy) == ["failed"] + ["finished"] * 4
+    best = max(record(job)["metrics"]["val"]["acc1"] for job in jobs(noisy)[1:])
+    assert f"best_value: {best}" in (noisy / "s/optimization_results.yaml").read_text()
+    whole = shutil.move(noisy / "s", noisy / "whole")
+    shutil.copytree(whole, noisy / "s", symlinks=True, ignore=shutil.ignore_patterns("[2-4]"))
+    noisy.start("runs.py", "resume", "s", env={"FAULT": "train:7:SIGTERM"}).wait(143)
+    assert statuses(noisy) == ["failed", "finished", "interrupted"]
+    noisy.runs("resume", "s", status=1)
+    for job in jobs(noisy)[1:]:
+        assert_same_run(whole / job.name, job)
+
+
+def test_a_missing_plugin_gives_its_install_command(project):
+    project.edit("utils/sweep.py", "joblib_launcher", "absent_launcher")
+    assert 'pip install -e ".[joblib]"' in project.refuses("train.py", "-m", "launch=joblib")
+
+
+def test_tensorboard_continues_the_same_curve(noisy):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    args = [NOISY, "tracker=tensorboard", "checkpoint.every_steps=null", "log_every=1"]
+    noisy.train("run", *args, env={"FAULT": "train:17:SIGKILL"}, status=-9)
+    noisy.train("run", *args)
+    events = EventAccumulator(str(noisy / "run/tensorboard")).Reload().Scalars("train/loss")
+    losses = [row["loss"] for row in rows(noisy / "run") if row["split"] == "train"]
+    assert [event.step for event in events] == list(range(1, 21))
+    assert [event.value for event in events] == pytest.approx(losses)
+
+
+def test_wandb_offline_keeps_one_run_id(noisy, tmp_path):
+    env = {"WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    args = [NOISY, "tracker=wandb", "tracker.mode=offline"]
+    noisy.train("run", *args, "stop_at_step=7", env=env, status=143)
+    assert "tracker failed" not in noisy.train("run", *args, env=env).err
+    files = sorted(noisy.root.glob("run/wandb/offline-run-*/*.wandb"))
+    assert {file.stem for file in files} == {f"run-{record(noisy / 'run')['id']}"}
+    for split, file in (("val", files[0]), ("test", files[-1])):
+        loss = next(row["loss"] for row in rows(noisy / "run") if row["split"] == split)
+        assert json.dumps(loss).encode() in file.read_bytes()
+
+
+@pytest.mark.parametrize("target", ["mine.Flaky", "absent.Tracker"])
+def test_a_trackers_failure_only_warns(noisy, straight, target):
+    noisy.write("mine.py", "class Flaky:\n    def log(self, step, values):\n        1 / 0")
+    noisy.write("configs/tracker/mine.yaml", f"_target_: {target}")
+    assert noisy.train("run", NOISY, "tracker=mine").err.count("the tracker failed") == 1
+    assert_same_run(straight, noisy / "run")
