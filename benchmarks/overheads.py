@@ -1,0 +1,126 @@
+"""What the template costs outside the step. Give names to run only some."""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from common import fresh_project, seconds_to_run, spread
+
+BARE = """
+import numpy as np, torch
+from models.mlp import MLP
+rows = torch.tensor(np.loadtxt("readers/digits.csv.gz", delimiter=","), dtype=torch.float32)
+images, labels, model = rows[:, :64] / 16, rows[:, 64].long(), MLP([64], 10)
+optimizer = torch.optim.AdamW(model.parameters(), 3e-3, fused=True)
+for _ in range(20):
+    for batch in torch.randperm(1437).split(64):
+        torch.nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def timed(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def startup(root: Path) -> None:
+    pairs = [(seconds_to_run("-c", BARE), seconds_to_run("train.py")) for _ in range(6)][1:]
+    print(f"bare script: {spread([bare for bare, _ in pairs])} s")
+    print(f"train.py takes longer by: {spread([ours - bare for bare, ours in pairs])} s")
+
+
+def saving(root: Path) -> None:
+    from utils.checkpoint import save_checkpoint
+    from utils.saver import BackgroundSaver
+
+    state = {"step": 1, "model": {str(i): torch.randn(2**21) for i in range(64)}}  # 512 MiB
+    write = partial(save_checkpoint, directory=root / "outputs/saved")
+    plain, first, later = (list[float]() for _ in range(3))
+    for _ in range(5):
+        plain.append(timed(lambda: torch.save(state, root / "plain.pt")))
+        saver = BackgroundSaver()
+        saver.reserve(state)  # as a run does, in the background, after its first step
+        saver.wait()
+        for times in (first, later):
+            times.append(timed(partial(saver.save, state, write)))
+            saver.wait()
+    print(f"torch.save of 512 MiB blocks for {spread(plain)} s")
+    for name, times in (("a run's first save", first), ("later saves", later)):
+        print(f"{name}: {spread([a / b for a, b in zip(times, plain, strict=True)])} of that")
+
+
+def snapshot(root: Path) -> None:
+    from utils.snapshot import read_snapshot
+
+    project = root / "outputs/big"
+    for folder, count, text in (("code", 500, "x = 1\n" * 700), ("ignored", 100_000, "")):
+        for number in range(count):
+            file = project / folder / str(number % 25) / f"{number}.py"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)
+    (project / ".gitignore").write_text("ignored/\n")
+    commit = "git init -q && git add -A && git -c user.name=b -c user.email=b commit -qm start"
+    subprocess.run(commit, shell=True, cwd=project, check=True)
+    copies = [root / f"outputs/copy{number}" for number in range(5)]
+    times = [timed(partial(lambda to: read_snapshot(project).store(to, []), to)) for to in copies]
+    print(f"500 files under git, beside 100,000 ignored: {spread(times)} s")
+
+
+def listing(root: Path) -> None:
+    seconds_to_run("train.py", "experiment=debug", "hydra.run.dir=outputs/one")
+    for number in range(1000):
+        copy = root / f"outputs/many/{number}"
+        shutil.copytree(root / "outputs/one", copy, ignore=shutil.ignore_patterns("source", "*.pt"))
+        config = copy / "config.yaml"
+        config.write_text(config.read_text().replace("\nseed: 0", f"\nseed: {number}"))
+    times = [seconds_to_run("runs.py", "list", "outputs/many") for _ in range(5)]
+    print(f"runs.py list of 1,000 runs: {spread(times)} s")
+
+
+def scaling(root: Path) -> None:
+    for steps in (3000, 30_000):
+        folder = root / f"outputs/steps{steps}"
+        args = ["train.py", f"max_steps={steps}", f"hydra.run.dir={folder}", "scheduler=constant"]
+        seconds_to_run(*args, f"stop_at_step={steps - 10}", status=143)
+        marks = list(csv.DictReader((folder / "memory.csv").read_text().splitlines()))
+        began, ended = (next(m for m in marks if m["label"] == name) for name in ("model", "end"))
+        pace = 1000 * (float(ended["seconds"]) - float(began["seconds"])) / steps
+        peak = max(float(mark["process_mib"]) for mark in marks)
+        seconds_to_run(*args)
+        marks = list(csv.DictReader((folder / "memory.csv").read_text().splitlines()))
+        again = {mark["label"]: float(mark["seconds"]) for mark in marks}
+        ready = again["model"] - again["resume"]
+        print(f"{steps} steps: {pace:.2f} ms each, peak {peak:.0f} MiB, resumed in {ready:.2f} s")
+    for count in (30_000, 300_000):
+        lines = (
+            ",".join(f"{v:.4f}" for v in row) + f",{row[0] > 0}"
+            for row in torch.randn(count, 8).tolist()
+        )
+        (root / "t.csv").write_text("\n".join(["a,b,c,d,e,f,g,h,y", *lines]))
+        folder = root / f"outputs/rows{count}"
+        args = ["data=table", "data.path=t.csv", "data.target=y", "epochs=1"]
+        seconds_to_run("train.py", *args, f"hydra.run.dir={folder}")
+        seconds = json.loads((folder / "run.json").read_text())["attempts"][0]["seconds"]
+        marks = list(csv.DictReader((folder / "memory.csv").read_text().splitlines()))
+        read = next(float(mark["seconds"]) for mark in marks if mark["label"] == "data")
+        print(f"a table of {count} rows: read in {read:.1f} s, {seconds:.1f} s with one epoch")
+
+
+if __name__ == "__main__":
+    known = {action.__name__: action for action in (startup, saving, snapshot, listing, scaling)}
+    if unknown := set(sys.argv[1:]) - known.keys():
+        sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")
+    with fresh_project() as project_root:
+        for chosen in sys.argv[1:] or known:
+            known[chosen](project_root)
