@@ -2,8 +2,8 @@
 
 FAULT="POINT:N:ACTION" acts the Nth time that this process passes POINT: `train` or `eval` (a
 forward pass), `item` (reading one), or an audit event with a part of its path, `os.rename@step_`.
-ACTION is a signal's name, raise, nan, nan_gradient, or pause (until the file `go` exists).
-FAULT_RANK limits it to one rank. With FAULT_ONCE, a restarted process is spared.
+ACTION is a signal's name, raise, nan, nan_gradient, pause (until the file `go` exists) or
+await_signal. FAULT_RANK limits it to one rank. With FAULT_ONCE, a restarted process is spared.
 """
 
 import os
@@ -35,6 +35,8 @@ def reach(point):
     elif ACTION == "raise":
         raise ZeroDivisionError("a bug in the user's model")
     while ACTION == "pause" and not Path("go").exists():
+        time.sleep(0.01)
+    while ACTION == "await_signal" and not sys.modules["utils.signals"].received:
         time.sleep(0.01)
     return ACTION
 

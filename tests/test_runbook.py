@@ -7,7 +7,6 @@ import shutil
 import signal
 import statistics
 import sys
-import time
 
 import pytest
 import torch
@@ -74,11 +73,9 @@ def test_other_targets_are_told_apart_and_stray_files_hide_nothing(project):
 
 def test_a_reproduction_stops_with_its_command_and_is_never_the_latest(noisy):
     noisy.train("outputs/run", NOISY)
-    run = noisy.start("runs.py", "reproduce", "latest", env={"FAULT": "train:5:pause"})
+    run = noisy.start("runs.py", "reproduce", "latest", env={"FAULT": "train:5:await_signal"})
     run.until((noisy / "reached").exists)
     os.kill(run.pid, signal.SIGTERM)
-    time.sleep(1)  # for it to be passed on
-    (noisy / "go").touch()
     assert "no verdict" in run.wait(1).err
     assert noisy.runs("show", "latest").out.split()[:2] == ["run", "outputs/run"]
 

@@ -96,17 +96,15 @@ def two_ranks(noisy):
 
 
 def interrupt(noisy, folder, *command):
-    """Give a scheduler's command to a job that is paused in mid-step, and let it go on."""
+    """Give a scheduler's command to a job that waits in mid-step for its signal."""
     wait_for((noisy / "reached").exists)
     ask(*command)
-    time.sleep(2)  # for the signal to arrive
-    (noisy / "go").touch()
     wait_for(lambda: record(folder)["status"] == "finished" or not ask("squeue", "-h"))
     assert record(folder)["status"] == "finished", "the job left the queue"
     assert len(record(folder)["attempts"]) == 2
 
 
-PAUSE = {"FAULT": "train:13:pause"}
+PAUSE = {"FAULT": "train:13:await_signal", "FAULT_ONCE": "1"}
 
 
 def test_a_frozen_array_of_two_rank_jobs_requeues_at_its_time_limit(slurm, noisy, two_ranks):
