@@ -1,7 +1,9 @@
 import json
+import os
 import shutil
 import signal
 
+import psutil
 import pytest
 import yaml
 from joblib import cpu_count
@@ -85,6 +87,16 @@ def test_a_job_leaves_no_model_or_workers_to_the_next(noisy, first_job):
 def test_a_killed_worker_ends_the_sweep_plainly(noisy):
     run = sweep(noisy, NOISY, "launch=joblib", env={"FAULT": "train:9:SIGKILL"}).wait(1)
     assert "a job was killed" in run.err and "Traceback" not in run.text and "resume s" in run.out
+
+
+def test_a_killed_sweep_takes_its_workers_with_it(noisy, straight):
+    run = sweep(noisy, NOISY, "seed=0,1", "launch=joblib", env={"FAULT": "train:9:pause"})
+    workers = run.until((noisy / "reached").exists).descendants()
+    os.kill(run.pid, signal.SIGKILL)
+    run.wait(-9)
+    assert len(workers) >= 2 and not psutil.wait_procs(workers, timeout=60)[1]
+    noisy.runs("resume", "s")
+    assert_same_run(straight, noisy / "s/0")
 
 
 def test_ctrl_c_then_resume(noisy, straight):

@@ -33,7 +33,9 @@ def execute(train: Train, cfg: DictConfig) -> float:
     """Call `train` in this job's folder. Returns the best validation score."""
     hydra, rank = HydraConfig.get(), distributed.get_rank()
     in_sweep = hydra.mode == RunMode.MULTIRUN
-    in_pool = in_sweep and multiprocessing.parent_process() is not None
+    pool = multiprocessing.parent_process() if in_sweep else None
+    if pool and pool.pid:
+        signals.end_with(pool.pid)
     who = f"[rank {rank}] " if rank else ""
     folder: RunFolder | None = None
     with ExitStack() as stack:
@@ -49,7 +51,7 @@ def execute(train: Train, cfg: DictConfig) -> float:
             else:
                 stack.enter_context(logs.to_file(folder.path / "train.log", who, rank))
                 logs.release()
-                _run(train, cfg, folder, show_bar=not in_pool)
+                _run(train, cfg, folder, show_bar=not pool)
             _summarize(folder)
             distributed.leave()
             return float(folder.score)  # type: ignore[arg-type]
@@ -60,7 +62,7 @@ def execute(train: Train, cfg: DictConfig) -> float:
                 log.warning(f"stopped by {name} at step {step}. To continue:")
                 log.info(resume_line(folder.path))
                 folder.close()
-            _stop(stop.signum, in_pool)
+            _stop(stop.signum, in_pool=bool(pool))
         except KeyboardInterrupt:
             _abandon(folder)
         except (Exception, SystemExit) as error:

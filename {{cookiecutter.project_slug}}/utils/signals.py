@@ -4,10 +4,13 @@ import atexit
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
+
+import psutil
 
 NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
 STOP_SIGNALS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
@@ -69,6 +72,18 @@ def hand_on(signum: int) -> None:
     handler = _previous.get(signum)
     if callable(handler) and handler not in (_exit, note_and_forward, signal.default_int_handler):
         handler(signum, None)
+
+
+@cache
+def end_with(parent_pid: int) -> None:
+    """For a pool's worker, which would outlive a killed sweep and keep its GPU and its lock."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(parent_pid).wait()
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent", daemon=True).start()
 
 
 @cache
