@@ -128,6 +128,14 @@ def test_ids_are_warned_of_and_rows_without_a_target_dropped(read, caplog):
     assert sum(map(len, data.splits.values())) == 40
 
 
+def test_a_class_that_is_spelt_like_a_gap(read, caplog):
+    regions = CLEAN.replace(",a\n", ",EU\n").replace("Köln,None", "Köln,NA")
+    assert read(regions).info["classes"] == ["EU", "None"]
+    assert "set data.also_classes=[NA]" in caplog.text
+    data = read(regions, also_classes=["NA"])
+    assert data.info["classes"] == ["EU", "NA", "None"] and data.info["columns"][0]["has_gaps"]
+
+
 def new_inputs(tmp_path, info, content):
     (tmp_path / "new.csv").write_text(content)
     return [row.tolist() for _, row in table.read_inputs(str(tmp_path / "new.csv"), info)]

@@ -28,6 +28,7 @@ def read(
     ignore: Names = (),
     categorical: Names = (),
     missing: Sequence[str | float] = (),
+    also_classes: Sequence[str] = (),
     val_path: str | None = None,
     test_path: str | None = None,
     separator: str | None = None,
@@ -44,7 +45,8 @@ def read(
             f"data.{split}_path is the training file",
         )
         cells = read_cells(found, [str(target)], separator, encoding)
-        table = Table(found, cells, decimal, missing, bool(fitted and fitted["decimal_comma"]))
+        comma_is_usual = bool(fitted and fitted["decimal_comma"])
+        table = Table(found, cells, decimal, missing, comma_is_usual, also_classes)
         tables[split], targets[split] = _split_off_target(table, target, by_class)
     table = tables["train"]
     everything = usual_spellings(targets["train"]) if by_class else targets["train"]
@@ -97,8 +99,10 @@ def _split_off_target(table: Table, target: str | int, by_class: bool) -> tuple[
         absent = targets.isna()
     if absent.any():
         numbers = ", ".join(map(str, absent[absent].index[:5])) + ", ..." * bool(absent.sum() > 5)
+        words = ",".join(sorted(set(table.cells[column][absent]) - {""})[:3]) if by_class else ""
         log.warning(
             f"{table.path}: leaving out {absent.sum()} row(s) with no {column!r}: {numbers}"
+            + f". If {words} names a class, set data.also_classes=[{words}]." * bool(words)
         )
         table = replace(table, cells=table.cells[~absent])
     return table, targets[~absent]

@@ -44,6 +44,7 @@ class Table:
     decimal: str | None = None
     missing: Sequence[object] = ()
     comma_is_usual: bool = False  # as the decimal mark of the file that the run was trained on
+    also_classes: Sequence[str] = ()  # such as NA, where that is North America
     _texts: dict[tuple[str, bool], pd.Series] = field(default_factory=dict, init=False)
     _parsed: dict[tuple[str, str], pd.Series] = field(default_factory=dict, init=False)
 
@@ -56,7 +57,10 @@ class Table:
             own = [str(word).lower() for word in self.missing]
             words = [*(MISSING_LABELS if is_label else MISSING), *own]
             cells = self.cells[column]
-            self._texts[column, is_label] = cells.mask(cells.str.lower().isin(words), "")
+            is_class = cells.isin(self.also_classes if is_label else ())
+            self._texts[column, is_label] = cells.mask(
+                cells.str.lower().isin(words) & ~is_class, ""
+            )
         return self._texts[column, is_label]
 
     def _parse(self, column: str, decimal: str) -> pd.Series:

@@ -4,6 +4,7 @@ target: ??? # the column to predict
 ignore: [] # columns to leave out
 categorical: [] # columns that are labels, although they look like numbers
 missing: [] # further words that mean "no value"
+also_classes: [] # words such as NA that name a class in the target column
 val_path: null # your own splits
 test_path: null
 separator: null # these three are worked out from the file, unless given
