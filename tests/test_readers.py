@@ -126,6 +126,18 @@ def test_images_that_would_be_lost_are_named(tmp_path, caplog):
         load_image(tmp_path / "scan.tif", [3, 4, 4])
 
 
+def test_odd_class_folders_and_twelve_bit_images(tmp_path, caplog):
+    for name in ("__background__", "cell"):
+        (tmp_path / "unzipped" / name).mkdir(parents=True)
+        for number in range(5):
+            image = Image.fromarray(np.arange(4096, dtype="u2").reshape(64, 64))
+            image.save(tmp_path / "unzipped" / name / f"{number}.png")
+    with pytest.raises(UserError, match="one class, unzipped; if the classes are inside"):
+        folder.read(str(tmp_path), Holdout())
+    classes = folder.read(str(tmp_path / "unzipped"), Holdout()).info["classes"]
+    assert classes == ["__background__", "cell"] and "all but blank" in caplog.text
+
+
 def test_other_images_without_a_test_split_are_scored_whole(tmp_path):
     write_images(tmp_path / "train", 4)
     write_images(tmp_path / "val", 1)
@@ -182,6 +194,19 @@ def test_a_users_labels_are_checked():
     for message, (dataset, fitted) in wrong.items():
         with pytest.raises(UserError, match=message):
             as_data(dataset, Holdout(), fitted, "class")
+
+
+@pytest.mark.parametrize("shape", [(50,), (50, 1)])
+def test_binary_labels_as_floats_and_a_count_of_classes(shape):
+    dataset = TensorDataset(torch.eye(2).repeat(25, 1), (torch.arange(50.0) % 2).reshape(shape))
+    dataset.classes = 2
+    assert as_data(dataset, Holdout(), None, "class").info["classes"] == ["0", "1"]
+    task = Classify(torch.nn.CrossEntropyLoss(reduction="none"), "ab", torch.device("cpu"))
+    assert task.forward(torch.nn.Identity(), dataset.tensors)["acc1"].tolist() == [100] * 50
+    with pytest.raises(UserError, match="returns a tuple"):
+        task.forward(lambda inputs: (inputs, inputs), dataset.tensors)
+    with pytest.raises(UserError, match="say which is which"):
+        as_data((dataset, dataset), Holdout(), None, "class")
 
 
 def test_the_shapes_of_labels(caplog):

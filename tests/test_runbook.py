@@ -53,6 +53,8 @@ def test_list(book):
         "a",
     ]
     assert names(listed(book, "--filter", "status=finished", "--sort", "score"))[-1] == "c"
+    assert names(listed(book, "--filter", "acc1>0", "--sort", "test"))[-1] == "c"
+    assert "did you mean optimizer.lr" in book.refuses("runs.py", "list", "--filter", "lr=1")
     assert NAME in book.runs("list").out
     table = list(csv.DictReader(io.StringIO(book.runs("list", "--csv").out)))
     assert "'" + NAME in [row["name"] for row in table]
@@ -100,6 +102,7 @@ def test_it_imports_no_torch(book):
 def test_compare_and_diff(book):
     assert "outputs/b" in book.runs("compare", "outputs/a", "outputs/b", "latest").out
     assert Image.open(book / "outputs/compare.png").width > 600
+    assert "is a PNG" in book.refuses("runs.py", "compare", "latest", "-o", "curves.pdf")
     diff = book.runs("diff", "outputs/a", "latest").out
     assert "optimizer.lr: 0.01 -> 0.003" in diff and re.search(r"\+.*nn.GELU", diff)
     assert "packages\n  the same\ndata\n  the same" in diff

@@ -116,6 +116,25 @@ def test_ctrl_c_then_resume(noisy, straight):
     assert_same_run(straight, noisy / "s/1")
 
 
+def test_latest_resumes_the_whole_sweep_with_moved_data_and_own_resolvers(project):
+    register = "import omegaconf\nomegaconf.OmegaConf.register_new_resolver('three', lambda: 3)\n"
+    project.edit("train.py", "import hydra\n", register + "import hydra\n")
+    table = "x,y\n" + "".join(f"{i},{i > 30}\n" for i in range(60))
+    project.write("t.csv", table)
+    args = ["data=table", "data.path=t.csv", "data.target=y", "max_steps=${three:}", "seed=0,1"]
+    project.run("train.py", "-m", "hydra.sweep.dir=outputs/s", *args, "stop_at_step=2", status=143)
+    (project / "t.csv").rename(project / "moved.csv")
+    project.write("other.csv", table + "0,True\n")
+    assert "other values" in project.refuses("runs.py", "resume", "latest", "data.path=other.csv")
+    project.runs("resume", "latest", "data.path=moved.csv", "stop_at_step=null")
+    assert [record(project / f"outputs/s/{job}")["step"] for job in (0, 1)] == [3, 3]
+
+
+def test_scores_of_another_metric_are_not_ranked(project):
+    lines = sweep(project, "max_steps=1", "best.metric=loss,acc1").wait().out.splitlines()
+    assert lines[-2].split()[:5] == ["-", "0", "finished", "-", "-"]
+
+
 def test_ctrl_c_saves_jobs_that_run_side_by_side(noisy, straight):
     env = {"FAULT": "train:9:pause", "OMP_NUM_THREADS": "1"}
     run = sweep(noisy, NOISY, "seed=0,1,2,3", "launch=joblib", "workers=1", env=env)

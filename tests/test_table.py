@@ -170,6 +170,14 @@ def test_a_row_is_read_the_same_whatever_rows_come_with_it(read, tmp_path):
     assert together[0] == new_inputs(tmp_path, info, alone)[0] != together[1]
 
 
+def test_amounts_that_become_categories_are_named(read, caplog):
+    with_units = CLEAN.replace(".5,", " mm,")
+    read(with_units, categorical=["Größe"])
+    assert "read as categories" not in caplog.text
+    read(with_units)
+    assert "'Größe' is read as categories" in caplog.text
+
+
 def test_a_totals_row_is_named(read, caplog):
     read(CLEAN + "800,64000,,Total\n")
     assert "one example: 'Total' in row 42" in caplog.text

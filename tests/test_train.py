@@ -25,7 +25,7 @@ def test_the_default_run(project):
     run, val = record(folder), [row for row in rows(folder) if row["split"] == "val"]
     assert (run["format"], run["status"], run["step"]) == (1, "finished", 460)
     assert run["metrics"]["test"]["acc1"] >= 95
-    best = max(val, key=lambda row: row["acc1"])
+    best = max(val, key=lambda row: (row["acc1"], -row["loss"]))
     assert (len(val), run["metrics"]["val"]["acc1"]) == (20, best["acc1"])
     assert (load(folder, "best")["step"], load(folder)["step"]) == (best["step"], 460)
     (attempt,) = run["attempts"]
@@ -92,10 +92,35 @@ def test_a_loss_is_minimised_unless_told_otherwise(project):
     assert record(project / "run")["best"] == {"metric": "loss", "mode": "min", "step": 46}
 
 
+def test_the_usual_metrics_have_a_direction():
+    from utils.config import direction
+
+    assert set(map(direction, ["RMSE", "mape", "val_wer", "top1_error", "dice_loss"])) == {"min"}
+    assert set(map(direction, ["acc1", "macro_F1", "mIoU", "answer_accuracy"])) == {"max"}
+
+
+def test_a_tie_goes_to_the_lower_loss_but_uses_up_patience():
+    from utils.best import Best
+
+    best = Best("acc1", "max")
+    for step, (acc1, loss) in enumerate([(100, 0.5), (100, 0.1), (100, 0.1), (50, 0)], start=1):
+        best.update(step, {"acc1": acc1, "loss": loss})
+    assert (best.step, best.stale) == (2, 3)
+
+
+def test_class_weights_and_a_scheduler_that_may_mean_epochs(project):
+    project.write("configs/scheduler/step.yaml", "_target_: torch.optim.lr_scheduler.StepLR")
+    args = ["max_steps=2", "scheduler=step", "+scheduler.step_size=3"]
+    result = project.train("run", *args, f"+task.loss.weight={[0] * 10}")
+    assert "StepLR counts optimizer steps" in result.err
+    assert {row["loss"] for row in rows(project / "run")} == {0}
+
+
 def test_init_from_latest_keeps_its_meaning_on_resume(project):
     project.train("outputs/a", "max_steps=2")
     project.train("outputs/b", "max_steps=4", "init_from=latest", "stop_at_step=2", status=143)
     assert "continuing" in project.train("outputs/b", "max_steps=4", "init_from=latest").out
+    assert "init_from: outputs/a\n" in (project / "outputs/b/config.yaml").read_text()  # movable
 
 
 def test_scores_count_every_example_once(project):
@@ -123,6 +148,10 @@ def test_scores_count_every_example_once(project):
         ("optimizer.lr=-1", "optimizer.lr=-1"),
         ("optimizer.lr=fast", "optimizer.lr=fast"),
         ("best.metric=acc", "best.metric=acc is not one of loss, acc1, acc5"),
+        ("best.metric=gap", "is a high or a low gap better? Set best.mode"),
+        ("scheduler=null", "scheduler=constant"),
+        ("~scheduler", "scheduler needs a _target_"),
+        ("task.loss._target_=torch.nn.PReLU ~task.loss.label_smoothing", "nothing would train"),
         ("data=idx", "data.path is needed"),
         ("data=idx data.path=nowhere", "data.path=nowhere does not exist"),
         ("device=cuda:99", "cuda:99"),
@@ -142,6 +171,10 @@ def test_wrong_settings_are_named_before_training(project, args, message):
         project.write(f"configs/experiment/{name}.yaml", f"# @package _global_\n{text}")
     assert message in project.refuses("train.py", *args.split())
     assert not list(project.root.rglob("metrics.jsonl"))
+
+
+def test_a_reduced_loss_is_refused(project):
+    assert "the loss must be unreduced" in project.refuses("train.py", "+task.loss.reduction=mean")
 
 
 def test_a_folder_whose_setup_failed_can_be_used_again(project):

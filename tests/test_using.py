@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 
-from helpers import assert_same_run, contents, load, record, write_images
+from helpers import Project, assert_same_run, contents, load, record, write_images
 
 TABLE = "x,colour,=kind,price\n" + "".join(
     f"{i % 20},{['red', 'blue'][i % 3 > 0]},{['=1+1', '$low$'][i % 20 < 10]},"
@@ -53,6 +53,7 @@ def test_a_table_from_training_to_prediction(project):
     project.write("other.csv", "=kind,colour,x\n$low$,red,1\n$low$,red,19\n")
     other = scores(project, "run", "data.path=other.csv")
     assert (other["examples"], other["acc1"]) == (2, 50)
+    assert "set --split" in project.refuses("eval.py", "run", "data.val_path=other.csv")
     shutil.rmtree(project / "Données (1)")
     project.write("new.csv", "Colour;extra;x\nblue;1;18,5\ngreen;2;0,5\n")
     assert (
@@ -107,6 +108,48 @@ def test_images_resume_predict_and_fine_tune(project):
 
     (project / "pets/cat/0.png").write_bytes(b"\x89PNG")
     assert "cat/0.png" in project.refuses("train.py", *args, "workers=1")
+
+
+OWN = """
+from pathlib import Path
+import numpy as np
+
+def read(source, beside_code=False):
+    name = source.replace("@", ".csv")  # a way to name the file that no config check can see
+    with open(Path(__file__).with_name(name) if beside_code else name) as file:
+        return [(row[:1], int(row[1])) for row in np.loadtxt(file, "f4", delimiter=",")]
+"""
+
+
+@pytest.fixture
+def own(project):
+    project.write("own.py", OWN)
+    project.write("configs/data/own.yaml", "_target_: own.read\nsource: t.csv")
+    for name, count in (("t.csv", 40), ("other.csv", 30)):
+        project.write(name, "".join(f"{i},{i % 2}\n" for i in range(count)))
+    return project
+
+
+def test_a_path_under_any_key_is_an_input(own, tmp_path):
+    own.train("run", "data=own", "max_steps=2")
+    assert scores(own, "run", "data.source=other.csv")["examples"] == 30
+    elsewhere = Project(tmp_path).run(own / "eval.py", own / "run", "--json")
+    assert json.loads(elsewhere.out)["loss"] == record(own / "run")["metrics"]["test"]["loss"]
+
+
+def test_a_change_to_data_that_the_config_does_not_name_is_said(own):
+    args = ["data=own", "data.source=t@", "max_steps=4"]
+    own.train("run", *args, "stop_at_step=1", status=143)
+    assert "changed" not in own.train("run", *args, "stop_at_step=2", status=143).err
+    own.edit("t.csv", "\n7,1", "\n7,0")
+    assert "items have changed" in own.run("eval.py", "run").err
+    assert "data: items" in own.runs("reproduce", "run", status=1).out
+    assert "its items differ" in own.train("run", *args).err
+
+
+def test_data_beside_the_code_is_explained(own):
+    own.train("run", "data=own", "data.source=t@", "+data.beside_code=true", "max_steps=1")
+    assert "not from __file__" in own.refuses("eval.py", "run")
 
 
 def test_language(project):

@@ -52,11 +52,17 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     set_deterministic(cfg.deterministic)
     device = get_device(cfg.device)
     data = train.load_data(cfg, Holdout(**cfg.holdout, whole=is_other_data), saved["data"])
+    is_edited = data.info.get("fingerprint") != saved["data"].get("fingerprint")
+    if is_edited and not changed and not any(key.startswith("data") for key in asked):
+        log.warning("the dataset's items have changed since the run; the score may differ")
     model, task = train.build_model(cfg, data.info, device)
     restore(saved, model=model)
     splits = train.make_batches(cfg, data, task, device)
     split = args.split or ("test" if "test" in splits else "val")
     require(split in splits, f"this run has no {split} split; choose from {', '.join(splits)}")
+    for key in changed & asked.keys() if not is_other_data else ():
+        # A split of the user's own takes the place of a held-out one, and the others shift.
+        require(split in key or key in recorded, f"{key} is not the {split} split; set --split")
     batches = splits[split]
     shown = MetricLogger().log_every(batches, 200, split) if batches.per_epoch > 200 else batches
     scores = train.evaluate(cfg, model, task, shown, device)
@@ -64,6 +70,7 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     # Another question gets another folder, so that no answer replaces a different one.
     question = [asked[key] for key in asked if key.partition(".")[0] not in HARMLESS]
     question += [inputs[key] for key in changed] + ["current code"] * args.current_code
+    question += [data.info["fingerprint"]] if is_edited else []
     suffix = f"_{zlib.crc32(repr(question).encode()):08x}" if question else ""
     folder = run.path / "eval" / f"{split}_{args.checkpoint}{suffix}"
     result = {"split": split, "step": saved["step"], "examples": len(batches.dataset)}

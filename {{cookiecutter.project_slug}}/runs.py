@@ -33,7 +33,9 @@ def make_parser() -> argparse.ArgumentParser:
         return sub
 
     sub = selecting(command("list", listing.list_runs))
-    sub.add_argument("--sort", metavar="KEY", help="score (best first), seconds, or any setting")
+    sub.add_argument(
+        "--sort", metavar="KEY", help="score or test (best first), seconds, or any setting"
+    )
     sub.add_argument("--reverse", action="store_true", help="turn the order round")
     sub.add_argument("--group", action="store_true", help="mean, deviation and n over seeds")
     form = sub.add_mutually_exclusive_group()

@@ -25,6 +25,7 @@ from utils.batches import Batches, MicroBatch
 from utils.build import build
 from utils.checkpoint import load_checkpoint
 from utils.device import autocast
+from utils.errors import require
 from utils.job import execute
 from utils.meters import MetricLogger
 from utils.model import (
@@ -112,7 +113,7 @@ def train(cfg: DictConfig, run: Run) -> None:
             for batch, targets, weight in sync_on_last(net, micro_batches):
                 with autocast(device, precision):
                     metrics = task.forward(net, batch)
-                assert metrics["loss"].ndim, "the loss must be unreduced: one value per target"
+                require(metrics["loss"].ndim, "the loss must be unreduced: one value per target")
                 scaler.scale(metrics["loss"].sum() * weight).backward()
                 run.meters.update(targets, **metrics)
             if clip_norm:

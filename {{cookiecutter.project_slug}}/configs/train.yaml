@@ -31,7 +31,7 @@ eval_every: null # steps between validations; null is once an epoch
 patience: null # stop after this many validations without a better score
 best:
   metric: loss # each task's file sets this, and target_kind
-  mode: ${direction:${best.metric}} # min for a loss or an error, else max; or say which
+  mode: ${direction:${best.metric}} # min or max; known for the usual metrics
 target_kind: null # what the task predicts: class, value or token
 
 # The rest may change when a run is continued.

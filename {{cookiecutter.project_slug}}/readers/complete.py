@@ -1,16 +1,19 @@
 """Checks whatever a data `_target_` gave, and completes a user's own dataset."""
 
+import hashlib
 import logging
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import Dataset, IterableDataset, Subset
 
 from readers.data import Data, Holdout, Info, class_info, unpack, value_info
 from utils.batches import stack_items
+from utils.device import map_tensors
 from utils.errors import require
+from utils.seed import seed_host
 
 log = logging.getLogger(__name__)
 TASKS = {"class": "task=classify", "value": "task=regress", "token": "task=language model=gpt"}
@@ -18,6 +21,12 @@ TASKS = {"class": "task=classify", "value": "task=regress", "token": "task=langu
 
 def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str | None) -> Data:
     """Check what a data `_target_` gave. A bare dataset is split, and its sizes worked out."""
+    require(
+        not (
+            isinstance(read, tuple | list) and any(isinstance(part, Dataset) for part in read[:1])
+        ),
+        'the data is several datasets; say which is which, as in {"train": ..., "val": ...}',
+    )
     if isinstance(read, dict):
         require(
             "train" in read and read.keys() <= {"train", "val", "test"},
@@ -53,7 +62,8 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
     dataset = data.train
     data.collate = data.collate or getattr(dataset, "collate_fn", getattr(dataset, "collate", None))
     targets = _read_targets(dataset, data) if kind in ("class", "value") else None
-    by_class = targets is not None and kind == "class" and targets.dtype.kind in "iub"
+    fingerprint = _fingerprint(data, targets)
+    by_class = targets is not None and kind == "class" and _are_class_numbers(targets)
     require(
         by_class or kind != "class" or targets is None or targets.ndim > 1,
         f"{type(dataset).__name__}'s targets are not class numbers; for values use task=regress",
@@ -77,15 +87,44 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
             log.info(f"the model gets several inputs ({several}), so there is no input_shape")
         if targets is not None and kind == "class":
             count = int(targets.max()) + 1 if by_class else targets.shape[1]
-            info |= class_info([str(name) for name in getattr(dataset, "classes", range(count))])
+            info |= class_info(_class_names(dataset) or [str(number) for number in range(count)])
         elif targets is not None:
             info |= value_info(targets[splits["train"]])
     own = getattr(dataset, "info", None)
     data.info = fitted or info | (own if isinstance(own, dict) else {}) | data.info
+    data.info = data.info | {"fingerprint": fingerprint}
+
+
+def _few(dataset: Sized) -> range:
+    return range(0, len(dataset), 1 + len(dataset) // 8)
+
+
+def _fingerprint(data: Data, targets: np.ndarray | None) -> str:
+    """Of the sizes, the targets and a few items: the config need not say where they come from."""
+    digest = hashlib.sha256(b"" if targets is None else targets.tobytes())
+
+    def add(tensor: torch.Tensor) -> None:
+        digest.update(tensor.to_dense().flatten().contiguous().view(torch.uint8).cpu().numpy().data)
+
+    seed_host("fingerprint")  # for their augmentation
+    for dataset in data.splits.values():
+        digest.update(str(len(dataset)).encode())
+        map_tensors(add, (data.collate or stack_items)([dataset[i] for i in _few(dataset)]))
+    return digest.hexdigest()[:16]
+
+
+def _are_class_numbers(targets: np.ndarray) -> bool:
+    is_binary = targets.size == len(targets) and np.isin(targets, (0, 1)).all()  # such as 0.0, 1.0
+    return targets.dtype.kind in "iub" or bool(is_binary)
+
+
+def _class_names(dataset: Any) -> list[str]:
+    classes = getattr(dataset, "classes", None)
+    return [str(name) for name in classes] if isinstance(classes, Iterable) else []
 
 
 def _check_classes(dataset: Any, targets: np.ndarray, fitted: Info | None) -> None:
-    names = [str(name) for name in getattr(dataset, "classes", ())]
+    names = _class_names(dataset)
     known = fitted["classes"] if fitted else names
     require(names in ([], known), f"the data has the classes {names}, but the run has {known}")
     low, high = int(targets.min()), int(targets.max())
@@ -106,7 +145,7 @@ def _read_targets(dataset: Any, data: Data) -> np.ndarray:
         return np.asarray(unpack((data.collate or stack_items)([dataset[i] for i in indices]))[1])
 
     everything = range(len(dataset))
-    listed, few = np.asarray(getattr(dataset, "targets", ())), everything[:: 1 + len(dataset) // 8]
+    listed, few = np.asarray(getattr(dataset, "targets", ())), _few(dataset)
     if listed.shape[:1] == (len(dataset),) and np.array_equal(listed[few], read(few)):
         targets = listed
     else:

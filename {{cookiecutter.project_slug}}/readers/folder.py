@@ -11,6 +11,7 @@ from torch import Tensor
 from readers.data import Data, Holdout, Info, existing
 from readers.images import SAMPLE, Prepare, image_files, image_info, load_image
 from utils.errors import require
+from utils.inputs import is_hidden
 
 log = logging.getLogger(__name__)
 SPLIT_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
@@ -49,15 +50,17 @@ def read(
     require("train" in folders or not folders, f"{path} has {', '.join(folders)} but no train/")
     parts = {split: _labelled(folder) for split, folder in (folders or {"train": root}).items()}
     pool = parts["train"]
+    names = sorted({name for _, name in pool})
+    require(
+        fitted or len(names) > 1,
+        f"{path} has one class, {names[0]}; if the classes are inside it, name it as data.path",
+    )
     if holdout.whole:
         pool = list(dict.fromkeys(item for items in parts.values() for item in items))
     for split, indices in holdout.split([name for _, name in pool], tuple(parts)).items():
         parts[split] = [pool[index] for index in indices]
     sample = parts["train"][:: 1 + len(parts["train"]) // SAMPLE]
-    info = fitted or image_info(
-        (load_image(file, [3, size, size]) for file, _ in sample),
-        sorted({name for _, name in pool}),
-    )
+    info = fitted or image_info((load_image(file, [3, size, size]) for file, _ in sample), names)
     numbers, splits = {name: number for number, name in enumerate(info["classes"])}, {}
     for split, items in parts.items():
         unknown = sorted({name for _, name in items} - numbers.keys())
@@ -69,7 +72,7 @@ def read(
 
 def _subfolders(folder: Path) -> list[Path]:
     inside = sorted(folder.iterdir())
-    return [path for path in inside if path.is_dir() and not path.name.startswith((".", "__"))]
+    return [path for path in inside if path.is_dir() and not is_hidden(path.name)]
 
 
 def _split_folders(root: Path) -> dict[str, Path]:

@@ -50,12 +50,13 @@ def load_image(path: Path, shape: list[int]) -> Tensor:
 
 
 def image_info(sample: Iterable[Tensor], classes: list[str]) -> Info:
-    moments = []
+    moments, brightest = [], 0
     for image in sample:
         pixels = image.numpy().reshape(len(image), -1).astype(np.float64)
         moments.append((pixels.mean(1), (pixels**2).mean(1)))
+        brightest = max(brightest, pixels.max())
     mean, square = np.mean(moments, axis=0)
-    if (square - mean**2).max() < 1:
+    if (square - mean**2).max() < 1 or brightest <= 16:  # as 12-bit data in a 16-bit file is
         log.warning("at 8 bits the images are all but blank; stretch them to their format's range")
     return {
         "input_kind": "image",

@@ -35,6 +35,13 @@ def fit_column(table: Table, name: str, train: np.ndarray, as_text: bool) -> Inf
         counts = labels.value_counts(sort=False)  # in order of appearance, whatever the spelling
         common = counts[counts > 1].nlargest(MAX_CATEGORIES).index if len(filled) else ()
         column["categories"] = [label for label in counts.index if label in common]
+        amounts = filled[filled.str.match(r"\W?\d")].unique()
+        if len(amounts) > 20 and not as_text:
+            log.warning(
+                f"{name!r} is read as categories, although it has values such as {amounts[0]!r}. "
+                "Make them plain numbers, list its words for a gap in data.missing=[...], or "
+                "list it in data.categorical=[...]."
+            )
         unique = len(filled) >= 20 and filled.nunique() > 0.5 * len(filled)
     if unique or re.search(r"(?i:(^|[\W_])(id|uuid|index)$)|[a-z]I[dD]$", name):
         log.warning(f"{name!r} looks like an ID, which can leak the answer; see data.ignore=[...]")

@@ -81,8 +81,11 @@ def compare(places: list[str], output: Path | None) -> None:
     """A table of several runs, and their curves in one picture."""
     runs = select(places)
     require(runs, f"there are no runs in {', '.join(places)}")
-    print(format_table(run_table(runs)))
     output = output or default_outputs() / "compare.png"
+    require(
+        output.suffix.lower() == ".png", "the picture is a PNG; give -o a name that ends in .png"
+    )
+    print(format_table(run_table(runs)))
     plot_curves(histories(runs), output)
     print(f"curves: {short_path(output)}")
 

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,18 @@ def select(places: Sequence[str], filters: Sequence[str] = ()) -> list[Summary]:
 
 
 def _lookup(run: Summary, key: str) -> Any:
-    return vars(run).get(key, run.settings.get(key))
+    return run.score if key == run.metric else vars(run).get(key, run.settings.get(key))
+
+
+def _order(run: Summary, key: str) -> Any:
+    """A score's best comes first; anything else's lowest."""
+    if key in ("score", "test"):
+        return replace(run, score=getattr(run, key)).rank
+    return _comparable(_lookup(run, key))
 
 
 def _check_key(key: str, runs: Sequence[Summary]) -> None:
-    known = {name for run in runs for name in (*vars(run), *run.settings)}
+    known = {name for run in runs for name in (*vars(run), *run.settings, run.metric or "score")}
     require(key in known or not runs, f"no run has {key!r}{did_you_mean(key, known)}")
 
 
@@ -107,7 +115,7 @@ def list_runs(
     runs = select(places, filters)
     if sort:
         _check_key(sort, runs)
-        runs.sort(key=lambda run: run.rank if sort == "score" else _comparable(_lookup(run, sort)))
+        runs.sort(key=lambda run: _order(run, sort))
     if reverse:
         runs.reverse()
     if group:

@@ -18,7 +18,8 @@ from utils.records import (
     SWEEP_FILE,
     RunRecord,
     default_outputs,
-    is_path_key,
+    find_run,
+    may_be_path,
     read_record,
 )
 from utils.text import printable, short_path
@@ -34,7 +35,7 @@ def _arguments(attempt: Attempt, overrides: list[str]) -> list[str]:
     for override in overrides:
         key, equals, value = override.partition("=")
         require(equals, f"cannot read {override!r}; give settings as key=value")
-        if is_path_key(key) and os.path.exists(value):  # we are about to change directory
+        if may_be_path(key, value) and os.path.exists(value):  # we are about to change directory
             value = os.path.abspath(value)
         changed[key] = quote_override(f"{key}={value}")
     args = [changed.pop(arg.partition("=")[0], arg) for arg in attempt["args"]]
@@ -49,7 +50,9 @@ def _folder_override(key: str, folder: Path) -> str:
 
 def resume(name: str, overrides: list[str], current_code: bool, processes: int | None) -> None:
     """Continue a run or a sweep, with its own snapshot and config."""
-    folder = Path(name).expanduser().absolute()
+    folder = find_run(name).path if name == "latest" else Path(name).expanduser().absolute()
+    if name == "latest" and (folder.parent / SWEEP_FILE).exists():
+        folder = folder.parent  # or the jobs that never started would be forgotten
     if is_sweep := (folder / SWEEP_FILE).exists():
         attempts = read_record(folder / SWEEP_FILE, attempts=list)["attempts"]
         require(attempts, f"{folder} never started; give its command again")

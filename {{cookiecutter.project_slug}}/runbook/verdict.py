@@ -7,7 +7,7 @@ from pathlib import Path
 
 from utils.errors import UserError, require
 from utils.provenance import differences
-from utils.records import HARMLESS, Row, RunRecord, flatten, is_path_key
+from utils.records import HARMLESS, Row, RunRecord, flatten, may_be_path
 
 
 def stored_step(run: RunRecord) -> int:
@@ -66,4 +66,4 @@ def _differing_row(recorded: list[Row], fresh: list[Row]) -> str | None:
 def _claims(run: RunRecord) -> dict[str, object]:
     settings = flatten({key: value for key, value in run.config.items() if key not in HARMLESS})
     results = flatten({key: run.data[key] for key in ("step", "best", "metrics")}, "run.json ")
-    return results | {key: value for key, value in settings.items() if not is_path_key(key)}
+    return results | {key: value for key, value in settings.items() if not may_be_path(key, value)}

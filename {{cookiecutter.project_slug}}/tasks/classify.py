@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from readers.data import unpack
-from tasks.task import call
+from tasks.task import call, fixed_loss
 from utils.errors import UserError, require
 from utils.files import write_text
 from utils.meters import topk_hits
@@ -19,7 +19,7 @@ from utils.text import format_csv
 
 class Classify:
     def __init__(self, loss: nn.Module, classes: Sequence[str], device: torch.device) -> None:
-        self.loss, self.classes = loss.to(device), classes
+        self.loss, self.classes = fixed_loss(loss, device), classes
 
     def count(self, batch: Any) -> int:
         return len(unpack(batch)[1])
@@ -70,8 +70,8 @@ class Classify:
 
 def _as_labels(targets: Tensor) -> Tensor:
     """Class numbers [batch], or probabilities [batch, classes]."""
-    if targets.is_floating_point():
-        return targets
     numbers = targets.squeeze(1) if targets.ndim > 1 else targets
+    if numbers.ndim > 1 and numbers.is_floating_point():
+        return numbers
     require(numbers.ndim == 1, "classify needs one class number an example, or float probabilities")
     return numbers.long()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from readers.data import PADDING, unpack
-from tasks.task import call
+from tasks.task import call, fixed_loss
 from utils.errors import UserError, require
 
 
@@ -16,13 +16,14 @@ class Language:
     def __init__(
         self,
         loss: nn.Module,
+        device: torch.device,
         alphabet: str = "",
         input_shape: Sequence[int] = (),
         length: int = 300,
         temperature: float = 0.8,
     ) -> None:
         require(temperature >= 0, f"task.temperature={temperature} must be 0 or more")
-        self.loss, self.alphabet, self.input_shape = loss, alphabet, input_shape
+        self.loss, self.alphabet, self.input_shape = fixed_loss(loss, device), alphabet, input_shape
         self.length, self.temperature = length, temperature
 
     def count(self, batch: Any) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from readers.data import unpack
-from tasks.task import call
+from tasks.task import call, fixed_loss
 from utils.errors import UserError, require
 
 
@@ -22,7 +22,7 @@ class Regress:
     ) -> None:
         for_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
         require(not for_classes, "task.loss is for classes; use torch.nn.MSELoss or L1Loss")
-        self.loss = loss.to(device)
+        self.loss = fixed_loss(loss, device)
         # In float32, a large mean would round away the differences that are to be learnt.
         exact = torch.float32 if device.type == "mps" else torch.float64
         self.mean, self.std = torch.tensor([target_mean, target_std], dtype=exact, device=device)

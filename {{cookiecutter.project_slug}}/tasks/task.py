@@ -2,7 +2,10 @@
 
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
+
+from utils.errors import UserError, require
 
 
 class Task(Protocol):
@@ -22,4 +25,19 @@ def call(model: nn.Module, inputs: Any) -> Tensor:
         output = model(**inputs)
     else:
         output = model(*inputs) if isinstance(inputs, tuple) else model(inputs)
-    return getattr(output, "logits", output)
+    output = getattr(output, "logits", output)
+    if not isinstance(output, Tensor):
+        raise UserError(
+            f"the model returns a {type(output).__name__}, but the task needs one tensor; "
+            "return that, or write a task that takes the parts"
+        )
+    return output
+
+
+def fixed_loss(loss: Any, device: torch.device) -> Any:
+    """The loss on `device`. Only the model is trained, saved and shared between processes."""
+    if not isinstance(loss, nn.Module):
+        return loss
+    names = [name for name, parameter in loss.named_parameters() if parameter.requires_grad]
+    require(not names, f"nothing would train task.loss's {names}; move them into the model")
+    return loss.to(device)

@@ -126,7 +126,8 @@ def _warn_of_changes_since_finishing(run: RunRecord, inputs: dict[str, str]) -> 
 
 
 def _describe_inputs(run: RunRecord, inputs: dict[str, str]) -> list[str]:
-    keys = provenance.differences(run.sound_attempt["inputs"], inputs).keys() - {"init_from"}
+    changed = provenance.differences(run.sound_attempt["inputs"], inputs)
+    keys = changed.keys() - {"init_from", "items"}  # the items are compared once they are loaded
     return [f"the data has changed ({', '.join(sorted(keys))}, from {Path.cwd()})"] if keys else []
 
 

@@ -10,17 +10,20 @@ class Best:
     mode: str
     step: int | None = None
     scores: dict[str, float] = field(default_factory=dict)
-    stale: int = 0  # validations since
+    stale: int = 0  # validations since the metric last improved
     latest_step: int = 0
     latest_scores: dict[str, float] = field(default_factory=dict)
 
     def update(self, step: int, scores: dict[str, float]) -> None:
-        """A tie goes to the earlier step."""
+        """A tie goes to the lower loss, since a small split soon scores 100%, then to the first."""
         self.latest_step, self.latest_scores = step, scores
-        self.stale += 1
-        sign = 1 if self.mode == "max" else -1
-        if self.step is None or sign * scores[self.metric] > sign * self.scores[self.metric]:
-            self.step, self.scores, self.stale = step, scores, 0
+        new, old = self._merit(scores), None if self.step is None else self._merit(self.scores)
+        self.stale = 0 if old is None or new[0] > old[0] else self.stale + 1
+        if old is None or new > old:
+            self.step, self.scores = step, scores
+
+    def _merit(self, scores: dict[str, float]) -> tuple[float, float]:
+        return scores[self.metric] * (1 if self.mode == "max" else -1), -scores.get("loss", 0)
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

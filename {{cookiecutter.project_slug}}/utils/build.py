@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from omegaconf import DictConfig, OmegaConf
 
+from utils.code_files import MANIFEST
 from utils.errors import UserError, did_you_mean, require
 from utils.files import ROOT
 
@@ -20,7 +21,7 @@ def build(cfg: DictConfig, key: str, /, **offered: Any) -> Any:
     Each target takes those `offered` values that its signature names or that its config marks
     as `???`. That is how a model learns the sizes of the data.
     """
-    node = cfg[key]
+    node = cfg.get(key)
     is_target = isinstance(node, DictConfig) and "_target_" in node
     require(is_target, f"{key} needs a _target_: the class or function that makes it")
     return _build(OmegaConf.to_container(node, resolve=True), key, offered)
@@ -49,16 +50,34 @@ def _build(node: Any, key: str, offered: dict[str, Any]) -> Any:
     else:
         unfilled = list(signature.parameters)[len(positional) :]
         given = {name: offered[name] for name in unfilled if name in offered} | given
+        given |= _tensors_from_lists(signature, given)
         _check_arguments(signature, key, path, positional, given, is_partial)
     if is_partial:
         return partial(target, *positional, **given)
     try:
         return target(*positional, **given)
+    except FileNotFoundError as error:
+        if not (ROOT / MANIFEST).exists() or not str(error.filename).startswith(str(ROOT)):
+            raise
+        raise UserError(
+            f"{path} looks for {error.filename} beside its code, but a snapshot holds no data. "
+            "Take the path from the config or the working directory, not from __file__; "
+            "for a stored run, add --current-code."
+        ) from error
     except (ValueError, TypeError) as error:
         if not path.startswith("torch."):  # the user's own code keeps its traceback
             raise
         values = ", ".join(f"{key}.{name}={node[name]}" for name in node if name in given)
         raise UserError(f"{path} refuses {values}: {error}") from error
+
+
+def _tensors_from_lists(signature: inspect.Signature, given: dict[str, Any]) -> dict[str, Any]:
+    """YAML has no other way to give a tensor, such as a loss's class weights."""
+    import torch  # late: predict.py imports this module before it restarts from the snapshot
+
+    wanted = (torch.Tensor, torch.Tensor | None)
+    names = [name for name, taken in signature.parameters.items() if taken.annotation in wanted]
+    return {n: torch.tensor(given[n]).float() for n in names if isinstance(given.get(n), list)}
 
 
 def locate(path: str, key: str) -> Any:

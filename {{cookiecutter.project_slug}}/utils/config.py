@@ -62,11 +62,18 @@ RULES: dict[str, Rule] = {
     "checkpoint.every_minutes": optional(POSITIVE),
     "checkpoint.keep": optional(whole(1)),
 }
+USUAL_DIRECTIONS = {
+    "min": r"loss|err|mse|mae|mape|nll|perplexity|ppl|brier|(^|_)(wer|cer|ece|fid)($|_)",
+    "max": r"acc|f1|auc|auroc|precision|recall|iou|dice|bleu|rouge|psnr|ssim|r2",
+}
 
 
 def direction(metric: str) -> str:
     """For best.mode: whether a metric of this name is better low or high."""
-    return "min" if re.search(r"loss|err|mse|mae|nll|perplexity|ppl", str(metric)) else "max"
+    for mode, names in USUAL_DIRECTIONS.items():
+        if re.search(names, str(metric).lower()):
+            return mode
+    raise ValueError(f"is a high or a low {metric} better? Set best.mode=max or best.mode=min")
 
 
 OmegaConf.register_new_resolver("direction", direction, replace=True)
@@ -92,11 +99,8 @@ def check_config(config: DictConfig) -> dict[str, Any]:
     name = config.hydra.job.config_name
     declared = _declared(TextConfigSource("main", f"text://{config_folder(config)}"), name)
     for key in _undeclared(settings, declared):
-        last = key.rpartition(".")[2]
-        twins = [
-            known for known in flatten(settings) if known.endswith(f".{last}") and known != key
-        ]
-        hint = did_you_mean(twins[0] if twins else key, twins or flatten(declared))
+        others = (flatten(declared) | flatten(settings)).keys() - {key}
+        hint = did_you_mean(key, (other for other in others if not other.startswith(f"{key}.")))
         raise UserError(
             f"unknown setting {key}{hint}. A new one needs a line in configs/{name}.yaml."
         )

@@ -20,7 +20,9 @@ def require(condition: object, message: str) -> None:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(choices), n=1)
+    choices = sorted(choices)
+    inner = [choice for choice in choices if choice.endswith(f".{word}")]  # lr for optimizer.lr
+    close = inner or difflib.get_close_matches(word, choices, n=1)
     return f" (did you mean {close[0]}?)" if close else ""
 
 

@@ -8,21 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
-from utils.records import flatten, is_path_key, weights_file
+from utils.records import flatten, may_be_path, weights_file
 
 HASHED_FILES, HASHED_BYTES = 10_000, 1 << 30
 
 
 def input_paths(settings: Mapping[str, Any]) -> dict[str, Path]:
-    """The files and folders that a run reads: init_from, and path-like keys under `data`."""
+    """The files and folders that a run reads: init_from, and the paths under `data`."""
     paths = {}
     for key, value in flatten(settings).items():
         if key == "init_from" and value:
             with suppress(UserError):  # reported if and when the weights are needed
                 paths[key] = weights_file(value)
-        elif key.startswith("data.") and is_path_key(key) and isinstance(value, str):
+        elif key.startswith("data.") and may_be_path(key, value):
             paths[key] = Path(value)
     return {key: path for key, path in paths.items() if os.path.exists(path)}
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -33,9 +37,9 @@ def visible_files(folder: Path) -> list[Path]:
         subfolders[:] = [
             name
             for name in sorted(subfolders)
-            if not name.startswith((".", "__")) and not real.is_relative_to((real / name).resolve())
+            if not is_hidden(name) and not real.is_relative_to((real / name).resolve())
         ]
-        found += [Path(parent, name) for name in sorted(files) if not name.startswith(".")]
+        found += [Path(parent, name) for name in sorted(files) if not is_hidden(name)]
     return found
 
 

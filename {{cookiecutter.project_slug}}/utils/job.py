@@ -94,7 +94,8 @@ def _log_in_unopened_job(stack: ExitStack, path: Path) -> None:
 
 def _summarize(folder: RunFolder) -> None:
     best = folder.data["best"]
-    log.info(f"best checkpoint: step {best['step']} of {folder.data['step']}, by {best['metric']}")
+    by = f"{'highest' if best['mode'] == 'max' else 'lowest'} {best['metric']}"
+    log.info(f"best checkpoint: step {best['step']} of {folder.data['step']}, by {by}")
     for split, scores in folder.data["metrics"].items():
         log.info(f"  {split:5} {format_scores(scores)}")
     log.info(f"results in {short_path(folder.path)}")

@@ -59,6 +59,9 @@ def launch(main: Callable[[], object]) -> None:
             cause = error.__cause__ if isinstance(error.__cause__, UserError) else None
             raise cause or UserError(message) from error
         except (Exception, SystemExit) as error:
+            if "Config group override must be" in str(error):
+                fix = "choose a file in its folder, such as scheduler=constant, or leave it out"
+                raise UserError(f"a config group cannot be null or a number; {fix}") from error
             if folder is None or not _ends_a_sweep(error):
                 raise
             sys.exit(sweep.conclude(folder) or 1)

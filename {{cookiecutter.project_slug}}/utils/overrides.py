@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 
 from utils.errors import UserError, require
 from utils.records import RUN_FILE, RunRecord, find_run, is_path_key
+from utils.text import short_path
 
 TEXT_KEYS = ("name", "data.target", "data.separator", "data.decimal")  # name=007 is not 7
 
@@ -80,6 +81,6 @@ def prepare_arguments(arguments: list[str], sweep: bool) -> list[str]:
         folders = [Path(parse_override(a)[1]) for a in quoted if a.startswith("hydra.run.dir=")]
         runs = [RunRecord.read(folder) for folder in folders if (folder / RUN_FILE).exists()]
         earlier = [run.config["init_from"] for run in runs if not run.never_trained]
-        source = (earlier[-1] if earlier else None) or find_run("latest").path
+        source = (earlier[-1] if earlier else None) or short_path(find_run("latest").path)
         quoted[quoted.index("init_from=latest")] = f"init_from={literal(source)}"
     return quoted

@@ -40,6 +40,14 @@ def is_path_key(key: str) -> bool:
     return bool(re.search(r"(^|[._])(path|dir|root|file|folder)$|^init_from$", key))
 
 
+def may_be_path(key: str, value: object) -> bool:
+    """Named like a path or, under `data`, written like one. Callers check that it exists."""
+    if not isinstance(value, str):
+        return False
+    is_likely = re.search(r"(path|dir|root|file|folder)s?$", key) or re.search(r"/|\w\.\w+$", value)
+    return is_path_key(key) or bool(key.startswith("data.") and is_likely)
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -28,6 +28,7 @@ from utils.profiling import profiled
 from utils.progress import Progress
 from utils.records import read_json
 from utils.rundir import RunFolder
+from utils.schedules import warn_if_meant_for_epochs
 from utils.state import TrackedState
 from utils.text import short_path
 from utils.trackers import Guarded
@@ -85,6 +86,7 @@ class Run:
             "restore it, or raise epochs",
         )
         self._losses = LossWatch(min(self.cfg.log_every, self.total_steps), self.device)
+        self.folder.note_items(data_info.get("fingerprint"))
         self.folder.update(steps_per_epoch=batches.per_epoch, total_steps=self.total_steps)
         if self._is_main and not self.resumed:
             write_json(self.folder.path / "data.json", data_info)
@@ -101,7 +103,7 @@ class Run:
         own = {"best": self.best, "history": self._history}
         require(not owners.keys() & {*own, "meters", "step", "data"}, "run.track(): reserved name")
         self._state = TrackedState(self.folder.path, self.cfg.checkpoint.keep, owners | own)
-        self._optimizer = owners.get("optimizer")
+        self._optimizer, self._scheduler = owners.get("optimizer"), owners.get("scheduler")
         if saved := self._state.restore():
             self.meters.load_state_dict(saved["meters"], self._batches.rank, self._batches.ranks)
             if self.best.step is not None and not self._state.confirm_best(self.best.step):
@@ -161,6 +163,7 @@ class Run:
         steps_here = self.step - self._start_step
         if steps_here == 1:
             self._state.reserve()
+            warn_if_meant_for_epochs(self._scheduler, self.step)
         every_steps, every_minutes, stop_at_step = self._cadence
         overdue = every_minutes and time.monotonic() - self._saved_at > 60 * every_minutes
         if stop_at_step == self.step and steps_here:

@@ -16,6 +16,7 @@ from utils.files import IMPORTED_AT, ROOT, write_json
 from utils.records import RUN_FILE, RunRecord
 
 log = logging.getLogger(__name__)
+MAY_DIFFER = "from here the run may not match a straight one bit for bit"
 
 
 @dataclass
@@ -61,7 +62,17 @@ class RunFolder(RunRecord):
         self.attempt["devices"] = devices
         self.update()
         for change in self.attempt["changes"]:
-            log.warning(f"{change}; from here the run may not match a straight one bit for bit")
+            log.warning(f"{change}; {MAY_DIFFER}")
+
+    def note_items(self, fingerprint: str | None) -> None:
+        """Record the fingerprint of a user's own dataset, and say if it is not the earlier one."""
+        if fingerprint is None:
+            return
+        sound = (a["inputs"] for a in reversed(self.data["attempts"]) if not a.get("false_start"))
+        if next((i["items"] for i in sound if "items" in i), fingerprint) != fingerprint:
+            self.attempt["changes"].append(change := "the data has changed (its items differ)")
+            log.warning(f"{change}; {MAY_DIFFER}")
+        self.attempt["inputs"]["items"] = fingerprint
 
     def warn_of_gaps(self) -> None:
         """Name any code or config in use that the snapshot does not have as it is now."""
@@ -77,7 +88,10 @@ class RunFolder(RunRecord):
         for file, name in sorted(files.items()):
             if name.is_absolute() or not (source / name).exists():
                 reason = "it is outside the project" if name.is_absolute() else "see .gitignore"
-                log.warning(f"{name} is in use but not in the snapshot; {reason}")
+                log.warning(
+                    f"{name} is in use but not in the snapshot; {reason}. Evaluating, sweeping "
+                    "and reproducing all run the snapshot."
+                )
             elif file.exists() and IMPORTED_AT < file.stat().st_mtime < time.time():
                 log.warning(f"{name} was edited during start-up; the snapshot may not match")
 

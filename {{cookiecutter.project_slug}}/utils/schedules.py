@@ -1,12 +1,16 @@
 """Learning-rate schedules, stepped once per optimizer step."""
 
+import logging
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from utils.errors import require
+
+log = logging.getLogger(__name__)
+USUALLY_BY_EPOCH = ("StepLR", "MultiStepLR", "ExponentialLR", "CosineAnnealingLR")
 
 
 def warmup_and_decay(
@@ -32,3 +36,12 @@ def warmup_and_decay(
         return final + (1 - final) * left[shape]
 
     return LambdaLR(optimizer, factor)
+
+
+def warn_if_meant_for_epochs(scheduler: Any, steps_done: int) -> None:
+    name = type(scheduler).__name__
+    if name in USUALLY_BY_EPOCH and scheduler.last_epoch == steps_done:
+        log.warning(
+            f"{name} counts optimizer steps here. If its settings are in epochs, move "
+            "scheduler.step() in train.py to the end of the round."
+        )

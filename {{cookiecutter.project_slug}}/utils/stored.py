@@ -14,7 +14,7 @@ from utils.config_source import TextConfigSource
 from utils.errors import did_you_mean, require
 from utils.files import ROOT
 from utils.overrides import escape, parse_override
-from utils.records import RunRecord, find_run, flatten, is_path_key
+from utils.records import RunRecord, find_run, flatten, may_be_path
 
 CHOSEN_RUN = "STORED_RUN"  # environment variable: tells the snapshot which run `latest` was
 FITTED = ("holdout.", "data.size", "data.ignore", "data.categorical")
@@ -47,7 +47,7 @@ def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:
     for key, value in flatten(run.config).items():
         if isinstance(value, str) and "${oc.env:" not in value:
             there = replay.working_directory(run.sound_attempt) / value
-            value = str(there) if is_path_key(key) and os.path.exists(there) else value
+            value = str(there) if may_be_path(key, value) and os.path.exists(there) else value
             OmegaConf.update(cfg, key, escape(value))
     cfg.device = "cpu" if run.sound_attempt["devices"][:1] == ["cpu"] else "auto"
     cfg.accumulate *= run.sound_attempt["processes"]  # the same micro-batches, and so the same bits

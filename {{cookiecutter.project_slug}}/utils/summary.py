@@ -96,9 +96,10 @@ def rank_runs(folders: Sequence[Path]) -> tuple[str, bool]:
     settings = [format_settings(differing) for differing in differing_settings(runs)]
     finished = [run for run in runs if run.status == "finished"]
     metric = runs[0].metric if runs else "score"
+    ranked = [run for run in finished if run.metric == metric]  # other scores do not compare
     table: list[Sequence[object]] = [("rank", "job", "status", f"val {metric}", "test", "settings")]
     for place, (run, text) in enumerate(zip(runs, settings, strict=True), start=1):
-        result = (place, run.score, run.test) if run in finished else (None, None, None)
+        result = (place, run.score, run.test) if run in ranked else (None, None, None)
         table.append((result[0], Path(run.path).name, run.status, *result[1:], text))
     verdict = "No job finished."
     if finished:

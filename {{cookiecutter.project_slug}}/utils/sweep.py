@@ -11,10 +11,10 @@ from typing import Any, BinaryIO, NoReturn
 from omegaconf import DictConfig, OmegaConf
 
 from utils import provenance, replay, signals
-from utils.config import config_folder, resolve
+from utils.config import config_folder
 from utils.errors import UserError, require
 from utils.files import ROOT, try_lock, write_json, writing
-from utils.inputs import input_paths
+from utils.inputs import fingerprint, input_paths
 from utils.overrides import literal
 from utils.records import (
     FORMAT,
@@ -23,6 +23,7 @@ from utils.records import (
     RUN_FILE,
     SWEEP_FILE,
     RunRecord,
+    flatten,
     read_record,
     run_folders,
 )
@@ -66,19 +67,26 @@ def _lock(folder: Path) -> None:
     _locks.append(lock)
 
 
-def _experiment(args: list[str]) -> list[str]:
+def _experiment(args: list[str], moved: list[str]) -> list[str]:
     """The arguments that decide what each job is, and which number it gets."""
     free = {*HARMLESS, "epochs", "max_steps", "launch", "hydra"}
     pairs = (re.match(r"[+~]*([^.=]*)(.*)", arg) for arg in args if "=" in arg)
+    pairs = (pair for pair in pairs if pair and pair[0].partition("=")[0] not in moved)
     return [pair[0] for pair in pairs if pair and (pair[1] not in free or "," in pair[2])]
 
 
 def _check_same_sweep(
-    folder: Path, earlier: dict[str, Any], args: list[str], length: dict[str, Any], configs: Path
+    folder: Path,
+    earlier: dict[str, Any],
+    args: list[str],
+    length: dict[str, Any],
+    inputs: dict[str, Path],
+    configs: Path,
 ) -> None:
     """Jobs that have started would refuse a change themselves, but the rest would take it."""
+    moved = [key for key in inputs if fingerprint(inputs[key]) == earlier["inputs"].get(key)]
     require(
-        _experiment(earlier["args"]) == _experiment(args),
+        _experiment(earlier["args"], moved) == _experiment(args, moved),
         f"{folder} holds a sweep over other values; see its command.sh, or choose another folder",
     )
     changes = []
@@ -99,6 +107,13 @@ def _check_same_sweep(
     )
 
 
+def _known_settings(config: DictConfig) -> dict[str, Any]:
+    """None for a swept key without a default, or one that needs a resolver from train.py."""
+    unresolved: Any = OmegaConf.to_container(config)
+    keys = (key for key in flatten(unresolved) if not key.startswith("hydra."))
+    return {key: OmegaConf.select(config, key, throw_on_resolution_failure=False) for key in keys}
+
+
 def freeze(folder: Path, config: DictConfig) -> NoReturn:
     """Record the sweep, then start again from its snapshot."""
     require(not (folder / RUN_FILE).exists(), f"{folder} holds a single run; choose another folder")
@@ -112,19 +127,21 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
     else:
         require(not (folder / "source").exists(), f"{folder} is not a sweep's; choose another")
     attempts = record["attempts"]
-    length = {key: OmegaConf.select(config, key) for key in ("epochs", "max_steps")}
+    settings = _known_settings(config)
+    length = {key: settings.get(key) for key in ("epochs", "max_steps")}
+    inputs = input_paths(settings)
     if attempts:
-        _check_same_sweep(folder, attempts[-1], args, length, config_folder(config))
+        _check_same_sweep(folder, attempts[-1], args, length, inputs, config_folder(config))
     _lock(folder)
     write_json(folder / SWEEP_FILE, record)  # first, as it marks the folder as a sweep's
-    inputs = [Path(arg.partition("=")[2].strip("'")) for arg in args if arg.startswith("data.")]
-    with suppress(UserError):  # a swept key may have no value yet
-        inputs += input_paths(resolve(config)).values()
-    source = read_snapshot(ROOT, inputs, config_folder(config)).store(folder, attempts)
+    typed = [Path(arg.partition("=")[2].strip("'")) for arg in args if arg.startswith("data.")]
+    snapshot = read_snapshot(ROOT, [*typed, *inputs.values()], config_folder(config))
+    facts = {"args": args, "length": length, **snapshot.store(folder, attempts)}
+    facts["inputs"] = {key: fingerprint(path) for key, path in inputs.items()}
     if not attempts:
         command = scrub(replay.train_command(ROOT / "train.py", sys.argv[1:]))
         replay.write_command(folder, command)
-    attempts.append({**provenance.describe_start(), **source, "args": args, "length": length})
+    attempts.append(provenance.describe_start() | facts)
     write_json(folder / SWEEP_FILE, record)
     script = replay.verified_source(folder, attempts[-1]) / "train.py"
     command = replay.train_command(
