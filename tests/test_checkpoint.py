@@ -17,6 +17,7 @@ from utils.checkpoint import (
     make_symlink,
     save_checkpoint,
 )
+from utils.divergence import non_finite
 from utils.errors import UserError
 from utils.saver import BackgroundSaver
 
@@ -51,6 +52,42 @@ def test_links_and_pruning(tmp_path, monkeypatch, forbidden):
     model = nn.Linear(4, 4, bias=False)
     assert auto_load_model(moved, model)["step"] == 100_000_000
     assert torch.equal(model.weight, load_checkpoint(moved / "last.pt")["model"]["weight"])
+
+
+def test_only_the_first_rank_writes(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    save_checkpoint(state(1), tmp_path)
+    assert not os.listdir(tmp_path)
+
+
+def test_hand_made_checkpoints(tmp_path):
+    old, new = (torch.compile(nn.DataParallel(nn.Linear(2, 2)), backend="eager") for _ in "ab")
+    save_checkpoint({"step": 1, "model": old.state_dict()}, tmp_path)
+    auto_load_model(tmp_path, new)
+    assert torch.equal(old.module.weight, new.module.weight)
+    save_checkpoint({"step": 2, "state_dict": old.state_dict()}, tmp_path)
+    with pytest.raises(UserError, match="save the weights as 'model'"):
+        auto_load_model(tmp_path, new)
+    with pytest.raises(UserError, match="needs a 'step'"):
+        save_checkpoint({"epoch": 1}, tmp_path)
+
+
+def test_optimizer_state_takes_its_parameters_layout(tmp_path):
+    old, new = nn.Conv2d(3, 2, 2), nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last)
+    first, second = (torch.optim.AdamW(model.parameters(), fused=True) for model in (old, new))
+    old(torch.randn(1, 3, 2, 2)).sum().backward()
+    first.step()
+    saved = {"step": 1, "model": old.state_dict(), "optimizer": first.state_dict()}
+    save_checkpoint(saved, tmp_path)
+    auto_load_model(tmp_path, new, optimizer=second)
+    before, after = first.state[old.weight]["exp_avg"], second.state[new.weight]["exp_avg"]
+    assert torch.equal(before, after) and after.stride() == new.weight.stride()
+
+
+def test_non_finite_values_are_found_in_lists_and_sparse_tensors():
+    bad = torch.tensor([0, float("nan")])
+    found = non_finite({"ema": [torch.ones(1), bad], "graph": bad.to_sparse()})
+    assert list(found) == ["ema.1", "graph"]
 
 
 def test_nothing_to_continue_from(tmp_path):

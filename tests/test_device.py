@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -98,7 +99,7 @@ def test_without_a_driver():
     assert (get_free_gpu(), check_gpu_usage(), get_device("cpu").type) == ([], [], "cpu")
     monitor = GPUMemoryMonitor()
     assert (monitor.get_memory_info(), monitor.get_device_mem_info()) == ([], None)
-    for name in (0, "cuda", "cuda:1", "gpu", -1):
+    for name in (0, np.int64(0), "cuda", "cuda:1", "gpu", -1):
         with pytest.raises(UserError, match="device="):
             get_device(name)
 

@@ -54,6 +54,9 @@ def test_a_checkpoint_continues_on_any_layout(noisy):
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_exact_resume_on_three_ranks(noisy, parallel):
     args = [NOISY, f"parallel={parallel}"]
+    # Training then depends on a buffer that each rank updates in its own way.
+    centre = "x = x + self.blocks[0][2].running_mean.mean()"
+    noisy.edit("faults.py", "        for block in", f"        {centre}\n        for block in")
     env = {"FAULT": "train:13:SIGUSR1", "FAULT_RANK": "2"}
     torchrun(noisy, 3, *args, "hydra.run.dir=run", env=env).wait(None)
     assert (record(noisy / "run")["status"], load(noisy / "run")["step"]) == ("interrupted", 7)
@@ -81,10 +84,17 @@ def test_a_restart_and_two_nodes_with_a_late_rank(noisy):
     assert_same_run(nodes, only_run(noisy))
 
 
+def test_one_process_restarts_in_the_same_folder(noisy, straight):
+    env = {"FAULT": "train:15:SIGKILL", "FAULT_ONCE": "1"}
+    torchrun(noisy, 1, NOISY, flags=["--standalone", "--max-restarts=1"], env=env).wait()
+    assert_same_run(straight, only_run(noisy))
+
+
 def test_an_error_on_one_rank_ends_the_job(noisy):
     torchrun(noisy, 2, NOISY, env={"FAULT": "train:5:raise", "FAULT_RANK": "1"}).wait(None)
     assert "[rank 1] error: ZeroDivisionError" in (only_run(noisy) / "train.log").read_text()
     assert record(only_run(noisy))["status"] == "failed"
+    assert "another rank failed" in record(only_run(noisy))["error"]
 
 
 def test_a_sweep_is_refused(project):

@@ -34,6 +34,12 @@ def test_counting(caplog):
     assert "0  999,000\n1  0" in caplog.text and "999,000 of 999,002" in caplog.text
 
 
+def test_counting_prints_where_logging_is_not_set_up(monkeypatch, capsys):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    report_num_trainable_parameters(nn.Linear(1, 1))
+    assert "2 of 2" in capsys.readouterr().out
+
+
 def test_unwrapping():
     model = nn.ModuleDict({"module": nn.Linear(1, 1)})
     assert get_model_obj(model) is model

@@ -115,6 +115,76 @@ def test_ctrl_c_during_the_imports(project):
     assert project.run("train.py", status=130).text == ""
 
 
+MODELS = """
+import torch
+from torch import nn
+from models.cnn import CNN
+
+def channels_last(input_shape, num_outputs):
+    return CNN(input_shape, num_outputs).to(memory_format=torch.channels_last)
+
+class Sparse(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag = nn.EmbeddingBag(64, 10, sparse=True)
+        self.register_buffer("graph", torch.eye(64).to_sparse())
+
+    def forward(self, x):
+        return self.bag((self.graph @ x.flatten(1).T).T.topk(8).indices)
+
+class Large(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        x = torch.rand(200_000)
+        return (x - x.mean())[:9], index % 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("group", "target", "args"),
+    [
+        ("model", "channels_last", []),
+        ("model", "Sparse", ["optimizer=sgd", "optimizer.weight_decay=0"]),
+        ("data", "Large", ["batch_size=8"]),
+    ],
+)
+def test_odd_tensors_and_workers_beside_several_threads(project, group, target, args):
+    project.write("odd.py", MODELS)
+    project.write(f"configs/{group}/odd.yaml", f"_target_: odd.{target}")
+    project.edit("train.py", "import torch\n", "import torch\ntorch.set_num_threads(2)\n")
+    args = [*args, f"{group}=odd", "max_steps=6"]
+    project.train("a", *args)
+    project.train("b", *args, "stop_at_step=3", status=143)
+    project.train("b", *args, "workers=1")
+    assert_same_run(project / "a", project / "b")
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_a_break_in_the_loop_keeps_the_last_weights(noisy, mode):
+    args = [NOISY, "best.metric=loss", f"best.mode={mode}", "checkpoint.every_steps=null"]
+    noisy.train("stopped", *args, "stop_at_step=15", status=143)
+    noisy.edit("train.py", "\n    run.restore", "        if run.step == 15: break\n    run.restore")
+    noisy.train("run", *args)
+    for name in ("last", "best"):
+        models = (load(noisy / folder, name)["model"] for folder in ("run", "stopped"))
+        torch.testing.assert_close(*models, rtol=0, atol=0)
+
+
+def test_a_stop_does_not_wait_for_the_data_to_load(noisy, straight):
+    run = noisy.start_training("run", NOISY, env=fault("item:5:pause"))
+    run.until((noisy / "reached").exists).signal_group(signal.SIGTERM).wait(143)
+    assert record(noisy / "run")["status"] == "interrupted"
+    noisy.train("run", NOISY)
+    assert_same_run(straight, noisy / "run")
+
+
+def test_a_closed_pipe_changes_no_exit_status(project):
+    line = "env -u PYTHONUNBUFFERED python train.py -m max_steps=1 | true"
+    assert project.run("--exec", "bash", "-o", "pipefail", "-c", line).err == ""
+
+
 def test_checkpoints_by_the_clock(noisy):
     args = ["checkpoint.every_steps=null", "checkpoint.every_minutes=1e-9", "checkpoint.keep=null"]
     noisy.train("run", NOISY, *args)
@@ -213,10 +283,25 @@ def test_a_finished_run_stays_or_is_extended(noisy):
     noisy.train("run", NOISY, "scheduler=constant")
     before = contents(noisy / "run")
     assert "finished already" in noisy.train("run", NOISY, "scheduler=constant", "workers=1").out
+    noisy.write("notes.py", "")
+    assert "the code has changed" in noisy.train("run", NOISY, "scheduler=constant").err
     assert contents(noisy / "run") == before
     assert "epochs: 4 -> 6" in noisy.train("run", NOISY, "scheduler=constant", "epochs=6").err
     noisy.train("long", NOISY, "scheduler=constant", "epochs=6")
     assert_same_run(noisy / "long", noisy / "run")
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    ["torch.optim.lr_scheduler.OneCycleLR, max_lr: 0.03", "utils.schedules.warmup_and_decay"],
+)
+def test_an_extension_follows_the_longer_schedule(noisy, scheduler):
+    noisy.write("configs/scheduler/own.yaml", f"{{_target_: {scheduler}}}")
+    args = [NOISY, "scheduler=own", "log_every=1"]
+    for folder, steps in (("run", 10), ("run", 20), ("long", 20)):
+        noisy.train(folder, *args, f"max_steps={steps}")
+    extended, long = ([r["lr"] for r in rows(noisy / f) if "lr" in r] for f in ("run", "long"))
+    assert extended[10:] == long[10:] and extended[:10] != long[:10]
 
 
 def test_edited_code_and_changed_data_are_said_and_recorded(project):

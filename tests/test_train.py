@@ -68,6 +68,15 @@ def test_settings_train(project, args):
     assert not any("_orig_mod" in name for name in load(project / "run")["model"])
 
 
+def test_the_seed_reaches_lazy_layers(project):
+    project.write("configs/model/lazy.yaml", "_target_: torch.nn.LazyLinear\nout_features: 3")
+    project.write("t.csv", "x,y\n" + "".join(f"{i},{i % 3}\n" for i in range(40)))
+    args = ["data=table", "data.path=t.csv", "data.target=y", "model=lazy", "optimizer.lr=0"]
+    for seed in "01":
+        project.train(seed, *args, "max_steps=1", f"seed={seed}")
+    assert not torch.equal(*(load(project / seed)["model"]["weight"] for seed in "01"))
+
+
 def test_clipping_bounds_the_step(project):
     args = ["optimizer=sgd", "optimizer.momentum=0", "optimizer.weight_decay=0", "optimizer.lr=1"]
     args += ["scheduler=constant", "max_steps=2", "checkpoint.every_steps=1", "clip_norm=0.01"]

@@ -10,7 +10,6 @@ torchrun --standalone --nproc-per-node=2 train.py
 from utils.launch import launch  # isort: skip  (first: it freezes a sweep before torch loads)
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 import hydra
@@ -95,7 +94,9 @@ def train(cfg: DictConfig, run: Run) -> None:
     model, task = build_model(cfg, data.info, device)
     batches = make_batches(cfg, data, task, device)
     total_steps = run.plan(batches["train"], data.info)
-    run.check_metric(evaluate(cfg, model, task, islice(batches["val"], 1), device))
+    sample = next(iter(batches["val"]))
+    seed_everything(device, cfg.seed, "setup")  # for lazy layers, and whatever is built below
+    run.check_metric(evaluate(cfg, model, task, [sample], device))
 
     set_parameter_requires_grad(model, False, cfg.freeze)
     if cfg.init_from and not run.resumed:

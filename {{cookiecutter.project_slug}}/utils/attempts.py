@@ -19,7 +19,7 @@ from utils.records import FORMAT, HARMLESS, LOCK_FILE, OUR_FILES, RUN_FILE, RunR
 from utils.redact import scrub
 from utils.replay import train_command, write_command
 from utils.rundir import RunFolder
-from utils.snapshot import changed_files, read_snapshot
+from utils.snapshot import Snapshot, changed_files, read_snapshot
 
 log = logging.getLogger(__name__)
 CHANGE_THE_BITS = ("accumulate", "compile", "parallel", "deterministic")
@@ -48,6 +48,7 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
         raise UserError(f"{path} is in use by a running process; stop it or choose another folder")
     try:
         settings, inputs = scrub(settings), fingerprints(settings)
+        snapshot = read_snapshot(ROOT, input_paths(settings).values(), launch.configs)
         earlier = RunRecord.read(path) if (path / RUN_FILE).exists() else None
         if earlier is None or earlier.never_trained:
             run = RunFolder(path, _new_record(settings), lock, launch.configs)
@@ -57,10 +58,10 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
             run = RunFolder(path, earlier.data, lock, launch.configs)
             changes = _check_same_experiment(earlier, settings, inputs)
             if run.data["status"] == "finished" and not changes:
-                _warn_of_changes_since_finishing(run, inputs)
+                _warn_of_changes_since_finishing(run, inputs, snapshot)
                 return run
             _check_checkpoints(run)
-        _record_attempt(run, settings, launch, inputs, changes)
+        _record_attempt(run, settings, launch, inputs, snapshot, changes)
     except BaseException:
         lock.close()
         raise
@@ -115,8 +116,12 @@ def _check_checkpoints(run: RunFolder) -> None:
     run.data["step"] = newest["step"] if newest else 0
 
 
-def _warn_of_changes_since_finishing(run: RunRecord, inputs: dict[str, str]) -> None:
+def _warn_of_changes_since_finishing(
+    run: RunRecord, inputs: dict[str, str], snapshot: Snapshot
+) -> None:
     changes = _describe_inputs(run, inputs)
+    if snapshot.digest != run.sound_attempt["source_digest"]:
+        changes.append("the code has changed; the scores are those of its snapshot")
     try:
         checkpoint.load_checkpoint(run.path / "checkpoints" / "best.pt")
     except UserError as error:
@@ -151,10 +156,10 @@ def _record_attempt(
     settings: dict[str, Any],
     launch: Launch,
     inputs: dict[str, str],
+    snapshot: Snapshot,
     changes: list[str],
 ) -> None:
     attempts = run.data["attempts"]
-    snapshot = read_snapshot(ROOT, input_paths(settings).values(), launch.configs)
     attempt = {
         **provenance.describe_start(),
         **scrub(launch.facts),

@@ -65,10 +65,16 @@ class Batches:
 
     def __getitem__(self, step: int) -> list[tuple[Any, bool]] | UserError:
         """This rank's micro-batches, each with whether it is real. May run in a worker."""
+        threads = torch.get_num_threads()
+        if threads > 1:  # a worker has one thread, and more would round a large sum differently
+            torch.set_num_threads(1)
         try:
             return self._fetch(step)
         except UserError as error:  # raised in a worker, it would come back with a traceback
             return error
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
 
     def _fetch(self, step: int) -> list[tuple[Any, bool]]:
         indices = self.indices(step)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from utils.distributed import is_main_process
 from utils.errors import UserError, require
 from utils.files import atomic_open, flush_to_disk, temporary_name, writing
 from utils.parallel import load_full_state
@@ -38,8 +39,14 @@ def list_checkpoints(directory: str | Path) -> list[Path]:
 def save_checkpoint(
     state: State, directory: str | Path, is_best: bool = False, keep: int | None = None
 ) -> Path:
-    """Write `state` under its `step`, move the links, then drop all but `keep` and the best."""
+    """Write `state` under its `step`, move the links, then drop all but `keep` and the best.
+
+    Of several ranks, only the first writes.
+    """
+    require("step" in state, "a checkpoint needs a 'step', which names its file; add one")
     path = checkpoint_path(directory, state["step"])
+    if not is_main_process():
+        return path
     with atomic_open(path) as file:
         try:
             torch.save({"format": FORMAT, **state}, file)
@@ -171,6 +178,8 @@ def set_aside(path: Path, problem: Exception) -> None:
 
 def restore(state: State, **owners: Any) -> None:
     """Load each entry of `state` into the model, optimizer, ... of the same name."""
+    has_model = "model" in state or "model" not in owners
+    require(has_model, f"the checkpoint has {list(state)}; save the weights as 'model'")
     for name, owner in owners.items():
         if name not in state:
             log.warning(f"the checkpoint holds no {name!r}, so it starts afresh")

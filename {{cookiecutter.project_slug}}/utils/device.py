@@ -123,7 +123,8 @@ def _claim_gpu(candidates: list[int]) -> int:
 
 def get_device(gpu_id: int | str | torch.device | None = None) -> torch.device:
     """A CUDA index, or auto, cpu, mps, cuda or cuda:N. One that is absent is an error."""
-    name = f"cuda:{gpu_id}" if isinstance(gpu_id, int) else str(gpu_id or "auto")
+    name = "auto" if gpu_id is None else str(gpu_id)
+    name = f"cuda:{name}" if name.isdigit() else name
     valid = re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name)
     require(valid, f"device={gpu_id} is not one of auto, cpu, mps, cuda or cuda:N")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -61,10 +61,13 @@ def _slurm_meeting_point() -> dict[str, str]:
 def join() -> "dist.Store | None":
     """Join the other processes, if any. The returned store outlives torchrun's restarts."""
     env = _launch_env()
-    if int(env.get("WORLD_SIZE", 1)) == 1 or is_dist_avail_and_initialized():
+    is_alone = int(env.get("WORLD_SIZE", 1)) == 1
+    if (is_alone and "TORCHELASTIC_RUN_ID" not in env) or is_dist_avail_and_initialized():
         return None
     os.environ.update(_slurm_meeting_point() | env if "RANK" not in os.environ else env)
     store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
+    if is_alone:
+        return store
     # After a restart the store still holds the dead workers' addresses, so use fresh keys.
     fresh = dist.PrefixStore(_agree_on_prefix(store, rank, size), store)
     nccl = torch.cuda.is_available() and dist.is_nccl_available()

@@ -39,9 +39,11 @@ class LossWatch:
 
 def non_finite(state: Any, name: str = "") -> Iterator[str]:
     """The dotted names of the tensors in `state` that hold a NaN or an infinity."""
-    if isinstance(state, Mapping):
-        for key, value in state.items():
+    if isinstance(state, Mapping | list | tuple):
+        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
             yield from non_finite(value, f"{name}.{key}" if name else str(key))
+    elif torch.is_tensor(state) and state.layout != torch.strided:
+        yield from non_finite(state.to_sparse().coalesce().values(), name)
     elif torch.is_tensor(state) and state.is_floating_point() and state.numel():
         extremes = state.aminmax()  # unlike isfinite, this makes nothing of the tensor's size
         if not all(map(math.isfinite, extremes)):

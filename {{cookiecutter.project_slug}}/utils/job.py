@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -73,6 +74,8 @@ def execute(train: Train, cfg: DictConfig) -> float:
             log.error(message, exc_info=not plain)
             if "use_deterministic_algorithms" in message:
                 log.error("deterministic=false allows this operation, and gives up exact resume")
+            if re.search("Connection (closed|reset) by peer", message) and "gloo" in message:
+                message = "another rank failed or was killed; see train.log"
             if folder is not None:
                 folder.end("failed", error=scrub(message).partition("\n")[0])
     # Hydra keeps this and goes on to the next job. Raised in the `except`, it would keep the first
@@ -84,6 +87,7 @@ def _run(train: Train, cfg: DictConfig, folder: RunFolder, show_bar: bool) -> No
     set_deterministic(cfg.deterministic)  # also the last of the big imports
     heap.prepare_for_job()
     with Run(cfg, folder, show_bar) as run:
+        signals.stop_at_once(distributed.get_world_size() == 1)  # several must stop together
         train(cfg, run)
 
 

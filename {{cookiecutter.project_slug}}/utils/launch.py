@@ -1,6 +1,7 @@
 """Starting train.py. Import this first: its last lines act before the slow imports."""
 
 import argparse
+import logging
 import os
 import sys
 import warnings
@@ -41,6 +42,7 @@ def _add_argument(parser: argparse.ArgumentParser, *names: Any, **options: Any) 
 def launch(main: Callable[[], object]) -> None:
     """Run a `hydra.main` function, with values quoted for it and its errors in plain words."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
+    logging.raiseExceptions = False  # a full disk or a closed pipe is no reason for a traceback
     warnings.filterwarnings("error", "Callback .* raised")
     if sys.version_info >= (3, 14):
         argparse.ArgumentParser.add_argument = _add_argument

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,13 +16,21 @@ FILE_ONLY = {"file_only": True}  # as `extra`, for what the progress bar shows a
 _held = BufferingHandler(sys.maxsize)
 
 
+def say(text: str, is_error: bool = False, end: str = "\n") -> None:
+    """Print a line. A closed pipe, as `| tee` leaves after Ctrl-C, changes no exit status."""
+    stream = sys.stderr if is_error else sys.stdout  # looked up now: the bar swaps them
+    try:
+        stream.write(text + end)
+        stream.flush()
+    except OSError:
+        with suppress(OSError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class _Screen(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "file_only", False):
-            stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
-            with suppress(OSError):  # a closed pipe must not end the run
-                stream.write(self.format(record) + "\n")  # looked up now: the bar swaps them
-                stream.flush()
+            say(self.format(record), is_error=record.levelno >= logging.WARNING)
 
 
 class _Format(logging.Formatter):
@@ -64,10 +73,10 @@ def _attached(handler: logging.Handler, pattern: str, rank: int) -> Iterator[Non
 @contextmanager
 def to_screen(prefix: str = "", rank: int = 0) -> Iterator[None]:
     """Ranks other than 0 report only errors."""
-    logging.raiseExceptions = False  # nor must a full disk end it in a log call
     logging.root.setLevel(min(logging.root.level or logging.INFO, logging.INFO))
     logging.root.handlers.clear()  # a sweep leaves Hydra's own behind
     if isinstance(sys.stdout, io.TextIOWrapper):
+        say("", end="")  # reconfigure() flushes, and would fail on a closed pipe
         sys.stdout.reconfigure(errors="backslashreplace")
     with _attached(_Screen(), f"{prefix}%(level)s%(message)s", rank):
         yield

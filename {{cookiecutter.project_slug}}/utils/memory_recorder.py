@@ -38,6 +38,7 @@ class MemoryRecorder:
         self._started = time.monotonic() - self._open_record()
         self._monitor = GPUMemoryMonitor()
         self._allocator_peak = 0
+        self._first_card = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         if torch.cuda.is_initialized():  # an earlier job's peak is not ours
             torch.cuda.reset_peak_memory_stats(self._card())
         self._start()
@@ -67,7 +68,7 @@ class MemoryRecorder:
     def record(self, label: str) -> None:
         if os.getpid() != self._process.pid:  # forked: neither the thread nor the process is ours
             self._start()
-        label = " ".join(label.split())
+        label = " ".join(str(label).split())
         with self._lock:
             self._list_workers()
             self._sample()
@@ -90,6 +91,7 @@ class MemoryRecorder:
         """Note how much of each worker's memory is shared, so as not to count it again."""
         self._workers, self._listed_at = {}, time.monotonic()
         for worker in self._process.children(recursive=True):
+            self._workers[worker] = 0  # where the system will not say
             with suppress(psutil.Error):
                 memory = worker.memory_full_info()
                 self._workers[worker] = memory.rss - memory.uss
@@ -110,10 +112,10 @@ class MemoryRecorder:
             self._unwritten[name] = max(self._unwritten[name], size / MIB)
             self.peak[name] = max(self.peak[name], size / MIB)
 
-    @staticmethod
-    def _card() -> int:
+    def _card(self) -> int:
         # The current device is a setting of each thread, so go by where the memory is.
-        return max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved)
+        cards = [self._first_card, *range(torch.cuda.device_count())]
+        return max(cards, key=torch.cuda.memory_reserved)
 
     def _write(self, label: str) -> None:
         self._written_at = time.monotonic()

@@ -24,14 +24,23 @@ def get_model_obj(model: nn.Module) -> nn.Module:
     return model if compiled is None else get_model_obj(compiled)
 
 
+def without_wrapper_names(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """For a state dict that was saved through such a wrapper. `own` is the bare model's."""
+    plain = {n if n in own else n.replace("_orig_mod.", ""): value for n, value in weights.items()}
+    if own.keys() & plain.keys():
+        return plain
+    return {name.removeprefix("module."): value for name, value in plain.items()}
+
+
 def report_num_trainable_parameters(model: nn.Module, per_layer: bool = False) -> int:
     layers: Counter[str] = Counter()
     for name, parameter in get_model_obj(model).named_parameters():
         layers[name.rpartition(".")[0] or name] += parameter.numel() * parameter.requires_grad
+    say = log.info if log.hasHandlers() else print  # as in a notebook
     if per_layer:
-        log.info(format_table([(name, f"{count:,}") for name, count in layers.items()]))
+        say(format_table([(name, f"{count:,}") for name, count in layers.items()]))
     total = sum(parameter.numel() for parameter in model.parameters())
-    log.info(f"{layers.total():,} of {total:,} parameters are trainable")
+    say(f"{layers.total():,} of {total:,} parameters are trainable")
     return layers.total()
 
 
@@ -71,9 +80,7 @@ def load_matching_weights(
     """Load each tensor of a checkpoint or state dict whose name and shape fit; name the rest."""
     weights = next((saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), dict)), saved)
     own = model.state_dict()
-    offered = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
-    if not own.keys() & offered.keys():  # saved from inside DistributedDataParallel
-        offered = {name.removeprefix("module."): value for name, value in offered.items()}
+    offered = without_wrapper_names(weights, own)
     fitting = {
         name: value
         for name, value in offered.items()

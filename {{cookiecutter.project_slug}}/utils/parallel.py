@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from utils.device import map_tensors
 from utils.distributed import get_world_size, is_main_process
 from utils.errors import require
-from utils.model import get_model_obj
+from utils.model import get_model_obj, without_wrapper_names
 
 T = TypeVar("T")
 
@@ -50,9 +50,12 @@ def parallelize(
 
 def sync_on_last(net: Any, micro_batches: Sequence[T]) -> Iterator[T]:
     """Yield the micro-batches, exchanging gradients only in the last one's backward pass."""
+    is_fsdp = get_world_size() > 1 and hasattr(net, "set_requires_gradient_sync")
+    if is_fsdp:  # DDP does this itself
+        _share_buffers(net)
     if len(micro_batches) > 1:
         pause = getattr(net, "no_sync", nullcontext)  # DDP
-        with _fsdp_no_sync(net) if hasattr(net, "set_requires_gradient_sync") else pause():
+        with _fsdp_no_sync(net) if is_fsdp else pause():
             yield from micro_batches[:-1]
     yield micro_batches[-1]
 
@@ -64,17 +67,22 @@ def _fsdp_no_sync(net: Any) -> Iterator[None]:
     net.set_requires_gradient_sync(True)
 
 
+def _share_buffers(model: nn.Module) -> None:
+    """Rank 0's are the ones that a checkpoint holds, so no other's may have a lasting effect."""
+    for buffer in model.buffers() if get_world_size() > 1 else ():
+        shared = buffer.detach().contiguous()
+        dist.broadcast(shared, src=0)
+        buffer.detach().copy_(shared)
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients, on the BatchNorm statistics that a checkpoint holds."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
+        _share_buffers(model)
         with torch.no_grad():
-            for buffer in model.buffers() if get_world_size() > 1 else ():
-                shared = buffer.contiguous()
-                dist.broadcast(shared, src=0)
-                buffer.copy_(shared)
             yield
     finally:
         for module, training in modes:
@@ -103,20 +111,25 @@ def load_full_state(owner: Any, state: Any) -> None:
     """The reverse of `full_state`, for whatever layout `owner` has now."""
     if isinstance(owner, nn.Module):
         owner = get_model_obj(owner)
-        for name, current in owner.state_dict().items():
-            if name in state:
-                state[name] = _shard_like(current, state[name])
+        own = owner.state_dict()
+        state = without_wrapper_names(state, own) if state.keys() != own.keys() else state
+        for name, current in own.items():
+            if name in state and _is_sharded(current):
+                state[name] = _laid_out_like(current, state[name])
     elif isinstance(owner, torch.optim.Optimizer):
         parameters = [parameter for group in owner.param_groups for parameter in group["params"]]
         for index, parameter in enumerate(parameters):
             for name, value in state["state"].get(index, {}).items():
-                state["state"][index][name] = _shard_like(parameter, value)
+                state["state"][index][name] = _laid_out_like(parameter, value)
     owner.load_state_dict(state)
 
 
-def _shard_like(current: Any, value: Any) -> Any:
-    if not _is_sharded(current) or getattr(value, "shape", None) != current.shape:
+def _laid_out_like(current: Any, value: Any) -> Any:
+    if getattr(value, "shape", None) != current.shape or value.layout != torch.strided:
         return value
+    if not _is_sharded(current):  # fused optimizers pair entries by their place in memory
+        is_alike = value.stride() == current.stride()
+        return value if is_alike else torch.empty_like(current, dtype=value.dtype).copy_(value)
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value, current.device_mesh, current.placements)

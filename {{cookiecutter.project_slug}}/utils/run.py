@@ -12,7 +12,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from utils import distributed, signals
+from utils import distributed, schedules, signals
 from utils.batches import Batches, MicroBatch
 from utils.best import Best
 from utils.build import build
@@ -28,7 +28,6 @@ from utils.profiling import profiled
 from utils.progress import Progress
 from utils.records import read_json
 from utils.rundir import RunFolder
-from utils.schedules import warn_if_meant_for_epochs
 from utils.state import TrackedState
 from utils.text import short_path
 from utils.trackers import Guarded
@@ -78,6 +77,7 @@ class Run:
 
     def plan(self, batches: Batches, data_info: dict[str, Any]) -> int:
         """Returns the length of the run in steps."""
+        signals.stop_at_once(False)
         self._batches, self._data_info = batches, data_info
         self.total_steps = self.cfg.max_steps or self.cfg.epochs * batches.per_epoch
         require(
@@ -101,10 +101,14 @@ class Run:
         """Save these objects' `state_dict()` in every checkpoint; restore them now if resuming."""
         require(self._state is None, "call run.track() once, with everything to be saved")
         own = {"best": self.best, "history": self._history}
-        require(not owners.keys() & {*own, "meters", "step", "data"}, "run.track(): reserved name")
+        reserved = owners.keys() & {*own, "format", "meters", "step", "total_steps", "data"}
+        require(not reserved, f"run.track() needs {reserved} for itself; choose another name")
         self._state = TrackedState(self.folder.path, self.cfg.checkpoint.keep, owners | own)
         self._optimizer, self._scheduler = owners.get("optimizer"), owners.get("scheduler")
+        replay_schedule = schedules.replayer(self._scheduler)
         if saved := self._state.restore():
+            if saved["total_steps"] != self.total_steps:
+                replay_schedule(self.step)
             self.meters.load_state_dict(saved["meters"], self._batches.rank, self._batches.ranks)
             if self.best.step is not None and not self._state.confirm_best(self.best.step):
                 self.best.step = None
@@ -140,7 +144,6 @@ class Run:
             yield self._steps(islice(steps, end - self.step), end)
             require(self.best.latest_step == end, "each round must end with run.report('val', ...)")
             self._between_steps(save=self.best.step == self.step)
-        self._save()
 
     def _steps(self, steps: Steps, end: int) -> Steps:
         log_every = self.cfg.log_every
@@ -163,7 +166,7 @@ class Run:
         steps_here = self.step - self._start_step
         if steps_here == 1:
             self._state.reserve()
-            warn_if_meant_for_epochs(self._scheduler, self.step)
+            schedules.warn_if_meant_for_epochs(self._scheduler, self.step)
         every_steps, every_minutes, stop_at_step = self._cadence
         overdue = every_minutes and time.monotonic() - self._saved_at > 60 * every_minutes
         if stop_at_step == self.step and steps_here:
@@ -212,6 +215,7 @@ class Run:
         if self._state and self._unsaved:
             self._losses.check()
             extra = {"step": self.step, "meters": self.meters.state_dict(), "data": self._data_info}
+            extra["total_steps"] = self.total_steps
             when_saved = partial(self.folder.update, saved_step=self.step, **self._outcome())
             self._state.save(extra, self.best.step == self.step, when_saved)
             self._unsaved, self._saved_at = False, time.monotonic()
@@ -224,13 +228,16 @@ class Run:
     def restore_best(self) -> None:
         """Load the best checkpoint's weights into the tracked model."""
         assert self._state
+        self._save()  # the last weights, however the loop ended
         self._state.wait()
+        self._state.saver.release()
         if self.best.step is None or not self._state.confirm_best(self.best.step):
             self.best.step, self.best.scores = self.step, self.best.latest_scores
             self._state.confirm_best(self.step)
         self._state.load_model(self.best.step)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        signals.stop_at_once(False)
         try:
             if isinstance(error, KeyboardInterrupt):
                 return

@@ -36,24 +36,46 @@ class BackgroundSaver:
 
     def reserve(self, state: Any) -> None:
         """Get the spare copy's memory ahead of time: touching new pages costs more than copying."""
-        kinds = [(group[0].shape, group[0].dtype) for group in _distinct_tensors(state)]
+        tensors = [group[0] for group in _distinct_tensors(state) if _is_dense(group[0])]
+        forms = [_form(tensor) for tensor in tensors]
 
         def allocate() -> None:
-            self._buffers = [torch.zeros(shape, dtype=dtype) for shape, dtype in kinds]
+            self._buffers = [
+                torch.zeros_like(torch.empty_strided(shape, strides, dtype=dtype))
+                for shape, strides, dtype in forms
+            ]
 
         self.wait()
         self._pending = self._thread.submit(allocate)
+
+    def release(self) -> None:
+        """Give the spare copy's memory back."""
+        self.wait()
+        self._buffers = []
 
     def _copy(self, state: Any) -> Any:
         spare, self._buffers = self._buffers[::-1], []
         copies: dict[int, Any] = {}
         for group in _distinct_tensors(state):
-            tensor, buffer = group[0], spare.pop() if spare else None
-            if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                buffer = torch.empty(tensor.shape, dtype=tensor.dtype)
-            self._buffers.append(buffer.copy_(tensor.detach()))
+            tensor = group[0].detach()
+            if _is_dense(tensor):
+                buffer = spare.pop() if spare else None
+                if buffer is None or _form(buffer) != _form(tensor):
+                    buffer = torch.empty_like(tensor, device="cpu")
+                self._buffers.append(buffer.copy_(tensor))
+            else:
+                buffer = tensor.to("cpu", copy=True)
             copies |= dict.fromkeys(map(id, group), buffer)
         return copy.deepcopy(state, copies)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
+
+
+def _form(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype]:
+    """With the strides: they decide which kernels run after a resume, and so the bits."""
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _distinct_tensors(state: Any) -> list[list[Tensor]]:
@@ -61,8 +83,8 @@ def _distinct_tensors(state: Any) -> list[list[Tensor]]:
     groups: dict[object, list[Tensor]] = {}
 
     def note(tensor: Tensor) -> None:
-        place = tensor.data_ptr() or id(tensor)  # a sharded tensor has no address
-        key = (tensor.device, place, tensor.dtype, tensor.shape, tensor.stride())
+        place = _is_dense(tensor) and tensor.data_ptr()  # a sharded tensor has none either
+        key = (tensor.device, place, _form(tensor)) if place else id(tensor)
         groups.setdefault(key, []).append(tensor)
 
     map_tensors(note, state)

@@ -1,11 +1,14 @@
 """Learning-rate schedules, stepped once per optimizer step."""
 
+import copy
 import logging
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from utils.errors import require
 
@@ -20,10 +23,7 @@ def warmup_and_decay(
     warmup: float = 0.0,
     final: float = 0.0,
 ) -> LambdaLR:
-    """Rise over the first `warmup` share of the run, then fall to `final` times the peak.
-
-    The length stays out of the saved state, so an extended run follows the longer curve.
-    """
+    """Rise over the first `warmup` share of the run, then fall to `final` times the peak."""
     require(0 <= warmup <= 1, f"scheduler.warmup={warmup} must be a share of the run, 0 to 1")
     require(0 <= final <= 1, f"scheduler.final={final} must be a share of the peak, 0 to 1")
     rising = int(warmup * total_steps)
@@ -36,6 +36,30 @@ def warmup_and_decay(
         return final + (1 - final) * left[shape]
 
     return LambdaLR(optimizer, factor)
+
+
+def replayer(scheduler: Any) -> Callable[[int], None]:
+    """For a run whose length has changed, since a saved schedule remembers the old one.
+
+    Call it on the new scheduler. The result takes that from its start to a given step.
+    """
+    if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
+        return lambda steps: None
+    groups = scheduler.optimizer.param_groups
+    rates = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    start, rates = copy.deepcopy((scheduler.state_dict(), rates))
+
+    def replay(steps: int) -> None:
+        if getattr(scheduler, "last_epoch", None) == steps:  # so it steps with the optimizer
+            scheduler.load_state_dict(start)
+            for group, first in zip(scheduler.optimizer.param_groups, rates, strict=True):
+                group.update(first)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that the optimizer has not stepped
+                for _ in range(steps):
+                    scheduler.step()
+
+    return replay
 
 
 def warn_if_meant_for_epochs(scheduler: Any, steps_done: int) -> None:

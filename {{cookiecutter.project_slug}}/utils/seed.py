@@ -32,6 +32,7 @@ def set_deterministic(deterministic: bool) -> None:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(deterministic)
+    torch.set_num_threads(torch.get_num_threads())  # from then on MKL uses them all, every time
     torch.backends.cudnn.benchmark = not deterministic
     # Filling every new tensor costs time, and only matters to code that reads torch.empty().
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

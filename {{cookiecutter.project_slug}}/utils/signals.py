@@ -1,4 +1,4 @@
-"""Stop requests. A handler only takes note; the run acts on it between steps."""
+"""Stop requests. In training a handler only takes note; the run acts on it between steps."""
 
 import atexit
 import multiprocessing
@@ -16,6 +16,7 @@ NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
 STOP_SIGNALS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
 received: list[int] = []  # never cleared: a sweep's worker must not start another job
 _previous: dict[int, Any] = {}
+_is_urgent = False
 
 
 class Stopped(BaseException):
@@ -42,6 +43,15 @@ def note(signum: int, _frame: object = None) -> None:
         signal.signal(signum, signal.SIG_IGN)  # a third must not break into the way out
         raise KeyboardInterrupt
     received.append(signum)
+    stop_at_once(_is_urgent)
+
+
+def stop_at_once(urgent: bool) -> None:
+    """On while a run has nothing to save, so that a stop does not wait for its data to load."""
+    global _is_urgent
+    _is_urgent = urgent and not received
+    if urgent and received:
+        raise Stopped(pending())
 
 
 def note_and_forward(signum: int, _frame: object) -> None:

@@ -25,6 +25,9 @@ class TrackedState:
 
     def __init__(self, run_folder: Path, keep: int | None, owners: dict[str, Any]) -> None:
         require("model" in owners, "run.track() needs model=, the one to evaluate and keep")
+        for name, owner in owners.items():
+            fix = "give it state_dict() and load_state_dict(), or wrap it in a class that has them"
+            require(hasattr(owner, "state_dict"), f"run.track() cannot save {name}; {fix}")
         self.run_folder, self.keep, self.owners = run_folder, keep, owners
         self.directory = run_folder / "checkpoints"
         self.saver = BackgroundSaver()

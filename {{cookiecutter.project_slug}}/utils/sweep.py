@@ -15,6 +15,7 @@ from utils.config import config_folder
 from utils.errors import UserError, require
 from utils.files import ROOT, try_lock, write_json, writing
 from utils.inputs import fingerprint, input_paths
+from utils.logs import say
 from utils.overrides import literal
 from utils.records import (
     FORMAT,
@@ -176,7 +177,7 @@ def conclude(folder: Path) -> int:
             unused.rmdir()  # Hydra makes a folder even for a job that is not started
     jobs = list(run_folders(folder))
     ranking, all_finished = rank_runs(jobs)
-    print(f"\n{ranking}", flush=True)
+    say(f"\n{ranking}")
     if signals.received or not all_finished:
-        print(f"To continue this sweep: {replay.resume_line(folder)}", flush=True)
+        say(f"To continue this sweep: {replay.resume_line(folder)}")
     return 128 + signals.pending() if signals.received else 0 if all_finished else 1
