@@ -83,7 +83,7 @@ def test_runs_started_together_share_out_the_cards(with_cards):
 
 def test_the_memory_record_has_the_allocator_and_the_card(with_cards):
     code = """
-torch.cuda.is_initialized = lambda: True
+torch.cuda.is_initialized, torch.cuda.current_device = lambda: True, lambda: 1
 torch.cuda.reset_peak_memory_stats = torch.cuda.memory_reserved = lambda i: 0
 torch.cuda.memory_allocated, torch.cuda.max_memory_allocated = lambda i: 2**20, lambda i: 2**30
 from utils.memory_recorder import MemoryRecorder
@@ -91,7 +91,7 @@ with MemoryRecorder("record") as recorder:
     recorder.record("mark")
 print(recorder.peak["torch_gpu_mib"], recorder.peak["gpu_mib"])
 """
-    assert with_cards(code, "3").wait().out == "1024.0 5120.0\n"
+    assert with_cards(code, "03").wait().out == "1024.0 5120.0\n"
 
 
 @no_gpu

@@ -48,7 +48,6 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
         raise UserError(f"{path} is in use by a running process; stop it or choose another folder")
     try:
         settings, inputs = scrub(settings), fingerprints(settings)
-        snapshot = read_snapshot(ROOT, input_paths(settings).values(), launch.configs)
         earlier = RunRecord.read(path) if (path / RUN_FILE).exists() else None
         if earlier is None or earlier.never_trained:
             run = RunFolder(path, _new_record(settings), lock, launch.configs)
@@ -58,14 +57,19 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
             run = RunFolder(path, earlier.data, lock, launch.configs)
             changes = _check_same_experiment(earlier, settings, inputs)
             if run.data["status"] == "finished" and not changes:
-                _warn_of_changes_since_finishing(run, inputs, snapshot)
+                _warn_of_changes_since_finishing(run, inputs, _todays_code(settings, launch))
                 return run
             _check_checkpoints(run)
-        _record_attempt(run, settings, launch, inputs, snapshot, changes)
+        _record_attempt(run, settings, launch, inputs, changes)
     except BaseException:
         lock.close()
         raise
     return run
+
+
+def _todays_code(settings: dict[str, Any], launch: Launch) -> Snapshot:
+    """Only once run.json is there: it keeps the snapshot out of the folder, and off its lock."""
+    return read_snapshot(ROOT, input_paths(settings).values(), launch.configs)
 
 
 def _new_record(settings: dict[str, Any]) -> dict[str, Any]:
@@ -156,7 +160,6 @@ def _record_attempt(
     settings: dict[str, Any],
     launch: Launch,
     inputs: dict[str, str],
-    snapshot: Snapshot,
     changes: list[str],
 ) -> None:
     attempts = run.data["attempts"]
@@ -167,7 +170,7 @@ def _record_attempt(
             k: settings[k] for k in ("epochs", "max_steps", "log_every", *CHANGE_THE_BITS)
         },
         "inputs": inputs,
-        **snapshot.store(run.path, attempts),
+        **_todays_code(settings, launch).store(run.path, attempts),
         "start_step": run.data["step"],
         "devices": [],
         "threads": torch.get_num_threads(),

@@ -109,7 +109,7 @@ def _check_same_sweep(
 
 
 def _known_settings(config: DictConfig) -> dict[str, Any]:
-    """None for a swept key without a default, or one that needs a resolver from train.py."""
+    """None for a swept key without a default, or one whose resolver train.py registers."""
     unresolved: Any = OmegaConf.to_container(config)
     keys = (key for key in flatten(unresolved) if not key.startswith("hydra."))
     return {key: OmegaConf.select(config, key, throw_on_resolution_failure=False) for key in keys}
