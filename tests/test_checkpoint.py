@@ -34,10 +34,12 @@ def refuse(*args, **kwargs):
     raise PermissionError
 
 
-@pytest.mark.parametrize("forbidden", [[], ["symlink"], ["symlink", "link"]])
+@pytest.mark.parametrize(
+    "forbidden", [[], ["pathlib.Path.symlink_to"], ["pathlib.Path.symlink_to", "os.link"]]
+)
 def test_links_and_pruning(tmp_path, monkeypatch, forbidden):
     for name in forbidden:
-        monkeypatch.setattr(os, name, refuse)
+        monkeypatch.setattr(name, refuse)
     folder = tmp_path / "a [b] *"
     folder.mkdir()
     (folder / "step_notes.pt").write_text("mine")
