@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -14,7 +15,7 @@ from utils import provenance, replay, signals
 from utils.config import config_folder
 from utils.errors import UserError, require
 from utils.files import ROOT, try_lock, write_json, writing
-from utils.inputs import fingerprint, input_paths
+from utils.inputs import fingerprints, input_paths
 from utils.logs import say
 from utils.overrides import literal
 from utils.records import (
@@ -71,8 +72,8 @@ def _lock(folder: Path) -> None:
 def _experiment(args: list[str], moved: list[str]) -> list[str]:
     """The arguments that decide what each job is, and which number it gets."""
     free = {*HARMLESS, "epochs", "max_steps", "launch", "hydra"}
-    pairs = (re.match(r"[+~]*([^.=]*)(.*)", arg) for arg in args if "=" in arg)
-    pairs = (pair for pair in pairs if pair and pair[0].partition("=")[0] not in moved)
+    settings = (arg for arg in args if "=" in arg and arg.partition("=")[0] not in moved)
+    pairs = (re.match(r"[+~]*([^.=]*)(.*)", arg) for arg in settings)
     return [pair[0] for pair in pairs if pair and (pair[1] not in free or "," in pair[2])]
 
 
@@ -81,11 +82,11 @@ def _check_same_sweep(
     earlier: dict[str, Any],
     args: list[str],
     length: dict[str, Any],
-    inputs: dict[str, Path],
+    inputs: dict[str, str],
     configs: Path,
 ) -> None:
     """Jobs that have started would refuse a change themselves, but the rest would take it."""
-    moved = [key for key in inputs if fingerprint(inputs[key]) == earlier["inputs"].get(key)]
+    moved = [key for key in inputs if inputs[key] == earlier["inputs"].get(key)]
     require(
         _experiment(earlier["args"], moved) == _experiment(args, moved),
         f"{folder} holds a sweep over other values; see its command.sh, or choose another folder",
@@ -130,15 +131,14 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
     attempts = record["attempts"]
     settings = _known_settings(config)
     length = {key: settings.get(key) for key in ("epochs", "max_steps")}
-    inputs = input_paths(settings)
+    inputs = cache(partial(fingerprints, settings))  # slow, so a new sweep is frozen first
     if attempts:
-        _check_same_sweep(folder, attempts[-1], args, length, inputs, config_folder(config))
+        _check_same_sweep(folder, attempts[-1], args, length, inputs(), config_folder(config))
     _lock(folder)
     write_json(folder / SWEEP_FILE, record)  # first, as it marks the folder as a sweep's
     typed = [Path(arg.partition("=")[2].strip("'")) for arg in args if arg.startswith("data.")]
-    snapshot = read_snapshot(ROOT, [*typed, *inputs.values()], config_folder(config))
-    facts = {"args": args, "length": length, **snapshot.store(folder, attempts)}
-    facts["inputs"] = {key: fingerprint(path) for key, path in inputs.items()}
+    snapshot = read_snapshot(ROOT, [*typed, *input_paths(settings).values()], config_folder(config))
+    facts = {"args": args, "length": length, **snapshot.store(folder, attempts), "inputs": inputs()}
     if not attempts:
         command = scrub(replay.train_command(ROOT / "train.py", sys.argv[1:]))
         replay.write_command(folder, command)
