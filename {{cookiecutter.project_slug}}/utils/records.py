@@ -103,10 +103,14 @@ class RunRecord:
         return self.data["attempts"][-1]
 
     @property
+    def sound_attempts(self) -> Iterator[dict[str, Any]]:
+        """Those that did not fail before their first step, the latest first."""
+        return (a for a in reversed(self.data["attempts"]) if not a.get("false_start"))
+
+    @property
     def sound_attempt(self) -> dict[str, Any]:
-        """The last one that did not fail before its first step: its code is the run's own."""
-        sound = (a for a in reversed(self.data["attempts"]) if not a.get("false_start"))
-        return next(sound, self.attempt)
+        """The one whose code is the run's own."""
+        return next(self.sound_attempts, self.attempt)
 
     @property
     def never_trained(self) -> bool:

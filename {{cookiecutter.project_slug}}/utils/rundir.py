@@ -68,8 +68,8 @@ class RunFolder(RunRecord):
         """Record the fingerprint of a user's own dataset, and say if it is not the earlier one."""
         if fingerprint is None:
             return
-        sound = (a["inputs"] for a in reversed(self.data["attempts"]) if not a.get("false_start"))
-        if next((i["items"] for i in sound if "items" in i), fingerprint) != fingerprint:
+        earlier = (a["inputs"]["items"] for a in self.sound_attempts if "items" in a["inputs"])
+        if next(earlier, fingerprint) != fingerprint:
             self.attempt["changes"].append(change := "the data has changed (its items differ)")
             log.warning(f"{change}; {MAY_DIFFER}")
         self.attempt["inputs"]["items"] = fingerprint
