@@ -31,10 +31,11 @@ FILES = {
     "tests/": "test_resume.py",
     "utils/": """__init__.py attempts.py batches.py best.py build.py callbacks.py checkpoint.py
         code_files.py config.py config_source.py device.py distributed.py divergence.py errors.py
-        files.py git.py heap.py history.py inputs.py job.py launch.py logs.py memory_recorder.py
-        meters.py model.py muon.py overrides.py parallel.py plots.py profiling.py progress.py
-        provenance.py records.py redact.py replay.py run.py rundir.py saver.py schedules.py seed.py
-        signals.py snapshot.py state.py stored.py summary.py sweep.py text.py trackers.py""",
+        files.py git.py gpu_monitor.py heap.py history.py inputs.py job.py launch.py logs.py
+        memory_recorder.py meters.py model.py muon.py overrides.py parallel.py plots.py profiling.py
+        progress.py provenance.py records.py redact.py replay.py run.py rundir.py saver.py
+        schedules.py seed.py signals.py snapshot.py state.py stored.py summary.py sweep.py
+        tensors.py text.py trackers.py""",
 }
 EXPECTED = {folder + name for folder, names in FILES.items() for name in names.split()}
 
@@ -208,11 +209,11 @@ def test_training_needs_nothing_posix_only(project):
     project.write(
         "windowsish.py",
         """
-        import os, runpy, signal, sys
+        import os, pathlib, runpy, signal, sys
         del signal.SIGUSR1, signal.SIGUSR2, os.fork
         def refuse(*args, **kwargs):
             raise OSError(1314, "A required privilege is not held")
-        os.symlink = refuse
+        os.symlink = pathlib.Path.symlink_to = refuse
         sys.argv = ["train.py", "experiment=debug", "hydra.run.dir=run"]
         runpy.run_path("train.py", run_name="__main__")
         """,

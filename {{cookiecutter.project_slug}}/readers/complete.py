@@ -11,9 +11,9 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 
 from readers.data import Data, Holdout, Info, class_info, unpack, value_info
 from utils.batches import stack_items
-from utils.device import map_tensors
 from utils.errors import require
 from utils.seed import seed_host
+from utils.tensors import map_tensors
 
 log = logging.getLogger(__name__)
 TASKS = {"class": "task=classify", "value": "task=regress", "token": "task=language model=gpt"}
@@ -79,7 +79,7 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
         setattr(data, name, Subset(dataset, indices.tolist()))
     info: Info = {"target_kind": kind}
     if kind and not fitted:
-        inputs, _ = unpack((data.collate or stack_items)([dataset[0]]))
+        inputs, _ = unpack(_batch(data, dataset, [0]))
         if torch.is_tensor(inputs):
             info["input_shape"] = list(inputs.shape[1:])
         else:
@@ -93,6 +93,10 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
     own = getattr(dataset, "info", None)
     data.info = fitted or info | (own if isinstance(own, dict) else {}) | data.info
     data.info = data.info | {"fingerprint": fingerprint}
+
+
+def _batch(data: Data, dataset: Any, indices: Iterable[int]) -> Any:
+    return (data.collate or stack_items)([dataset[i] for i in indices])
 
 
 def _few(dataset: Sized) -> range:
@@ -109,7 +113,7 @@ def _fingerprint(data: Data, targets: np.ndarray | None) -> str:
     seed_host("fingerprint")  # for their augmentation
     for dataset in data.splits.values():
         digest.update(str(len(dataset)).encode())
-        map_tensors(add, (data.collate or stack_items)([dataset[i] for i in _few(dataset)]))
+        map_tensors(add, _batch(data, dataset, _few(dataset)))
     return digest.hexdigest()[:16]
 
 
@@ -142,7 +146,7 @@ def _read_targets(dataset: Any, data: Data) -> np.ndarray:
     """A `targets` attribute saves reading every item once, if a few items agree with it."""
 
     def read(indices: range) -> np.ndarray:
-        return np.asarray(unpack((data.collate or stack_items)([dataset[i] for i in indices]))[1])
+        return np.asarray(unpack(_batch(data, dataset, indices))[1])
 
     everything = range(len(dataset))
     listed, few = np.asarray(getattr(dataset, "targets", ())), _few(dataset)

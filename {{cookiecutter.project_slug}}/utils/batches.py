@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from utils import distributed, signals
-from utils.device import map_tensors, move_to_device
+from utils.device import move_to_device
 from utils.errors import UserError, require
 from utils.seed import derive_seed, seed_everything, seed_host
+from utils.tensors import map_tensors
 
 
 class MicroBatch(NamedTuple):

@@ -1,92 +1,24 @@
-"""Choosing a device, reading GPU memory, and moving tensors."""
+"""Choosing a device, and putting work on it."""
 
-import copy
-import dataclasses
 import itertools
 import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import psutil
-import pynvml
 import torch
 
 from utils.distributed import get_world_size
 from utils.errors import require
 from utils.files import try_lock
+from utils.gpu_monitor import GPUMemoryMonitor, card_uuid
+from utils.tensors import map_tensors
 
 log = logging.getLogger(__name__)
-GIB = 2**30
-BUSY_BYTES = 256 * 2**20  # a process that holds less, such as a desktop, is not a job
 _claims: dict[int, BinaryIO] = {}  # CUDA index -> the lock that marks the card as ours
-
-
-class GPUMemoryMonitor:
-    """NVML's view of the visible GPUs, by CUDA index. A query that fails gives None."""
-
-    def __init__(self) -> None:
-        self._open = self._ask(lambda: pynvml.nvmlInit() or True)
-
-    def close(self) -> None:
-        if self._open:
-            self._open = False
-            self._ask(pynvml.nvmlShutdown)
-
-    __del__ = close
-
-    def __enter__(self) -> "GPUMemoryMonitor":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @staticmethod
-    def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return query(*arguments)
-        except pynvml.NVMLError:
-            return None
-
-    def _ask_card(self, query: Callable[..., Any], device: int) -> Any:
-        if not self._open or device >= torch.cuda.device_count():
-            return None
-        # NVML numbers cards its own way and ignores CUDA_VISIBLE_DEVICES, so go by UUID.
-        for kind in ("GPU", "MIG"):
-            if handle := self._ask(pynvml.nvmlDeviceGetHandleByUUID, f"{kind}-{_uuid(device)}"):
-                return self._ask(query, handle)
-        return None
-
-    def get_device_mem_info(self, device: int = 0) -> dict[str, float] | None:
-        """`total`, `used` and `free`, in GiB."""
-        info = self._ask_card(pynvml.nvmlDeviceGetMemoryInfo, device)
-        return info and {name: getattr(info, name) / GIB for name in ("total", "used", "free")}
-
-    def get_memory_info(self) -> list[dict[str, float] | None]:
-        return [self.get_device_mem_info(device) for device in range(torch.cuda.device_count())]
-
-    def other_jobs(self, device: int) -> list[str]:
-        processes = self._ask_card(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
-        return [
-            _describe_process(process.pid)
-            for process in processes
-            if process.pid != os.getpid() and (process.usedGpuMemory or BUSY_BYTES) >= BUSY_BYTES
-        ]
-
-
-def _uuid(device: int) -> str:
-    return str(torch.cuda.get_device_properties(device).uuid)
-
-
-def _describe_process(pid: int) -> str:
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        return f"{process.name()} of {process.username()} (pid {pid})"
-    return f"pid {pid}"
 
 
 def check_gpu_usage() -> list[float | None]:
@@ -115,7 +47,7 @@ def _claim_gpu(candidates: list[int]) -> int:
         folder.mkdir(exist_ok=True)
         for seat in itertools.count():
             for device in candidates:
-                if lock := try_lock(folder / f"{_uuid(device)}.{seat}"):
+                if lock := try_lock(folder / f"{card_uuid(device)}.{seat}"):
                     _claims[device] = lock
                     return device
     return candidates[0]
@@ -159,32 +91,6 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     if precision == "fp32":
         return nullcontext()
     return torch.autocast(device.type, {"bf16": torch.bfloat16, "fp16": torch.float16}[precision])
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], sample: Any) -> Any:
-    """Apply `function` to every tensor in nested containers, each of which keeps its type."""
-    if isinstance(sample, torch.Tensor):
-        return function(sample)
-    if isinstance(sample, list | tuple):
-        items = [map_tensors(function, item) for item in sample]
-        if isinstance(sample, torch.nn.utils.rnn.PackedSequence):
-            items[1] = sample.batch_sizes  # must stay on the CPU
-        return type(sample)(*items) if hasattr(sample, "_fields") else type(sample)(items)
-    if isinstance(sample, Mapping):
-        values = {key: map_tensors(function, value) for key, value in sample.items()}
-        if not isinstance(sample, MutableMapping):
-            return type(sample)(values)  # type: ignore[call-arg]
-        # A plain copy of a hand-written mapping would share its storage with the original.
-        result = copy.copy(sample) if hasattr(sample, "copy") else copy.deepcopy(sample)
-        for key, value in values.items():
-            result[key] = value
-        return result
-    if dataclasses.is_dataclass(sample) and not isinstance(sample, type):
-        sample = copy.copy(sample)
-        for field in dataclasses.fields(sample):
-            value = map_tensors(function, getattr(sample, field.name))
-            object.__setattr__(sample, field.name, value)  # also for frozen ones
-    return sample
 
 
 def move_to_device(sample: Any, device: torch.device | str) -> Any:

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from utils.device import GPUMemoryMonitor
 from utils.files import writing
+from utils.gpu_monitor import GPUMemoryMonitor
 from utils.plots import plot_memory
 from utils.text import format_csv
 

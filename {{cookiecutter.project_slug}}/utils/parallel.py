@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from utils.device import map_tensors
 from utils.distributed import get_world_size, is_main_process
 from utils.errors import require
 from utils.model import get_model_obj, without_wrapper_names
+from utils.tensors import map_tensors
 
 T = TypeVar("T")
 

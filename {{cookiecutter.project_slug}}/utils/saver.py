@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from utils.device import map_tensors
+from utils.tensors import map_tensors
 
 
 class BackgroundSaver:
