@@ -88,17 +88,21 @@ def listing(root: Path) -> None:
     print(f"runs.py list of 1,000 runs: {spread(times)} s")
 
 
+def memory_marks(folder: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader((folder / "memory.csv").read_text().splitlines()))
+
+
 def scaling(root: Path) -> None:
     for steps in (3000, 30_000):
         folder = root / f"outputs/steps{steps}"
         args = ["train.py", f"max_steps={steps}", f"hydra.run.dir={folder}", "scheduler=constant"]
         seconds_to_run(*args, f"stop_at_step={steps - 10}", status=143)
-        marks = list(csv.DictReader((folder / "memory.csv").read_text().splitlines()))
+        marks = memory_marks(folder)
         began, ended = (next(m for m in marks if m["label"] == name) for name in ("model", "end"))
         pace = 1000 * (float(ended["seconds"]) - float(began["seconds"])) / steps
         peak = max(float(mark["process_mib"]) for mark in marks)
         seconds_to_run(*args)
-        marks = list(csv.DictReader((folder / "memory.csv").read_text().splitlines()))
+        marks = memory_marks(folder)
         again = {mark["label"]: float(mark["seconds"]) for mark in marks}
         ready = again["model"] - again["resume"]
         print(f"{steps} steps: {pace:.2f} ms each, peak {peak:.0f} MiB, resumed in {ready:.2f} s")
@@ -112,7 +116,7 @@ def scaling(root: Path) -> None:
         args = ["data=table", "data.path=t.csv", "data.target=y", "epochs=1"]
         seconds_to_run("train.py", *args, f"hydra.run.dir={folder}")
         seconds = json.loads((folder / "run.json").read_text())["attempts"][0]["seconds"]
-        marks = list(csv.DictReader((folder / "memory.csv").read_text().splitlines()))
+        marks = memory_marks(folder)
         read = next(float(mark["seconds"]) for mark in marks if mark["label"] == "data")
         print(f"a table of {count} rows: read in {read:.1f} s, {seconds:.1f} s with one epoch")
 

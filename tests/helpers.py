@@ -7,6 +7,7 @@ import os
 import runpy
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import textwrap
@@ -179,6 +180,17 @@ checkpoint:
 optimizer:
   lr: 0.03
 """
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(project, processes, *args, flags=("--standalone",), env=None, script="train.py"):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    return project.start("--exec", *command, *flags, script, *args, env=env)
 
 
 def record(folder):

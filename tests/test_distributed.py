@@ -1,23 +1,16 @@
 """Real torchrun on the CPU, with gloo."""
 
 import json
-import socket
-import sys
 
 import pytest
 import torch
 
-from helpers import assert_same_run, load, record, rows
+from helpers import assert_same_run, free_port, load, record, rows, torchrun
 
 NOISY = "experiment=noisy"
 # 1,010 examples leave 101 to validate; an epoch ends in a batch of 1; the test split has 2.
 PLAIN = [NOISY, "model.plain=true", "data.size=1010", "holdout.test=0.002", "batch_size=151"]
 PLAIN += ["epochs=1", "optimizer=sgd", "clip_norm=0.5"]
-
-
-def torchrun(project, processes, *args, flags=("--standalone",), env=None, script="train.py"):
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-    return project.start("--exec", *command, *flags, script, *args, env=env)
 
 
 def only_run(project):
@@ -70,9 +63,7 @@ def test_exact_resume_on_three_ranks(noisy, parallel):
 def test_a_restart_and_two_nodes_with_a_late_rank(noisy):
     late = "import os, time\ntime.sleep(3 * (os.environ['RANK'] == '1'))\nimport hydra\n"
     noisy.edit("train.py", "import hydra\n", late)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     agents = [torchrun(noisy, 1, NOISY, flags=[*flags, f"--node-rank={n}"]) for n in (0, 1)]
     assert "results in" not in agents[1].wait().out and "results in" in agents[0].wait().out
     nodes = only_run(noisy).rename(noisy / "nodes")

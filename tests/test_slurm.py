@@ -5,14 +5,13 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
-from helpers import assert_same_run, need, record
+from helpers import assert_same_run, free_port, need, record, torchrun
 
 NOISY = "experiment=noisy"
 CONF = """
@@ -52,12 +51,6 @@ def wait_for(condition, timeout=180):
         time.sleep(0.2)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.fixture
 def slurm(monkeypatch):
     need("slurmctld", "slurmd", "munged", "sbatch")
@@ -90,8 +83,7 @@ def slurm(monkeypatch):
 @pytest.fixture
 def two_ranks(noisy):
     """The folder of an uninterrupted run on two processes."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    noisy.run("--exec", *torchrun, "train.py", NOISY, "hydra.run.dir=straight")
+    torchrun(noisy, 2, NOISY, "hydra.run.dir=straight").wait()
     return noisy / "straight"
 
 
