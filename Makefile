@@ -6,7 +6,7 @@ EXTRAS := dev,joblib,optuna,slurm,tensorboard,wandb,parquet
 # The tools run inside the template folder, and must leave nothing there.
 export RUFF_CACHE_DIR := $(CURDIR)/.ruff_cache
 
-.PHONY: demo test lint bench
+.PHONY: demo test quick lint bench pin
 
 .venv/tools: constraints.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -36,6 +36,13 @@ lint: .venv/project
 
 test: lint
 	"$(BIN)/python" -m pytest -n 2 --dist worksteal -ra
+
+quick: lint
+	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m "not slow"
+
+# make pin RELEASE=COMMIT: tests/test_releases.py then holds today's code to that release.
+pin:
+	git archive -o tests/releases/$(RELEASE).tar.gz $(RELEASE) cookiecutter.json hooks '$(TEMPLATE)'
 
 bench: .venv/project
 	$(PIP) lightning accelerate torchmetrics

@@ -1,11 +1,11 @@
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
-from cookiecutter.main import cookiecutter
 
-from helpers import REPO, Process, Project
+from helpers import REPO, TEMPLATE, Process, Project, generate
 
 sys.dont_write_bytecode = True  # tests import the template folder, which must stay clean
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -14,11 +14,15 @@ for role in ("AUTHOR", "COMMITTER"):
     os.environ |= {f"GIT_{role}_NAME": "Tests", f"GIT_{role}_EMAIL": "tests@example.invalid"}
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"new_project", "tool"} & {*item.fixturenames}:
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def generated(tmp_path_factory):
-    home = tmp_path_factory.mktemp("generated")
-    config = {"replay_dir": str(home / "replay"), "cookiecutters_dir": str(home / "clones")}
-    return cookiecutter(str(REPO), no_input=True, output_dir=home, default_config=config)
+    return generate(REPO, tmp_path_factory.mktemp("generated"))
 
 
 @pytest.fixture(scope="session")
@@ -48,6 +52,26 @@ def straight(new_project):
     project = new_project().with_faults()
     project.train("run", "experiment=noisy")
     return project / "run"
+
+
+@pytest.fixture
+def template(tmp_path):
+    copy = tmp_path / "template"
+    for folder in (TEMPLATE, REPO / "hooks"):
+        shutil.copytree(folder, copy / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(REPO / "cookiecutter.json", copy)
+    return copy
+
+
+@pytest.fixture
+def tool(tmp_path):
+    """Runs a command with a home folder of its own."""
+
+    def run(*command, cwd=tmp_path, env=None):
+        env = os.environ | {"HOME": str(tmp_path / "home")} | (env or {})
+        return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import runpy
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import textwrap
@@ -180,6 +181,23 @@ checkpoint:
 optimizer:
   lr: 0.03
 """
+
+
+def generate(template, home):
+    from cookiecutter.main import cookiecutter
+
+    config = {"replay_dir": str(home / "replay"), "cookiecutters_dir": str(home / "clones")}
+    return Path(cookiecutter(str(template), no_input=True, output_dir=home, default_config=config))
+
+
+def git(folder, *args):
+    subprocess.run(["git", *args], cwd=folder, check=True, capture_output=True)
+
+
+def commit_all(folder):
+    git(folder, "init", "-b", "main")
+    git(folder, "add", "-A")
+    git(folder, "commit", "--allow-empty", "-m", "Commit")
 
 
 def free_port():

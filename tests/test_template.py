@@ -1,6 +1,3 @@
-import os
-import shutil
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -8,7 +5,7 @@ from pathlib import Path
 import pytest
 import tomli
 
-from helpers import REPO, TEMPLATE, Project
+from helpers import REPO, TEMPLATE, Project, commit_all, git
 
 RENDERED = {"README.md", "LICENSE", "pyproject.toml"}
 FILES = {
@@ -42,36 +39,6 @@ EXPECTED = {folder + name for folder, names in FILES.items() for name in names.s
 
 def listing(folder):
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-
-
-def git(folder, *args):
-    subprocess.run(["git", *args], cwd=folder, check=True, capture_output=True)
-
-
-def commit_all(folder):
-    git(folder, "init", "-b", "main")
-    git(folder, "add", "-A")
-    git(folder, "commit", "-m", "Commit")
-
-
-@pytest.fixture
-def template(tmp_path):
-    copy = tmp_path / "template"
-    for folder in (TEMPLATE, REPO / "hooks"):
-        shutil.copytree(folder, copy / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(REPO / "cookiecutter.json", copy)
-    return copy
-
-
-@pytest.fixture
-def tool(tmp_path):
-    """Runs a command with a home folder of its own."""
-
-    def run(*command, cwd=tmp_path, env=None):
-        env = os.environ | {"HOME": str(tmp_path / "home")} | (env or {})
-        return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
-
-    return run
 
 
 def test_exact_files_and_code_identical_to_its_source(cookies):
