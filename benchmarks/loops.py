@@ -164,7 +164,7 @@ def main() -> None:
         from models.mlp import MLP
         from readers import idx
         from readers.data import Holdout
-        from utils.overrides import literal
+        from utils.launch.overrides import literal
 
         split = idx.read(path, Holdout()).train
         images, labels = split.get_batch(

@@ -42,7 +42,7 @@ def startup(root: Path) -> None:
 
 def saving(root: Path) -> None:
     from utils.checkpoint import save_checkpoint
-    from utils.saver import BackgroundSaver
+    from utils.run.saver import BackgroundSaver
 
     state = {"step": 1, "model": {str(i): torch.randn(2**21) for i in range(64)}}  # 512 MiB
     write = partial(save_checkpoint, directory=root / "outputs/saved")
@@ -61,7 +61,7 @@ def saving(root: Path) -> None:
 
 
 def snapshot(root: Path) -> None:
-    from utils.snapshot import read_snapshot
+    from utils.records.snapshot import read_snapshot
 
     project = root / "outputs/big"
     for folder, count, text in (("code", 500, "x = 1\n" * 700), ("ignored", 100_000, "")):

@@ -17,9 +17,9 @@ from utils.checkpoint import (
     make_symlink,
     save_checkpoint,
 )
-from utils.divergence import non_finite
 from utils.errors import UserError
-from utils.saver import BackgroundSaver
+from utils.run.divergence import non_finite
+from utils.run.saver import BackgroundSaver
 
 
 def state(step):

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import Project, record
 from utils.errors import UserError
-from utils.snapshot import read_snapshot, tampering
+from utils.records.snapshot import read_snapshot, tampering
 
 KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nhunter2"
 
@@ -82,7 +82,7 @@ def test_tampering_is_named(tmp_path):
 
 
 def test_too_much_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("utils.snapshot.MAX_TOTAL_BYTES", 10)
+    monkeypatch.setattr("utils.records.snapshot.MAX_TOTAL_BYTES", 10)
     (tmp_path / "a.txt").write_text("x" * 11)
     with pytest.raises(UserError, match="a.txt; add what is not code to .gitignore"):
         read_snapshot(tmp_path)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from helpers import assert_same_run, load, need, record, rows
-from utils.overrides import literal, parse_override, quote_override
+from utils.launch.overrides import literal, parse_override, quote_override
 
 
 def test_the_default_run(project):
@@ -102,14 +102,14 @@ def test_a_loss_is_minimised_unless_told_otherwise(project):
 
 
 def test_the_usual_metrics_have_a_direction():
-    from utils.config import direction
+    from utils.launch.config import direction
 
     assert set(map(direction, ["RMSE", "mape", "val_wer", "top1_error", "dice_loss"])) == {"min"}
     assert set(map(direction, ["acc1", "macro_F1", "mIoU", "answer_accuracy"])) == {"max"}
 
 
 def test_a_tie_goes_to_the_lower_loss_but_uses_up_patience():
-    from utils.best import Best
+    from utils.run.best import Best
 
     best = Best("acc1", "max")
     for step, (acc1, loss) in enumerate([(100, 0.5), (100, 0.1), (100, 0.1), (50, 0)], start=1):
@@ -297,7 +297,7 @@ def test_profile(project):
 
 
 def test_slow_data_gets_a_hint(caplog):
-    from utils.progress import Progress
+    from utils.run.progress import Progress
 
     caplog.set_level("INFO")
     progress = Progress(0, 1, 1, show_bar=False)

@@ -15,15 +15,14 @@ import zlib
 from contextlib import redirect_stdout
 from typing import Any
 
-from utils import logs
-from utils.config import resolve
 from utils.errors import UserError, plain_errors, require
 from utils.files import write_json
-from utils.history import finite
-from utils.inputs import fingerprints
-from utils.records import HARMLESS, RunRecord
-from utils.redact import scrub
-from utils.stored import checkpoint_file, enter_run, run_parser, stored_config
+from utils.launch.config import resolve
+from utils.launch.restart import checkpoint_file, enter_run, run_parser, stored_config
+from utils.records import HARMLESS, RunRecord, logs
+from utils.records.inputs import fingerprints
+from utils.records.metrics_file import finite
+from utils.records.redact import scrub
 from utils.text import format_scores, short_path
 
 log = logging.getLogger(__name__)

@@ -14,15 +14,14 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from utils import logs
 from utils.build import build
-from utils.config import resolve
 from utils.errors import UserError, plain_errors, require
 from utils.files import write_text
-from utils.inputs import input_paths
-from utils.overrides import parse_override
-from utils.records import OUR_FILES, RunRecord
-from utils.stored import checkpoint_file, enter_run, run_parser, stored_config
+from utils.launch.config import resolve
+from utils.launch.overrides import parse_override
+from utils.launch.restart import checkpoint_file, enter_run, run_parser, stored_config
+from utils.records import OUR_FILES, RunRecord, logs
+from utils.records.inputs import input_paths
 from utils.text import format_csv, format_table, printable
 
 

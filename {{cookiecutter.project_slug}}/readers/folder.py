@@ -11,7 +11,7 @@ from torch import Tensor
 from readers.data import Data, Holdout, Info, existing
 from readers.images import SAMPLE, Prepare, image_files, image_info, load_image
 from utils.errors import require
-from utils.inputs import is_hidden
+from utils.records.inputs import is_hidden
 
 log = logging.getLogger(__name__)
 SPLIT_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}

@@ -11,7 +11,7 @@ import numpy as np
 from readers.data import Data, Holdout, Info, existing
 from readers.images import from_arrays
 from utils.errors import UserError, require
-from utils.inputs import visible_files
+from utils.records.inputs import visible_files
 
 MAX_BYTES = 8 << 30
 PREFIXES = {"train": "train", "val": "val|valid", "test": "t10k|test"}

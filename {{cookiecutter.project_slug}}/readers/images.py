@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from readers.data import Arrays, Data, Holdout, Info, class_info
 from utils.errors import UserError, require
-from utils.inputs import visible_files
+from utils.records.inputs import visible_files
 
 log = logging.getLogger(__name__)
 SUFFIX = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[pg]m)", re.IGNORECASE)

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from runbook.listing import run_table, select
-from utils.code_files import MANIFEST
 from utils.errors import require
+from utils.launch.replay import resume_line
 from utils.plots import plot_curves
-from utils.provenance import differences, recorded_packages
 from utils.records import Row, RunRecord, default_outputs, find_run, flatten
-from utils.replay import resume_line
-from utils.snapshot import tampering
-from utils.summary import Summary, differing_settings, format_settings, summarize
+from utils.records.code_files import MANIFEST
+from utils.records.provenance import differences, recorded_packages
+from utils.records.snapshot import tampering
+from utils.records.summary import Summary, differing_settings, format_settings, summarize
 from utils.text import format_duration, format_scores, format_table, printable, short_path
 
 HARDWARE = ("host", "cpu", "devices", "threads", "processes")

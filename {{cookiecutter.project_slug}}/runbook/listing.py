@@ -14,7 +14,7 @@ from typing import Any
 
 from utils.errors import UserError, did_you_mean, require
 from utils.records import HARMLESS, default_outputs, find_run, run_folders
-from utils.summary import Summary, differing_settings, format_settings, summarize
+from utils.records.summary import Summary, differing_settings, format_settings, summarize
 from utils.text import format_csv, format_duration, format_table, short_path
 
 TESTS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}

@@ -10,9 +10,9 @@ from typing import Any
 
 from runbook.inspection import circumstances, readable_run
 from runbook.verdict import first_difference, stored_step
-from utils import replay
 from utils.errors import require
 from utils.files import ROOT, claim_folder
+from utils.launch import replay
 from utils.records import (
     REPRODUCTIONS,
     SWEEP_FILE,
@@ -29,7 +29,7 @@ Attempt = dict[str, Any]
 
 def _arguments(attempt: Attempt, overrides: list[str]) -> list[str]:
     """The attempt's own, with `overrides` in place of any for the same key."""
-    from utils.overrides import quote_override  # late: `list` need not wait for Hydra
+    from utils.launch.overrides import quote_override  # late: `list` need not wait for Hydra
 
     changed = {}
     for override in overrides:
@@ -43,7 +43,7 @@ def _arguments(attempt: Attempt, overrides: list[str]) -> list[str]:
 
 
 def _folder_override(key: str, folder: Path) -> str:
-    from utils.overrides import literal
+    from utils.launch.overrides import literal
 
     return f"hydra.{key}.dir={literal(folder)}"
 

@@ -14,7 +14,7 @@ from utils.errors import require
 from utils.files import ROOT, write_text
 from utils.plots import plot_curves
 from utils.records import RunRecord, default_outputs
-from utils.summary import Summary
+from utils.records.summary import Summary
 from utils.text import format_value, short_path
 
 CURVES, PICTURED = 10, 50  # the best so many runs are overlaid, and have pictures of their own

@@ -6,8 +6,8 @@ from itertools import zip_longest
 from pathlib import Path
 
 from utils.errors import UserError, require
-from utils.provenance import differences
 from utils.records import HARMLESS, Row, RunRecord, flatten, may_be_path
+from utils.records.provenance import differences
 
 
 def stored_step(run: RunRecord) -> int:

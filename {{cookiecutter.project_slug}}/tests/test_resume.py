@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from utils.overrides import literal
+from utils.launch.overrides import literal
 
 ROOT = Path(__file__).resolve().parent.parent
 SHORT = ["max_steps=12", "eval_every=4", "log_every=1", "patience=null"]

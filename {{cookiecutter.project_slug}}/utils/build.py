@@ -10,9 +10,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from omegaconf import DictConfig, OmegaConf
 
-from utils.code_files import MANIFEST
 from utils.errors import UserError, did_you_mean, require
 from utils.files import ROOT
+from utils.records.code_files import MANIFEST
 
 
 def build(cfg: DictConfig, key: str, /, **offered: Any) -> Any:

@@ -14,14 +14,16 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from utils import logs, signals, sweep
-from utils.config import check_config, config_folder
+from utils import signals
 from utils.errors import plain_errors, require
 from utils.files import claim_folder, writing
-from utils.overrides import escape
+from utils.launch import sweep
+from utils.launch.config import check_config, config_folder
+from utils.launch.overrides import escape
+from utils.records import logs
 
 if TYPE_CHECKING:
-    from utils.rundir import RunFolder
+    from utils.run.live_folder import RunFolder
 
 _opened: "list[RunFolder | BaseException]" = []
 
@@ -104,7 +106,7 @@ class RecordRun(Callback):
     @staticmethod
     def _open(config: DictConfig) -> "RunFolder":
         from utils import distributed
-        from utils.attempts import Launch, open_run
+        from utils.run.attempts import Launch, open_run
 
         path = Path(config.hydra.runtime.output_dir)
         sweep.check_job(config, path)

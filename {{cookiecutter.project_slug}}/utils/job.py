@@ -15,14 +15,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from utils import distributed, heap, logs, signals
+from utils import distributed, signals
 from utils.callbacks import opened_folder
 from utils.errors import JobEnded, UserError
-from utils.records import RUN_FILE
-from utils.redact import scrub
-from utils.replay import resume_line
+from utils.launch import heap
+from utils.launch.replay import resume_line
+from utils.records import RUN_FILE, logs
+from utils.records.redact import scrub
 from utils.run import Run
-from utils.rundir import RunFolder
+from utils.run.live_folder import RunFolder
 from utils.seed import set_deterministic
 from utils.text import format_scores, short_path
 

@@ -9,8 +9,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from utils.config_source import TextConfigSource
 from utils.errors import UserError, did_you_mean, require
+from utils.launch.config_source import TextConfigSource
 from utils.records import flatten
 
 Rule = tuple[str, Callable[[Any], bool]]

@@ -13,10 +13,11 @@ import hydra
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from utils import config_source, heap, signals, sweep
+from utils import signals
 from utils.errors import JobEnded, UserError, plain_errors
 from utils.files import ROOT
-from utils.overrides import prepare_arguments
+from utils.launch import config_source, heap, sweep
+from utils.launch.overrides import prepare_arguments
 
 
 def _is_sweep() -> bool:

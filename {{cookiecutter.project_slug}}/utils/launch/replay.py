@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from utils.errors import require
 from utils.files import ROOT, write_text
-from utils.snapshot import tampering
+from utils.records.snapshot import tampering
 from utils.text import shell_line, short_path
 
 NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # running a snapshot must not change it

@@ -8,12 +8,12 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from utils import replay
-from utils.config import check_values, resolve
-from utils.config_source import TextConfigSource
 from utils.errors import did_you_mean, require
 from utils.files import ROOT
-from utils.overrides import escape, parse_override
+from utils.launch import replay
+from utils.launch.config import check_values, resolve
+from utils.launch.config_source import TextConfigSource
+from utils.launch.overrides import escape, parse_override
 from utils.records import RunRecord, find_run, flatten, may_be_path
 
 CHOSEN_RUN = "STORED_RUN"  # environment variable: tells the snapshot which run `latest` was

@@ -11,13 +11,12 @@ from typing import Any, BinaryIO, NoReturn
 
 from omegaconf import DictConfig, OmegaConf
 
-from utils import provenance, replay, signals
-from utils.config import config_folder
+from utils import signals
 from utils.errors import UserError, require
 from utils.files import ROOT, try_lock, write_json, writing
-from utils.inputs import fingerprints, input_paths
-from utils.logs import say
-from utils.overrides import literal
+from utils.launch import replay
+from utils.launch.config import config_folder
+from utils.launch.overrides import literal
 from utils.records import (
     FORMAT,
     HARMLESS,
@@ -26,12 +25,15 @@ from utils.records import (
     SWEEP_FILE,
     RunRecord,
     flatten,
+    provenance,
     read_record,
     run_folders,
 )
-from utils.redact import scrub
-from utils.snapshot import read_snapshot
-from utils.summary import rank_runs
+from utils.records.inputs import fingerprints, input_paths
+from utils.records.logs import say
+from utils.records.redact import scrub
+from utils.records.snapshot import read_snapshot
+from utils.records.summary import rank_runs
 from utils.text import short_path
 
 FROZEN = "FROZEN_SWEEP"  # environment variable: the folder of the sweep that this process runs

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from utils import git
-from utils.records import RUN_FILE, SWEEP_FILE
+from utils.records import git
+from utils.records.record import RUN_FILE, SWEEP_FILE
 from utils.text import detect_encoding
 
 MANIFEST = ".snapshot.json"

@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from utils.redact import scrub
+from utils.records.redact import scrub
 
 
 def _git(root: Path, *arguments: str) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
-from utils.records import flatten, may_be_path, weights_file
+from utils.records.record import flatten, may_be_path, weights_file
 
 HASHED_FILES, HASHED_BYTES = 10_000, 1 << 30
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
-from utils.redact import scrub
+from utils.records.redact import scrub
 from utils.text import printable
 
 FILE_ONLY = {"file_only": True}  # as `extra`, for what the progress bar shows already

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from utils.files import writing
-from utils.records import Row
+from utils.records.record import Row
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from utils.redact import scrub
+from utils.records.redact import scrub
 
 
 def installed_packages() -> dict[str, str]:

@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from utils import provenance
-from utils.code_files import MANIFEST, all_files, code_files, may_hold_secrets
 from utils.errors import UserError, require
 from utils.files import temporary_name, writing
-from utils.git import git_state
-from utils.records import read_json
+from utils.records import provenance
+from utils.records.code_files import MANIFEST, all_files, code_files, may_hold_secrets
+from utils.records.git import git_state
+from utils.records.record import read_json
 
 MAX_TOTAL_BYTES = 200 << 20
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
-from utils.records import RunRecord, flatten
+from utils.records.record import RunRecord, flatten
 from utils.text import format_table, format_value, printable, short_path
 
 

@@ -11,15 +11,24 @@ import torch
 import yaml
 from omegaconf import OmegaConf
 
-from utils import checkpoint, provenance
+from utils import checkpoint
 from utils.errors import UserError, require
 from utils.files import ROOT, try_lock, write_json, write_text, writing
-from utils.inputs import fingerprints, input_paths
-from utils.records import FORMAT, HARMLESS, LOCK_FILE, OUR_FILES, RUN_FILE, RunRecord, flatten
-from utils.redact import scrub
-from utils.replay import train_command, write_command
-from utils.rundir import RunFolder
-from utils.snapshot import Snapshot, changed_files, read_snapshot
+from utils.launch.replay import train_command, write_command
+from utils.records import (
+    FORMAT,
+    HARMLESS,
+    LOCK_FILE,
+    OUR_FILES,
+    RUN_FILE,
+    RunRecord,
+    flatten,
+    provenance,
+)
+from utils.records.inputs import fingerprints, input_paths
+from utils.records.redact import scrub
+from utils.records.snapshot import Snapshot, changed_files, read_snapshot
+from utils.run.live_folder import RunFolder
 
 log = logging.getLogger(__name__)
 CHANGE_THE_BITS = ("accumulate", "compile", "parallel", "deterministic")

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from utils import config_source
 from utils.errors import UserError
 from utils.files import IMPORTED_AT, ROOT, write_json
+from utils.launch import config_source
 from utils.records import RUN_FILE, RunRecord
 
 log = logging.getLogger(__name__)

@@ -14,21 +14,21 @@ from omegaconf import DictConfig
 
 from utils import distributed, schedules, signals
 from utils.batches import Batches, MicroBatch
-from utils.best import Best
 from utils.build import build
 from utils.device import describe_device, get_device
-from utils.divergence import ADVICE, LossWatch
 from utils.errors import UserError, did_you_mean, require
 from utils.files import write_json
-from utils.history import History, finite
 from utils.memory_recorder import MemoryRecorder
 from utils.meters import MetricLogger
 from utils.plots import plot_curves
-from utils.profiling import profiled
-from utils.progress import Progress
 from utils.records import read_json
-from utils.rundir import RunFolder
-from utils.state import TrackedState
+from utils.records.metrics_file import History, finite
+from utils.run.best import Best
+from utils.run.divergence import ADVICE, LossWatch
+from utils.run.live_folder import RunFolder
+from utils.run.profiling import profiled
+from utils.run.progress import Progress
+from utils.run.tracked import TrackedState
 from utils.text import short_path
 from utils.trackers import Guarded
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from utils.logs import FILE_ONLY
 from utils.meters import AverageMeter, ProgressMeter
 from utils.records import Row
+from utils.records.logs import FILE_ONLY
 from utils.text import format_duration, format_scores
 
 log = logging.getLogger(__name__)

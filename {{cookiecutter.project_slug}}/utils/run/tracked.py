@@ -10,12 +10,12 @@ from torch import nn
 from utils import checkpoint
 from utils.checkpoint import State
 from utils.distributed import is_main_process, on_main
-from utils.divergence import ADVICE, non_finite
 from utils.errors import require
 from utils.files import flush_to_disk
 from utils.model import get_model_obj
 from utils.parallel import full_state
-from utils.saver import BackgroundSaver
+from utils.run.divergence import ADVICE, non_finite
+from utils.run.saver import BackgroundSaver
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,3 @@
+"""The run folder's format."""
+
+from utils.records.record import *  # noqa: F403
