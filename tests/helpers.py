@@ -159,14 +159,25 @@ class Project:
         (self.root / name).write_text(text.replace(old, new))
 
     def with_faults(self):
-        """Adds `experiment=noisy` (see faults.py)."""
+        """Adds `experiment=noisy` (see faults.py) and walk.py (see own_loop.py)."""
         shutil.copy(Path(__file__).with_name("faults.py"), self.root)
         self.write("configs/data/noisy.yaml", "_target_: faults.Noisy\nsize: 101")
         self.write("configs/model/noisy.yaml", "_target_: faults.Net\nplain: false")
         self.write("configs/experiment/noisy.yaml", NOISY)
+        shutil.copy(Path(__file__).with_name("own_loop.py"), self / "walk.py")
+        self.write("configs/walk.yaml", WALK)
         return self
 
 
+WALK = """\
+defaults: [base, _self_]
+name: walk
+max_steps: 20
+log_every: 3
+rate: 0.1
+precision: 0.5
+checkpoint: {every_steps: 4}
+"""
 NOISY = """\
 # @package _global_
 defaults:
@@ -234,6 +245,21 @@ def assert_same_run(first, second):
         torch.testing.assert_close(a["model"], b["model"], rtol=0, atol=0)
         torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)
     assert not list(second.rglob("*.tmp"))
+
+
+def assert_same_state(first, second):
+    """For any loop: the rows, the media and every entry of the last checkpoint."""
+    from utils.records.checkpoint_file import differing_entries, read_checkpoint
+
+    for key in ("status", "step", "metrics", "best"):
+        assert record(first)[key] == record(second)[key]
+    files = (
+        {f.name: f.read_bytes() for f in [*run.glob("metrics.jsonl"), *run.glob("media/*")]}
+        for run in (first, second)
+    )
+    assert next(files) == next(files)
+    states = (read_checkpoint(run / "checkpoints/last.pt") for run in (first, second))
+    assert list(differing_entries(*states)) == []
 
 
 def contents(folder):

@@ -31,7 +31,7 @@ def test_a_sweep_is_frozen_and_ranked(project, launch):
     args = ["data=table", "data.path=my data/t.csv", "data.target=y", "epochs=5"]
     run = project.start("train.py", "-m", *args, "optimizer.lr=0,0.01", *launch)
     run.until(lambda: list(project.root.glob("outputs/*/*/source")))
-    for name in ("train.py", "models/mlp.py", "utils/run.py", "configs/model/mlp.yaml"):
+    for name in ("train.py", "models/mlp.py", "utils/run/loop.py", "configs/model/mlp.yaml"):
         project.write(name, "broken(")
     run.wait()
     (folder,) = project.root.glob("outputs/default/*")
@@ -172,7 +172,7 @@ def test_a_search_goes_on_from_its_trials(noisy):
 
 
 def test_a_missing_plugin_gives_its_install_command(project):
-    project.edit("utils/sweep.py", "joblib_launcher", "absent_launcher")
+    project.edit("utils/launch/sweep.py", "joblib_launcher", "absent_launcher")
     assert 'pip install -e ".[joblib]"' in project.refuses("train.py", "-m", "launch=joblib")
 
 

@@ -1,3 +1,4 @@
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -11,7 +12,8 @@ RENDERED = {"README.md", "LICENSE", "pyproject.toml"}
 FILES = {
     "": """.gitignore LICENSE README.md eval.py predict.py pyproject.toml runs.py slurm.sbatch
         train.py""",
-    "configs/": "train.yaml",
+    "configs/": "base.yaml keys.yaml train.yaml",
+    "examples/": "gan.py gan.yaml ppo.py ppo.yaml",
     "configs/data/": "digits.yaml folder.yaml idx.yaml table.yaml text.yaml",
     "configs/experiment/": "debug.yaml fashion_mnist.yaml shakespeare.yaml",
     "configs/launch/": "joblib.yaml optuna.yaml slurm.yaml",
@@ -23,18 +25,16 @@ FILES = {
     "models/": "__init__.py cnn.py gpt.py mlp.py",
     "readers/": """__init__.py complete.py data.py digits.csv.gz digits.py folder.py idx.py
         images.py table.py table_cells.py table_columns.py table_file.py text.py""",
-    "runbook/": "__init__.py inspection.py listing.py relaunch.py report.html report.py verdict.py",
+    "runbook/": "report.html",
     "tasks/": "__init__.py classify.py language.py regress.py task.py",
     "tests/": "test_resume.py",
-    "utils/": """__init__.py attempts.py batches.py best.py build.py callbacks.py checkpoint.py
-        code_files.py config.py config_source.py device.py distributed.py divergence.py errors.py
-        files.py git.py gpu_monitor.py heap.py history.py inputs.py job.py launch.py logs.py
-        memory_recorder.py meters.py model.py muon.py overrides.py parallel.py plots.py profiling.py
-        progress.py provenance.py records.py redact.py replay.py run.py rundir.py saver.py
-        schedules.py seed.py signals.py snapshot.py state.py stored.py summary.py sweep.py
-        tensors.py text.py trackers.py""",
+    "utils/": """__init__.py batches.py build.py callbacks.py checkpoint.py device.py distributed.py
+        errors.py files.py gpu_monitor.py job.py memory_recorder.py meters.py model.py muon.py
+        parallel.py plots.py schedules.py seed.py signals.py tensors.py text.py trackers.py""",
 }
+MACHINERY = ("runbook", "utils/launch", "utils/records", "utils/run")
 EXPECTED = {folder + name for folder, names in FILES.items() for name in names.split()}
+EXPECTED |= {f"{name}/{file.name}" for name in MACHINERY for file in (TEMPLATE / name).glob("*.py")}
 
 
 def listing(folder):
@@ -156,13 +156,29 @@ def test_imports_run_one_way_and_each_file_says_its_job():
     for file in TEMPLATE.rglob("*.py"):
         text = file.read_text()
         assert text.startswith('"""') or (file.name == "__init__.py" and not text), file
-        if file.parent.name == "utils":
-            for package in ("tasks", "models", "readers", "runbook", "train"):
-                assert f"from {package}" not in text and f"import {package}\n" not in text, file
+        name = file.relative_to(TEMPLATE).as_posix()
+        for imported in re.findall(r"^ *(?:from|import) ([\w.]+)", text, re.MULTILINE):
+            path = imported.replace(".", "/")
+            if (TEMPLATE / path).is_dir() or (TEMPLATE / f"{path}.py").exists():
+                assert layer(path) >= layer(name), f"{name} imports {imported}"
+
+
+def layer(path):
+    """From the project's own code down to the toolbox."""
+    names = ["utils/(job|callbacks)", "utils/run", "utils/launch", "utils/records", "utils"]
+    return next((n for n, name in enumerate(names, 1) if re.match(name, path)), 0)
+
+
+@pytest.mark.parametrize("package", ["launch", "records", "run"])
+def test_each_package_maps_its_files(package):
+    folder = TEMPLATE / "utils" / package
+    words = re.findall(r"\w+", (folder / "__init__.py").read_text().split('"""')[1])
+    assert [f.stem for f in folder.glob("[a-z]*.py") if f.stem not in words] == []
 
 
 def test_unneeded_parts_can_be_deleted(project):
     patterns = "readers/t*.py readers/[fi]*.py readers/digits* models/[cg]*.py tasks/[lr]*.py"
+    patterns += " examples/*"
     for pattern in patterns.split():
         for file in project.root.glob(pattern):
             file.unlink()

@@ -15,22 +15,23 @@ import zlib
 from contextlib import redirect_stdout
 from typing import Any
 
+from runbook.script import import_script
 from utils.errors import UserError, plain_errors, require
 from utils.files import write_json
 from utils.launch.config import resolve
 from utils.launch.restart import checkpoint_file, enter_run, run_parser, stored_config
-from utils.records import HARMLESS, RunRecord, logs
+from utils.records import RunRecord, logs
 from utils.records.inputs import fingerprints
 from utils.records.metrics_file import finite
 from utils.records.redact import scrub
+from utils.records.settings import about
 from utils.text import format_scores, short_path
 
 log = logging.getLogger(__name__)
 
 
 def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
-    # Imported only now that we run from the snapshot: today's train.py may not even load.
-    import train
+    train = import_script(run, "eval.py")
     from readers.data import Holdout
     from utils.checkpoint import load_checkpoint, restore
     from utils.device import autocast, get_device
@@ -67,7 +68,7 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     scores = train.evaluate(cfg, model, task, shown, device)
 
     # Another question gets another folder, so that no answer replaces a different one.
-    question = [asked[key] for key in asked if key.partition(".")[0] not in HARMLESS]
+    question = [asked[key] for key in asked if about(key).resume != "free"]
     question += [inputs[key] for key in changed] + ["current code"] * args.current_code
     question += [data.info["fingerprint"]] if is_edited else []
     suffix = f"_{zlib.crc32(repr(question).encode()):08x}" if question else ""

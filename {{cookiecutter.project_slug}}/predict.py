@@ -14,6 +14,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from runbook.script import import_script
 from utils.build import build
 from utils.errors import UserError, plain_errors, require
 from utils.files import write_text
@@ -26,10 +27,9 @@ from utils.text import format_csv, format_table, printable
 
 
 def predictions(run: RunRecord, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    # Imported only now that we run from the snapshot: today's train.py may not even load.
+    train = import_script(run, "predict.py")
     import torch
 
-    import train
     from utils.checkpoint import load_checkpoint, restore
     from utils.device import autocast, get_device, move_to_device
     from utils.parallel import evaluating

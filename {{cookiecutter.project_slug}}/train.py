@@ -132,7 +132,7 @@ def train(cfg: DictConfig, run: Run) -> None:
 
 
 @hydra.main(config_path="configs", config_name="train", version_base="1.3")
-def main(cfg: DictConfig) -> float:
+def main(cfg: DictConfig) -> float | None:
     """Returns the best validation score, which is what a sweep optimises."""
     return execute(train, cfg)
 

@@ -1,19 +1,25 @@
 """`runs.py show`, `compare` and `diff`."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from runbook.listing import run_table, select
 from utils.errors import require
+from utils.files import MANIFEST
 from utils.launch.replay import resume_line
 from utils.plots import plot_curves
 from utils.records import Row, RunRecord, default_outputs, find_run, flatten
-from utils.records.code_files import MANIFEST
 from utils.records.provenance import differences, recorded_packages
 from utils.records.snapshot import tampering
-from utils.records.summary import Summary, differing_settings, format_settings, summarize
-from utils.text import format_duration, format_scores, format_table, printable, short_path
+from utils.records.summary import (
+    Summary,
+    describe_scores,
+    differing_settings,
+    format_settings,
+    summarize,
+)
+from utils.text import format_duration, format_table, printable, short_path
 
 HARDWARE = ("host", "cpu", "devices", "threads", "processes")
 
@@ -31,7 +37,7 @@ def command_of(run: Path) -> str:
 
 
 def hardware_of(run: RunRecord) -> dict[str, object]:
-    return {key: run.attempt[key] for key in HARDWARE} | run.attempt["versions"]
+    return {k: v for k, v in run.attempt.items() if k in HARDWARE} | run.attempt["versions"]
 
 
 def _section(title: str, lines: Iterable[str]) -> None:
@@ -45,8 +51,8 @@ def show(name: str) -> None:
     facts: list[tuple[str, object]] = [("run", short_path(run.path)), ("status", run.status)]
     facts += [("error", data["error"])] if "error" in data else []
     facts += [("step", f"{data['step']} of {data.get('total_steps', '?')}")]
-    facts += [("best step", data["best"].get("step"))]
-    facts += [(split, format_scores(scores)) for split, scores in data["metrics"].items()]
+    facts += [("best step", data["best"]["step"])] if data["best"].get("step") else []
+    facts += describe_scores(run).items()
     facts += [("command", command_of(run.path))]
     if run.status in ("interrupted", "failed"):
         facts += [("continue", resume_line(run.path))]
@@ -63,7 +69,10 @@ def show(name: str) -> None:
             + (", with uncommitted changes" if git and git["dirty"] else ""),
             *(f"not in the snapshot: {name} ({why})" for name, why in attempt["skipped"].items()),
         ]
-        _section(f"\nattempt {number}", lines + attempt["changes"])
+        lines += attempt["changes"] + ([attempt["error"]] if "error" in attempt else [])
+        _section(
+            f"\nattempt {number}" + " (trained no step)" * attempt.get("false_start", 0), lines
+        )
     _section("\nsettings", (format_settings({k: v}) for k, v in flatten(run.config).items()))
 
 
@@ -107,7 +116,7 @@ def code_difference(first: RunRecord, second: RunRecord) -> list[str]:
 
 def circumstances(first: RunRecord, second: RunRecord) -> dict[str, list[str]]:
     """What differs between two runs, apart from their config and code."""
-    pairs = {
+    pairs: dict[str, tuple[Mapping[str, object], Mapping[str, object]]] = {
         "packages": (recorded_packages(first.path), recorded_packages(second.path)),
         "data": (first.attempt["inputs"], second.attempt["inputs"]),
         "hardware": (hardware_of(first), hardware_of(second)),

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError, did_you_mean, require
-from utils.records import HARMLESS, default_outputs, find_run, run_folders
+from utils.records import default_outputs, find_run, run_folders
+from utils.records.settings import identity
 from utils.records.summary import Summary, differing_settings, format_settings, summarize
 from utils.text import format_csv, format_duration, format_table, short_path
 
@@ -73,7 +74,7 @@ def _over_seeds(runs: Sequence[Summary]) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for run in runs:
         if run.status == "finished":
-            key = {k: v for k, v in run.settings.items() if k.partition(".")[0] not in HARMLESS}
+            key = identity(run.settings, {})
             groups[repr(key | {"seed": None}), run.settings["name"], run.origin].append(run)
     rows = []
     firsts = differing_settings([members[0] for members in groups.values()])
@@ -123,7 +124,14 @@ def list_runs(
         if sort == "score":
             modes = {run.metric: run.mode for run in runs}
             signs = {metric: -1 if mode == "max" else 1 for metric, mode in modes.items()}
-            rows.sort(key=lambda r: (r["metric"], signs[r["metric"]] * r["mean"]), reverse=reverse)
+            rows.sort(
+                key=lambda r: (
+                    r["mean"] is None,
+                    str(r["metric"]),
+                    signs[r["metric"]] * (r["mean"] or 0),
+                ),
+                reverse=reverse,
+            )
     else:
         pairs = zip(runs, differing_settings(runs), strict=True)
         rows = [vars(run) | {"settings": settings} for run, settings in pairs]

@@ -6,13 +6,14 @@ from itertools import zip_longest
 from pathlib import Path
 
 from utils.errors import UserError, require
-from utils.records import HARMLESS, Row, RunRecord, flatten, may_be_path
+from utils.records import Row, RunRecord, flatten
 from utils.records.provenance import differences
+from utils.records.settings import identity
 
 
 def stored_step(run: RunRecord) -> int:
     """The step of the newest checkpoint."""
-    steps = [int(path.stem[5:]) for path in run.path.glob("checkpoints/step_*[0-9].pt")]
+    steps = run.checkpoint_steps()
     require(steps, f"{run.path} has no checkpoint to compare with")
     return max(steps)
 
@@ -33,7 +34,8 @@ def first_difference(run: RunRecord, again: RunRecord) -> str | None:
         return difference + (
             f"; the new run failed: {again.data['error']}" if "error" in again.data else ""
         )
-    for name in [f"step_{step:08d}.pt", *(("best.pt", "last.pt") if finished else ())]:
+    links = ["last.pt", "best.pt"] if run.data["best"].get("step") else ["last.pt"]
+    for name in [f"step_{step:08d}.pt", *(links if finished else ())]:
         if len({tuple(_tensor_hashes(x.path / "checkpoints" / name)) for x in (run, again)}) > 1:
             return f"the logged scores agree, but checkpoints/{name} differs"
     wrong = differences(_claims(run), _claims(again)).values() if finished else ()
@@ -64,6 +66,5 @@ def _differing_row(recorded: list[Row], fresh: list[Row]) -> str | None:
 
 
 def _claims(run: RunRecord) -> dict[str, object]:
-    settings = flatten({key: value for key, value in run.config.items() if key not in HARMLESS})
-    results = flatten({key: run.data[key] for key in ("step", "best", "metrics")}, "run.json ")
-    return results | {key: value for key, value in settings.items() if not may_be_path(key, value)}
+    results = {"step": run.data["step"], "best": run.data["best"], "metrics": run.data["metrics"]}
+    return flatten(results, "run.json ") | identity(run.config, run.attempt["inputs"])

@@ -1,4 +1,7 @@
-"""Guards your edits. Set TRAIN_ARGS to try settings other than the defaults."""
+"""Guards your edits: each entry script, stopped and continued, must end as if it never stopped.
+
+TRAIN_ARGS="model=cnn" tries other settings, and TRAIN_ARGS="gan.py lr=0.1" another script alone.
+"""
 
 import json
 import os
@@ -8,40 +11,53 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
+from utils.files import ROOT
+from utils.launch.config import declared_in
+from utils.launch.entry import config_named_in
 from utils.launch.overrides import literal
+from utils.launch.replay import import_path
+from utils.records.checkpoint_file import differing_entries, read_checkpoint
+from utils.records.code_files import code_files
 
-ROOT = Path(__file__).resolve().parent.parent
-SHORT = ["max_steps=12", "eval_every=4", "log_every=1", "patience=null"]
+# The stop falls between two training rows, in the middle of a round.
+SHORT = {"max_steps": 12, "log_every": 4, "eval_every": 5, "patience": "null"}
+STOP = 7
+HINT = "Is everything that carries over between steps passed to run.track() or run.steps()?"
 
 
-def train(folder, *overrides, status=0):
-    own = shlex.split(os.environ.get("TRAIN_ARGS", ""))
-    command = [sys.executable, "train.py", *own, *SHORT, f"hydra.run.dir={literal(folder)}"]
-    result = subprocess.run([*command, *overrides], cwd=ROOT, capture_output=True, text=True)
+def commands():
+    if own := shlex.split(os.environ.get("TRAIN_ARGS", "")):
+        return [own if own[0].endswith(".py") else ["train.py", *own]]
+    files = (name for name in code_files(ROOT, [], {}) if name.endswith(".py"))
+    return [[name] for name in files if name[:6] != "utils/" and config_named_in(ROOT / name)]
+
+
+def train(command, folder, *overrides, status=0):
+    script = ROOT / command[0]
+    declared = declared_in(config_named_in(script)) if config_named_in(script) else ["max_steps"]
+    short = [f"{key}={value}" for key, value in SHORT.items() if key in declared]
+    words = [sys.executable, *command, *short, f"hydra.run.dir={literal(folder)}", *overrides]
+    env = os.environ | import_path(script)
+    result = subprocess.run(words, cwd=ROOT, env=env, capture_output=True, text=True)
+    if result.returncode == 1 and "pip install" in result.stderr:
+        pytest.skip(result.stderr)
     assert result.returncode == status, result.stdout + result.stderr
 
 
-@pytest.fixture(scope="module")
-def straight(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("straight")
-    train(folder)
-    return folder
+def written(run: Path):
+    files = [*run.glob("metrics.jsonl"), *run.glob("media/*")]
+    return {file.name: file.read_bytes() for file in files}
 
 
-def test_training_finishes_with_a_score(straight):
-    record = json.loads((straight / "run.json").read_text())
-    assert record["status"] == "finished"
-    assert record["best"]["metric"] in record["metrics"]["val"]
-
-
-def test_stopping_and_resuming_equals_a_straight_run(straight, tmp_path):
-    train(tmp_path, "stop_at_step=6", status=143)
-    train(tmp_path)
-    hint = "Is everything that carries over between steps passed to run.track() in train.py?"
-    runs = (straight, tmp_path)
-    assert len({(run / "metrics.jsonl").read_text() for run in runs}) == 1, hint
-    for name in ("last.pt", "best.pt"):
-        models = [torch.load(run / "checkpoints" / name, "cpu")["model"] for run in runs]
-        torch.testing.assert_close(*models, rtol=0, atol=0, msg=lambda text: f"{text}\n{hint}")
+@pytest.mark.parametrize("command", commands(), ids=" ".join)
+def test_stopping_and_resuming_equals_a_straight_run(command, tmp_path):
+    straight, stopped = tmp_path / "straight", tmp_path / "stopped"
+    train(command, straight)
+    train(command, stopped, f"stop_at_step={STOP}", status=143)
+    train(command, stopped)
+    assert json.loads((stopped / "run.json").read_text())["status"] == "finished"
+    assert written(straight) == written(stopped), HINT
+    for link in straight.glob("checkpoints/*st.pt"):  # best and last
+        states = (read_checkpoint(run / "checkpoints" / link.name) for run in (straight, stopped))
+        assert not list(differing_entries(*states)), HINT

@@ -1,18 +1,17 @@
 """Calling a config's `_target_`, with what only the running program knows filled in."""
 
-import importlib
 import inspect
-import pkgutil
+import logging
 from collections.abc import Sequence
 from functools import partial
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
+from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
 from utils.errors import UserError, did_you_mean, require
-from utils.files import ROOT
-from utils.records.code_files import MANIFEST
+from utils.files import MANIFEST, ROOT
 
 
 def build(cfg: DictConfig, key: str, /, **offered: Any) -> Any:
@@ -36,7 +35,13 @@ def _build(node: Any, key: str, offered: dict[str, Any]) -> Any:
         return offered[name]
     if not isinstance(node, dict):
         return node
-    given = {name: _build(value, f"{key}.{name}", offered) for name, value in node.items()}
+    given = dict(node)
+    is_recursive = given.pop("_recursive_", True)
+    for name, value in given.items():
+        if is_recursive or not isinstance(value, dict | list):
+            given[name] = _build(value, f"{key}.{name}", offered)
+        elif isinstance(value, dict):  # for the target to instantiate itself
+            given[name] = OmegaConf.create(value)
     if "_target_" not in given:
         return given
     path, positional = given.pop("_target_"), given.pop("_args_", [])
@@ -82,20 +87,18 @@ def _tensors_from_lists(signature: inspect.Signature, given: dict[str, Any]) -> 
 
 def locate(path: str, key: str) -> Any:
     """Import a dotted name. A failure inside the user's module keeps its traceback."""
-    parts = str(path).split(".")
-    for length in range(1, len(parts)):
-        module = ".".join(parts[:length])
-        try:
-            importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if error.name != module:
-                raise
-            break
+    logging.getLogger("hydra.utils").disabled = True  # it logs each error before raising it
     try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        fix = "check its spelling" + ("" if (ROOT / parts[0]).exists() else ", or install it")
-        raise UserError(f"{key}={path} was not found ({error}); {fix}") from error
+        return get_object(str(path))
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__ or error
+        is_module = isinstance(cause, ModuleNotFoundError) and path.startswith(str(cause.name))
+        is_attribute = isinstance(cause, AttributeError) and cause.name in path.split(".")
+        if cause is not error and not is_module and not is_attribute:
+            raise cause from None
+        is_ours = (ROOT / str(path).partition(".")[0]).exists()
+        fix = "check its spelling" + ("" if is_ours else ", or install it")
+        raise UserError(f"{key}={path} was not found ({cause}); {fix}") from error
 
 
 def _check_arguments(
@@ -112,6 +115,8 @@ def _check_arguments(
         if name not in parameters:
             hint = did_you_mean(name, parameters)
             require(takes_any, f"unknown setting {key}.{name}: {path} does not take it{hint}")
+        elif value is None and parameters[name].default is None:
+            continue
         elif not _fits(value, kind := parameters[name].annotation):
             wanted = inspect.formatannotation(kind).replace("collections.abc.Sequence", "list")
             raise UserError(f"{key}.{name}={value} must be of type {wanted}")
@@ -131,7 +136,8 @@ def _fits(value: Any, kind: Any) -> bool:
     if origin is Literal:
         return value in arguments
     if origin in (Sequence, list):
-        return isinstance(value, list | tuple) and all(_fits(item, arguments[0]) for item in value)
+        inner = arguments[0] if arguments else Any
+        return isinstance(value, list | tuple) and all(_fits(item, inner) for item in value)
     if kind in (int, float, str, bool, type(None)):
         return isinstance(value, (int, float) if kind is float else kind)
     return True

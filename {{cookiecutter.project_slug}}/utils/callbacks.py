@@ -18,9 +18,11 @@ from utils import signals
 from utils.errors import plain_errors, require
 from utils.files import claim_folder, writing
 from utils.launch import sweep
-from utils.launch.config import check_config, config_folder
+from utils.launch.config import check_config, config_folder, more_config_folders
+from utils.launch.entry import config_named_in, name_in_project, started_script
 from utils.launch.overrides import escape
 from utils.records import logs
+from utils.records.snapshot import place_of
 
 if TYPE_CHECKING:
     from utils.run.live_folder import RunFolder
@@ -30,7 +32,7 @@ _opened: "list[RunFolder | BaseException]" = []
 
 def opened_folder() -> "RunFolder":
     """The folder that `RecordRun` opened for this job, or the reason why it did not."""
-    require(_opened, "the RecordRun callback did not run; keep it in configs/train.yaml")
+    require(_opened, "the RecordRun callback did not run; put `base` in the config's defaults")
     outcome = _opened.pop()
     if isinstance(outcome, BaseException):
         raise outcome
@@ -51,12 +53,14 @@ def _own_folder(node: DictConfig) -> Path:
 class FreezeSweep(Callback):
     """Restarts a sweep from a snapshot, so that later edits reach none of its jobs."""
 
+    def __init__(self) -> None:
+        self.directory = os.getcwd()
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with plain_errors():
             if sweep.frozen_folder() is None:
                 sweep.check_launch()
                 sweep.freeze(_own_folder(config.hydra.sweep), config)
-            self.directory = os.getcwd()
             sweep.prepare(config)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
@@ -69,6 +73,9 @@ class FreezeSweep(Callback):
 
 class RecordRun(Callback):
     """Checks the config, then writes source/, command.sh, requirements.txt and run.json."""
+
+    def __init__(self) -> None:
+        self.script = started_script()  # here, since a launcher's worker has another __main__
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         from utils import distributed
@@ -103,8 +110,7 @@ class RecordRun(Callback):
         except (Exception, signals.Stopped) as error:
             _opened.append(error)
 
-    @staticmethod
-    def _open(config: DictConfig) -> "RunFolder":
+    def _open(self, config: DictConfig) -> "RunFolder":
         from utils import distributed
         from utils.run.attempts import Launch, open_run
 
@@ -113,21 +119,21 @@ class RecordRun(Callback):
         whole: Any = OmegaConf.to_container(config)
         overrides = whole["hydra"]["overrides"]["task"]
         groups = whole["hydra"]["runtime"]["choices"]
+        name, configs = config.hydra.job.config_name, config_folder(config)
+        is_usual = config_named_in(self.script) == configs.resolve() / name
+        args = [] if is_usual else [f"--config-name={name}"]
+        args += [override for override in overrides if not override.startswith("launch=")]
         facts = {
-            "args": _config_flags(config) + [o for o in overrides if not o.startswith("launch=")],
-            "choices": {group: name for group, name in groups.items() if group in config},
+            "cwd": config.hydra.runtime.cwd,
+            "script": name_in_project(self.script),
+            "config": (place_of(configs) / name).as_posix(),
+            "args": args,
+            "choices": {group: choice for group, choice in groups.items() if group in config},
             "processes": distributed.get_world_size(),
             "nodes": distributed.count_nodes(),
         }
         # Hydra would write these three before anyone could refuse a wrong folder.
         files = {"hydra.yaml": {"hydra": whole.pop("hydra")}, "overrides.yaml": overrides}
         files["config.yaml"] = whole
-        return open_run(path, check_config(config), Launch(facts, files, config_folder(config)))
-
-
-def _config_flags(config: DictConfig) -> list[str]:
-    name, sources = config.hydra.job.config_name, config.hydra.runtime.config_sources
-    flags = [
-        f"--config-dir={source.path}" for source in sources if source.provider == "command-line"
-    ]
-    return flags if name == "train" else [f"--config-name={name}", *flags]
+        launch = Launch(facts, files, configs, more_config_folders(config))
+        return open_run(path, check_config(config), launch)

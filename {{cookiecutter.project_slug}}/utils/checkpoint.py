@@ -4,6 +4,7 @@ import errno
 import filecmp
 import logging
 import os
+import pickle
 import re
 import shutil
 import zipfile
@@ -138,7 +139,7 @@ def load_checkpoint(path: str | Path) -> State:
         if unreadable or isinstance(error, MemoryError) or "allocate memory" in str(error):
             raise UserError(f"could not read {path}: {error!r}") from error  # no fault of the file
         reason = str(error).partition("\n")[0][:100]
-        if "weights_only" in str(error):
+        if isinstance(error, pickle.UnpicklingError):
             reason = "it holds more than tensors; save a model's state_dict(), not the model"
         raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({reason})") from error
     require(isinstance(state, dict), f"{path} holds no dictionary of weights")

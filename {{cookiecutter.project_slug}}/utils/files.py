@@ -14,9 +14,16 @@ from weakref import WeakValueDictionary
 from utils.errors import UserError, require
 
 ROOT = Path(__file__).resolve().parent.parent  # the working copy, or a snapshot of it
+MANIFEST = ".snapshot.json"  # the file that marks a snapshot
 IMPORTED_AT = time.time()
 # Closing any descriptor of a file drops this process's lock on it, so these must not be reopened.
 _locks: WeakValueDictionary[Path, BinaryIO] = WeakValueDictionary()
+
+
+def project_of(path: Path) -> Path | None:
+    """The snapshot or the working copy that `path` lies in, if any."""
+    path = path.resolve()
+    return next((p for p in (path, *path.parents) if p == ROOT or (p / MANIFEST).exists()), None)
 
 
 @contextmanager

@@ -1,15 +1,17 @@
 """How a job ends: whatever happens, its status is true and its exit code says so."""
 
+import bdb
 import logging
 import multiprocessing
 import os
 import re
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -19,20 +21,23 @@ from utils import distributed, signals
 from utils.callbacks import opened_folder
 from utils.errors import JobEnded, UserError
 from utils.launch import heap
+from utils.launch.config import fill_in, resolve
 from utils.launch.replay import resume_line
 from utils.records import RUN_FILE, logs
 from utils.records.redact import scrub
+from utils.records.settings import absent
+from utils.records.summary import describe_scores
 from utils.run import Run
 from utils.run.live_folder import RunFolder
 from utils.seed import set_deterministic
-from utils.text import format_scores, short_path
+from utils.text import short_path
 
 log = logging.getLogger(__name__)
 Train = Callable[[DictConfig, Run], None]
 
 
-def execute(train: Train, cfg: DictConfig) -> float:
-    """Call `train` in this job's folder. Returns the best validation score."""
+def execute(train: Train, cfg: DictConfig) -> Any:
+    """Call `train` in this job's folder. Returns the best validation score, or None."""
     hydra, rank = HydraConfig.get(), distributed.get_rank()
     in_sweep = hydra.mode == RunMode.MULTIRUN
     pool = multiprocessing.parent_process() if in_sweep else None
@@ -47,16 +52,17 @@ def execute(train: Train, cfg: DictConfig) -> float:
         try:
             folder = opened_folder()
             stack.callback(folder.close)
-            if folder.data["status"] == "finished":
-                log.info(f"{short_path(folder.path)} is finished already; more epochs extend it")
+            if not folder.is_training:
+                length = "max_steps" if cfg.get("max_steps") or "epochs" not in cfg else "epochs"
+                log.info(f"{short_path(folder.path)} is finished already; more {length} extend it")
                 logs.release()
             else:
                 stack.enter_context(logs.to_file(folder.path / "train.log", who, rank))
                 logs.release()
-                _run(train, cfg, folder, show_bar=not pool)
+                _run(train, cfg, folder, show_bar=not pool and not _is_debugged())
             _summarize(folder)
             distributed.leave()
-            return float(folder.score)  # type: ignore[arg-type]
+            return folder.score
         except signals.Stopped as stop:
             if folder is not None:
                 folder.end("interrupted")
@@ -65,7 +71,7 @@ def execute(train: Train, cfg: DictConfig) -> float:
                 log.info(resume_line(folder.path))
                 folder.close()
             _stop(stop.signum, in_pool=bool(pool))
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, bdb.BdbQuit):
             _abandon(folder)
         except (Exception, SystemExit) as error:
             if folder is None and in_sweep:
@@ -79,12 +85,20 @@ def execute(train: Train, cfg: DictConfig) -> float:
                 message = "another rank failed or was killed; see train.log"
             if folder is not None:
                 folder.end("failed", error=scrub(message).partition("\n")[0])
+            if _is_debugged() and not plain:
+                raise  # for a post-mortem
     # Hydra keeps this and goes on to the next job. Raised in the `except`, it would keep the first
     # error's traceback too, and with it the model.
     raise JobEnded(message) if in_sweep else SystemExit(1)
 
 
+def _is_debugged() -> bool:
+    callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    return "bdb" in callers or "pydevd" in sys.modules
+
+
 def _run(train: Train, cfg: DictConfig, folder: RunFolder, show_bar: bool) -> None:
+    fill_in(cfg, absent(resolve(cfg)))
     set_deterministic(cfg.deterministic)  # also the last of the big imports
     heap.prepare_for_job()
     with Run(cfg, folder, show_bar) as run:
@@ -98,13 +112,18 @@ def _log_in_unopened_job(stack: ExitStack, path: Path) -> None:
 
 
 def _summarize(folder: RunFolder) -> None:
-    best = folder.data["best"]
-    by = f"{'highest' if best['mode'] == 'max' else 'lowest'} {best['metric']}"
-    log.info(f"best checkpoint: step {best['step']} of {folder.data['step']}, by {by}")
-    for split, scores in folder.data["metrics"].items():
-        log.info(f"  {split:5} {format_scores(scores)}")
+    best, step = folder.data["best"], folder.data["step"]
+    if best.get("step"):
+        by = f"{'highest' if best['mode'] == 'max' else 'lowest'} {best['metric']}"
+        log.info(f"best checkpoint: step {best['step']} of {step}, by {by}")
+    else:
+        log.info(f"finished at step {step}")
+    for split, scores in describe_scores(folder).items():
+        log.info(f"  {split:5} {scores}")
     log.info(f"results in {short_path(folder.path)}")
-    log.info("  checkpoints/best.pt  metrics.jsonl  curves.png  memory.png  train.log  source/")
+    kept = "checkpoints/best.pt" if best.get("step") else "checkpoints/last.pt"
+    names = [kept, "metrics.jsonl", "media/", "curves.png", "memory.png", "train.log", "source/"]
+    log.info("  " + "  ".join(name for name in names if (folder.path / name).exists()))
 
 
 def _stop(signum: int, in_pool: bool) -> NoReturn:

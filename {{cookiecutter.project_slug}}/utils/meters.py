@@ -16,7 +16,7 @@ from utils.text import format_duration
 T = TypeVar("T")
 
 
-def _total_and_count(value: Any, n: float | None) -> tuple[Any, float]:
+def total_and_count(value: Any, n: float | None) -> tuple[Any, float]:
     """One number is a mean over `n` items. Several are one per item, and zero for padding."""
     if not isinstance(value, Tensor):
         if getattr(value, "size", 1) == 1:
@@ -47,7 +47,7 @@ class AverageMeter:
         self.count: float = 0
 
     def update(self, val: Any, n: float | None = None) -> None:
-        total, n = _total_and_count(val, n)
+        total, n = total_and_count(val, n)
         if n:
             self._latest, self._total, self.count = (total, n), self._total + total, self.count + n
 
@@ -79,7 +79,10 @@ class SmoothedValue:
         self._shared: tuple[float, float] = (0.0, 0)
 
     def update(self, value: Any, n: float | None = None) -> None:
-        total, n = _total_and_count(value, n)
+        self.add(*total_and_count(value, n))
+
+    def add(self, total: Any, n: float) -> None:
+        """The sum over `n` items."""
         if n:
             self._window.append((total, n))
             self.local = (self.local[0] + total, self.local[1] + n)
@@ -159,7 +162,7 @@ class MetricLogger:
         self.meters[name] = meter
 
     def __getattr__(self, name: str) -> SmoothedValue:
-        if name in self.__dict__.get("meters", ()):  # not there yet while being unpickled
+        if not name.startswith("_") and name != "meters" and name in self.meters:
             return self.meters[name]
         raise AttributeError(f"MetricLogger has no meter or attribute {name!r}")
 

@@ -100,11 +100,18 @@ def load_matching_weights(
             log.info(f"  not loaded: {name} needs {list(own[name].shape)}, the file has {shape}")
             if name in frozen:
                 log.warning(f"{name} was not loaded but is frozen, so it stays random")
-    for key in ("classes", "columns", "alphabet"):
-        if data_info and saved.get("data", data_info).get(key) != data_info.get(key):
+    for key, own_value in (data_info or {}).items():
+        theirs = saved.get("data", {}).get(key, own_value)
+        if _is_a_list_of_names(key, own_value) and theirs != own_value:
             log.warning(f"init_from has other {key} than this data; weights are loaded by position")
     if unused := [name for name in offered if name not in own]:
         log.info(f"  not used: {_some(unused)}")
+
+
+def _is_a_list_of_names(key: str, value: Any) -> bool:
+    """Such as classes, whose order gives the weights their meaning; not sizes or statistics."""
+    is_listed = isinstance(value, list | str) and key != "fingerprint"
+    return is_listed and not all(isinstance(item, int | float) for item in value)
 
 
 def _some(names: list[str]) -> str:

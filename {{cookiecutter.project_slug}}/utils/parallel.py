@@ -89,7 +89,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _is_sharded(tensor: object) -> bool:
+def is_sharded(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and FSDP will have
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -98,7 +98,7 @@ def full_state(owner: Any) -> Any:
     """`owner.state_dict()` under plain names, whole on rank 0. All ranks must call it."""
 
     def whole(tensor: Any) -> Tensor | None:
-        if not _is_sharded(tensor):
+        if not is_sharded(tensor):
             return tensor
         gathered = tensor.full_tensor()
         return gathered.cpu() if is_main_process() else None
@@ -114,7 +114,7 @@ def load_full_state(owner: Any, state: Any) -> None:
         own = owner.state_dict()
         state = without_wrapper_names(state, own) if state.keys() != own.keys() else state
         for name, current in own.items():
-            if name in state and _is_sharded(current):
+            if name in state and is_sharded(current):
                 state[name] = _laid_out_like(current, state[name])
     elif isinstance(owner, torch.optim.Optimizer):
         parameters = [parameter for group in owner.param_groups for parameter in group["params"]]
@@ -127,7 +127,7 @@ def load_full_state(owner: Any, state: Any) -> None:
 def _laid_out_like(current: Any, value: Any) -> Any:
     if getattr(value, "shape", None) != current.shape or value.layout != torch.strided:
         return value
-    if not _is_sharded(current):  # fused optimizers pair entries by their place in memory
+    if not is_sharded(current):  # fused optimizers pair entries by their place in memory
         is_alike = value.stride() == current.stride()
         return value if is_alike else torch.empty_like(current, dtype=value.dtype).copy_(value)
     from torch.distributed.tensor import distribute_tensor

@@ -45,10 +45,13 @@ def _shorten(text: str, length: int) -> str:
 def plot_curves(runs: Mapping[str, Sequence[Row]], path: Path) -> None:
     """A panel for each metric. Several runs get a colour each; training lines are faint."""
     rows = [row for history in runs.values() for row in history if row["split"] != "test"]
+    rows = rows or [row for history in runs.values() for row in history]
     names = list(
         dict.fromkeys(k for row in rows for k in row if k not in ("step", "epoch", "split"))
     )
     names = names[:12] or ["loss"]
+    splits = list(dict.fromkeys(["train", "val", *(row["split"] for row in rows)]))
+    scored = {name for row in rows if row["split"] != "train" for name in row}
     columns = min(len(names), 2 if len(names) == 4 else 3)
     lines = -(-len(names) // columns)
     below = 0.65 + 0.2 * (len(runs) + (len(runs) > 1))  # inches, for the legend
@@ -60,7 +63,7 @@ def plot_curves(runs: Mapping[str, Sequence[Row]], path: Path) -> None:
             axes = figure.add_subplot(lines, columns, index + 1, title=name, xlabel="step")
             axes.locator_params(axis="x", integer=True, nbins=6)
             for number, (label, history) in enumerate(runs.items()):
-                for split in ("train", "val"):
+                for shade, split in enumerate(splits):
                     points = [r for r in history if r["split"] == split and r.get(name) is not None]
                     if not points:
                         continue
@@ -68,14 +71,16 @@ def plot_curves(runs: Mapping[str, Sequence[Row]], path: Path) -> None:
                     (line,) = axes.plot(
                         [row["step"] for row in points],
                         [row[name] for row in points],
-                        color=f"C{number}",
-                        alpha=1 if split == "val" else 0.35,
+                        color=f"C{number if len(runs) > 1 else max(0, shade - 1)}",
+                        alpha=0.35 if split == "train" and name in scored else 1,
+                        linestyle="--" if shade > 1 and len(runs) > 1 else "-",
                         marker="." if len(points) < 40 else "",
                     )
-                    if split == "val" or len(runs) == 1:
-                        legend[split if len(runs) == 1 else _shorten(label, 110)] = line
-        title = "solid: validation, faint: training" if len(runs) > 1 else None
-        place = {"loc": "lower center", "ncols": 2 if len(runs) == 1 else 1}
+                    key = split if len(runs) == 1 else _shorten(label, 110)
+                    if key not in legend or shade == 1:
+                        legend[key] = line
+        title = "solid: validation, faint: training" if len(runs) > 1 and scored else None
+        place = {"loc": "lower center", "ncols": len(splits) if len(runs) == 1 else 1}
         figure.legend(list(legend.values()), list(legend), title=title, **place)
 
 

@@ -62,10 +62,19 @@ def replayer(scheduler: Any) -> Callable[[int], None]:
     return replay
 
 
+def rates_of(optimizer: Optimizer | None) -> dict[str, float]:
+    """`lr` for the first group, then `lr_1` and so on, or `lr_NAME` where a group has a name."""
+    groups = optimizer.param_groups if optimizer else []
+    return {
+        f"lr_{group.get('name', number)}" if number else "lr": group["lr"]
+        for number, group in enumerate(groups)
+    }
+
+
 def warn_if_meant_for_epochs(scheduler: Any, steps_done: int) -> None:
     name = type(scheduler).__name__
     if name in USUALLY_BY_EPOCH and scheduler.last_epoch == steps_done:
         log.warning(
             f"{name} counts optimizer steps here. If its settings are in epochs, move "
-            "scheduler.step() in train.py to the end of the round."
+            "scheduler.step() to the end of the round."
         )

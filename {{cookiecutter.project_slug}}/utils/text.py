@@ -3,43 +3,43 @@
 import codecs
 import csv
 import io
+import math
 import os
 import re
 import shlex
 import subprocess
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
+from charset_normalizer import from_bytes
 from rich.cells import cell_len
 
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# Left to choose among all of these, the library takes some short files for UTF-16.
+NARROW, WIDE = ["utf_8", "cp1252"], ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
 
 
 def detect_encoding(path: Path) -> str:
-    """The Unicode form that the file is in; failing that, Western Windows."""
+    """A Unicode form, or else Western Windows."""
+    sample = _telling_part(path)
+    is_wide = b"\0" in sample.rstrip(b"\0")[:-1] or sample.startswith((b"\xff\xfe", b"\xfe\xff"))
+    matches = from_bytes(sample, cp_isolation=WIDE if is_wide else NARROW, threshold=math.inf)
+    best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
+    name = codecs.lookup(best.encoding if best else "utf-8").name
+    return "utf-8-sig" if best and best.bom and name == "utf-8" else name
+
+
+def _telling_part(path: Path) -> bytes:
+    """At most 1 MiB: the file's start, and the blocks after it that are more than ASCII."""
     with path.open("rb") as file:
-        chunk = file.read(1 << 20)
-        for mark, encoding in BYTE_ORDER_MARKS.items():
-            if chunk.startswith(mark):
-                return encoding
-        if chunk.count(0) > len(chunk) // 4:
-            return "utf-16-le" if chunk[1::2].count(0) > chunk[::2].count(0) else "utf-16-be"
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        try:
-            while chunk:
-                decoder.decode(chunk)
-                chunk = file.read(1 << 20)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8"
+        blocks = iter(partial(file.read, 1 << 16), b"")
+        sample = next(blocks, b"") + b"".join(islice((b for b in blocks if not b.isascii()), 15))
+        end = len(sample)
+        while file.peek(1) and end > 4 and sample[end - 1] > 127:  # not inside a character
+            end -= 4
+    return sample[:end]
 
 
 def shell_line(words: Iterable[str | Path]) -> str:
@@ -48,8 +48,8 @@ def shell_line(words: Iterable[str | Path]) -> str:
 
 
 def short_path(path: Path) -> str:
-    """Relative to the working directory, if it lies inside."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    """Relative to the working directory, if it lies below that."""
+    return str(path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path)
 
 
 def printable(text: str) -> str:

@@ -1,13 +1,20 @@
-"""Mirrors of metrics.jsonl. A tracker is any class with `log(step, values)` and `close()`."""
+"""Mirrors of metrics.jsonl and media/.
 
+A tracker is any class with `log(step, values)` and `close()`. It may also have
+`log_image(step, name, path)`, `log_text(step, name, text)` and `mark_failed()`.
+"""
+
+import html
 import logging
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from utils.records import Row
+import numpy as np
 
 log = logging.getLogger(__name__)
+CLOSING_SECONDS = 60  # a last upload may not hold up the run's end, or its requeue, for longer
 
 
 class TensorBoard:
@@ -22,6 +29,15 @@ class TensorBoard:
             self.writer.add_scalar(name, value, step)
         self.writer.flush()
 
+    def log_image(self, step: int, name: str, path: Path) -> None:
+        from PIL import Image
+
+        pixels = np.asarray(Image.open(path).convert("RGB"))
+        self.writer.add_image(name, pixels, step, dataformats="HWC")
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        self.writer.add_text(name, f"<pre>{html.escape(text)}</pre>", step)  # it reads Markdown
+
     def close(self) -> None:
         self.writer.close()
 
@@ -31,13 +47,23 @@ class WandB:
         import wandb
 
         self.run = wandb.init(dir=folder, id=run_id, resume="allow", config=settings, **options)
+        self.wandb, self.exit_code = wandb, 0
         self.run.define_metric("*", step_metric="step")  # W&B's own counter cannot go back
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self.run.log({"step": step, **values})
 
+    def log_image(self, step: int, name: str, path: Path) -> None:
+        self.run.log({"step": step, name: self.wandb.Image(str(path))})
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        self.run.log({"step": step, name: self.wandb.Html(f"<pre>{html.escape(text)}</pre>")})
+
+    def mark_failed(self) -> None:
+        self.exit_code = 1
+
     def close(self) -> None:
-        self.run.finish()
+        self.run.finish(exit_code=self.exit_code)
 
 
 class Guarded:
@@ -55,11 +81,25 @@ class Guarded:
             log.warning(f"the tracker failed ({error!r}); metrics.jsonl has every row.{fix}")
             self._tracker = None
 
-    def log(self, row: Row) -> None:
-        values = {f"{row['split']}/{k}": v for k, v in row.items() if isinstance(v, float)}
-        if self._tracker:
-            self._attempt(lambda: self._tracker.log(row["step"], values))
+    def _call(self, method: str, *arguments: Any) -> None:
+        if hasattr(self._tracker, method):
+            self._attempt(lambda: getattr(self._tracker, method)(*arguments))
 
-    def close(self) -> None:
-        if self._tracker:
-            self._attempt(self._tracker.close)
+    def log(self, row: dict[str, Any]) -> None:
+        values = {f"{row['split']}/{k}": v for k, v in row.items() if isinstance(v, float)}
+        self._call("log", row["step"], values)
+
+    def log_file(self, step: int, name: str, path: Path) -> None:
+        if path.suffix == ".png":
+            self._call("log_image", step, name, path)
+        else:
+            self._call("log_text", step, name, path.read_bytes().decode())
+
+    def close(self, succeeded: bool = True) -> None:
+        if not succeeded:
+            self._call("mark_failed")
+        closing = threading.Thread(target=self._call, args=["close"], daemon=True)
+        closing.start()
+        closing.join(CLOSING_SECONDS)
+        if closing.is_alive():
+            log.warning("the tracker is slow to close, so it may lack the last rows")

@@ -1,77 +1,39 @@
 """Checks on the composed config, made before any folder exists."""
 
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from utils.errors import UserError, did_you_mean, require
+from utils.files import MANIFEST, ROOT, project_of
 from utils.launch.config_source import TextConfigSource
-from utils.records import flatten
+from utils.records.settings import absent, flatten, ruled
+from utils.records.settings import one_of as one_of
+from utils.records.settings import optional as optional
+from utils.records.settings import whole as whole
 
-Rule = tuple[str, Callable[[Any], bool]]
-
-
-def whole(least: int) -> Rule:
-    return f"a whole number, {least} or more", lambda value: type(value) is int and value >= least
-
-
-def one_of(*choices: str) -> Rule:
-    return f"one of {', '.join(choices)}", lambda value: value in choices
-
-
-def optional(rule: Rule) -> Rule:
-    return f"{rule[0]}, or null", lambda value: value is None or rule[1](value)
-
-
-POSITIVE: Rule = "above 0", lambda value: type(value) in (int, float) and 0 < value < math.inf
-SHARE: Rule = "at least 0 and below 1", lambda value: type(value) in (int, float) and 0 <= value < 1
-SWITCH: Rule = "true or false", lambda value: type(value) is bool
-RULES: dict[str, Rule] = {
-    "name": (
-        "usable as a folder name",
-        lambda value: bool(value) and ".." not in Path(str(value)).parts and str(value)[0] != "/",
-    ),
-    "seed": whole(0),
-    "epochs": whole(1),
-    "max_steps": optional(whole(1)),
-    "batch_size": whole(1),
-    "accumulate": whole(1),
-    "drop_last": SWITCH,
-    "clip_norm": optional(POSITIVE),
-    "precision": one_of("fp32", "bf16", "fp16"),
-    "init_from": optional(("a run or a file", lambda value: type(value) is str)),
-    "freeze": ("a list, such as [body]", lambda value: type(value) is list),
-    "holdout.val": ("above 0 and below 1", lambda value: SHARE[1](value) and value > 0),
-    "holdout.test": SHARE,
-    "holdout.seed": whole(0),
-    "eval_every": optional(whole(1)),
-    "best.mode": one_of("max", "min"),
-    "patience": optional(whole(1)),
-    "workers": whole(0),
-    "parallel": one_of("ddp", "fsdp"),
-    "deterministic": SWITCH,
-    "log_every": whole(1),
-    "profile": SWITCH,
-    "stop_at_step": optional(whole(1)),
-    "checkpoint.every_steps": optional(whole(1)),
-    "checkpoint.every_minutes": optional(POSITIVE),
-    "checkpoint.keep": optional(whole(1)),
-}
+# What a word of a metric's name starts or ends with; the short ones must be all of the word.
 USUAL_DIRECTIONS = {
-    "min": r"loss|err|mse|mae|mape|nll|perplexity|ppl|brier|(^|_)(wer|cer|ece|fid)($|_)",
-    "max": r"acc|f1|auc|auroc|precision|recall|iou|dice|bleu|rouge|psnr|ssim|r2",
+    "min": ("loss|err|error|mse|mae|mape|nll|perplexity|ppl|brier", "wer|cer|ece|fid"),
+    "max": (
+        "acc|accuracy|f1|auc|auroc|precision|recall|iou|dice|bleu|rouge|psnr|ssim|r2|reward",
+        "m?ap|return",
+    ),
 }
 
 
-def direction(metric: str) -> str:
+def direction(metric: str | None) -> str | None:
     """For best.mode: whether a metric of this name is better low or high."""
-    for mode, names in USUAL_DIRECTIONS.items():
-        if re.search(names, str(metric).lower()):
+    if metric is None:
+        return None
+    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", str(metric)).lower()  # meanErrorRate
+    for mode, (ends, words) in USUAL_DIRECTIONS.items():
+        start, end = "(?<![a-z])", "(?![a-z])"
+        if re.search(f"{start}({ends})|({ends})s?{end}|{start}({words}){end}", name):
             return mode
     raise ValueError(f"is a high or a low {metric} better? Set best.mode=max or best.mode=min")
 
@@ -93,16 +55,32 @@ def config_folder(config: DictConfig) -> Path:
     return Path(next(s.path for s in config.hydra.runtime.config_sources if s.provider == "main"))
 
 
+def more_config_folders(config: DictConfig) -> list[Path]:
+    """Those from --config-dir and hydra.searchpath."""
+    sources = config.hydra.runtime.config_sources
+    folders = (Path(s.path) for s in sources if s.provider not in ("main", "project"))
+    return [folder.absolute() for folder in folders if folder.name and folder.is_dir()]
+
+
+def fill_in(cfg: DictConfig, values: Mapping[str, Any]) -> None:
+    with open_dict(cfg):
+        for key, value in values.items():
+            OmegaConf.update(cfg, key, value)
+
+
 def check_config(config: DictConfig) -> dict[str, Any]:
     """Returns the resolved settings of a job's full config, or names what is wrong with them."""
-    settings = resolve(config)
-    name = config.hydra.job.config_name
-    declared = _declared(TextConfigSource("main", f"text://{config_folder(config)}"), name)
+    settings, folder = resolve(config), config_folder(config)
+    name, project = config.hydra.job.config_name, project_of(folder) or ROOT
+    declared = declared_in(folder / name)
+    is_replay = (project / MANIFEST).exists()  # which adds what today's code has gained, with ++
+    added = [o[2:].partition("=")[0] for o in config.hydra.overrides.task if o.startswith("++")]
     for key in _undeclared(settings, declared):
         others = (flatten(declared) | flatten(settings)).keys() - {key}
         hint = did_you_mean(key, (other for other in others if not other.startswith(f"{key}.")))
-        raise UserError(
-            f"unknown setting {key}{hint}. A new one needs a line in configs/{name}.yaml."
+        require(
+            is_replay and any(f"{other}.".startswith(f"{key}.") for other in added),
+            f"unknown setting {key}{hint}. A new one needs a line in {folder.name}/{name}.yaml.",
         )
     check_values(settings)
     return settings
@@ -110,22 +88,48 @@ def check_config(config: DictConfig) -> dict[str, Any]:
 
 def check_values(settings: Mapping[str, Any]) -> None:
     values = flatten(settings)
-    for key, (wanted, holds) in RULES.items():
-        require(key in values, f"the setting {key} is missing; it must be {wanted}")
-        require(holds(values[key]), f"{key}={values[key]} must be {wanted}")
-    held_out = values["holdout.val"] + values["holdout.test"]
+    for key, entry in ruled(settings).items():
+        wanted, holds = entry.rule
+        if key in values:
+            require(holds(values[key]), f"{key}={values[key]} must be {wanted}")
+        elif key in absent(settings):
+            require(holds(entry.before), f"the setting {key} is missing; it must be {wanted}")
+    has_direction = values.get("best.mode") or not values.get("best.metric")
+    require(has_direction, "best.mode=None must be one of max, min")
+    held_out = values.get("holdout.val", 0) + values.get("holdout.test", 0)
     require(held_out < 1, "holdout.val and holdout.test leave nothing to train on; lower them")
 
 
-def _declared(source: TextConfigSource, name: str) -> dict[str, Any]:
-    """The keys of a primary config. What is inside a group is checked when that is built."""
-    declared: Any = OmegaConf.to_container(source.load_config(name).config)
-    for entry in declared.pop("defaults", []):
-        if not isinstance(entry, str):
-            declared.setdefault(next(iter(entry)).split()[-1].split("@")[-1].split("/")[0], None)
-        elif source.is_config(entry):
-            declared |= _declared(source, entry)
-    return declared
+def declared_in(config: Path) -> dict[str, Any]:
+    """A primary config's keys and defaults. A group is None; it is checked when it is built."""
+    folders = [config.parent, (project_of(config.parent) or ROOT) / "configs"]
+    return _declared([TextConfigSource("main", f"text://{f}") for f in folders], config.name)
+
+
+def _declared(sources: Sequence[TextConfigSource], name: str) -> dict[str, Any]:
+    source = next((source for source in sources if source.is_config(name.lstrip("/"))), None)
+    if source is None:  # such as _self_
+        return {}
+    own: Any = OmegaConf.to_container(source.load_config(name.lstrip("/")).config)
+    layers = []
+    for entry in own.pop("defaults", []):
+        if isinstance(entry, str):
+            layers.append(_declared(sources, entry))
+        else:
+            group = next(iter(entry)).split()[-1].split("@")[-1].lstrip("/").split("/")[0]
+            own.setdefault(group, None)
+    merged: Any = OmegaConf.to_container(OmegaConf.merge({}, *layers, own))
+    return merged
+
+
+def gained_since(settings: Mapping[str, Any], config: Path) -> dict[str, Any]:
+    """Today's defaults for the keys that a stored run's settings do not have."""
+    declared = flatten({k: v for k, v in declared_in(config).items() if k != "hydra"})
+    stored = flatten(settings)
+    present = {key.rsplit(".", depth)[0] for key in stored for depth in range(key.count(".") + 1)}
+    groups = {path.name for path in (ROOT / "configs").iterdir() if path.is_dir()}
+    gained = {key: value for key, value in declared.items() if key not in present | groups}
+    return gained | absent(settings)
 
 
 def _undeclared(settings: Mapping[str, Any], declared: Mapping[str, Any]) -> Iterator[str]:

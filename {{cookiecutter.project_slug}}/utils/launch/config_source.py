@@ -12,9 +12,14 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 
 from utils.errors import UserError
+from utils.files import ROOT, project_of
 from utils.text import detect_encoding
 
 files_read: set[Path] = set()  # to check that the snapshot has them all
+
+
+def choices(group: str) -> list[str]:
+    return sorted(file.stem for file in (ROOT / "configs" / group).glob("*.yaml"))
 
 
 class TextConfigSource(ConfigSource):
@@ -56,10 +61,13 @@ class TextConfigSource(ConfigSource):
 
 class UseTextSource(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        for entry in search_path.get_path():
+        for entry in list(search_path.get_path()):
             folder = entry.path.removeprefix("file://")
             if Path(folder).is_dir():
                 entry.path = f"text://{folder}"
+                shared = (project_of(Path(folder)) or ROOT) / "configs"
+                if entry.provider == "main" and Path(folder).resolve() != shared:
+                    search_path.append("project", f"text://{shared}")  # for base.yaml
 
 
 def register() -> None:

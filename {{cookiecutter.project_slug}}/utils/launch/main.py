@@ -1,4 +1,4 @@
-"""Starting train.py. Import this first: its last lines act before the slow imports."""
+"""Running an entry script's Hydra function, and putting what goes wrong in plain words."""
 
 import argparse
 import logging
@@ -6,42 +6,38 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.errors import HydraException
-from omegaconf.errors import OmegaConfBaseException
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from utils import signals
-from utils.errors import JobEnded, UserError, plain_errors
-from utils.files import ROOT
+from utils.errors import JobEnded, UserError, did_you_mean, plain_errors, require
 from utils.launch import config_source, heap, sweep
-from utils.launch.overrides import prepare_arguments
+from utils.launch.entry import name_in_project, started_script
+from utils.launch.overrides import parse_override, prepare_arguments
 
 
 def _is_sweep() -> bool:
     return bool({"-m", "--multirun"} & {*sys.argv})
 
 
-def _ends_a_sweep(error: BaseException) -> bool:
-    """Whether this is a job's failure or a stop, which the ranking covers, and not a bug."""
-    if type(error).__name__ == "TerminatedWorkerError" and not signals.received:
-        print("error: a job was killed (out of memory?), so joblib ended the rest", file=sys.stderr)
-        return True
-    no_result = isinstance(error, JobEnded) or "No trials are completed" in str(error)
-    return no_result or bool(signals.received)
+def start_early(config: Path) -> None:
+    """Called while an entry script is at its first import."""
+    signals.exit_at_once()
+    main, package = sys.modules["__main__"], Path(name_in_project(started_script())).parts[:-1]
+    main.__package__ = main.__package__ or ".".join(package)  # a replay names it by its file
+    if not _is_sweep():
+        heap.pause_collector()
+    elif sweep.frozen_folder() is None and "utils.callbacks" not in sys.modules:
+        # Hydra gets only as far as the FreezeSweep callback, which restarts from the snapshot.
+        run_hydra(hydra.main(str(config.parent), config.name, version_base="1.3")(lambda _: None))
 
 
-def _add_argument(parser: argparse.ArgumentParser, *names: Any, **options: Any) -> Any:
-    """Python 3.14 rejects the help of one of Hydra 1.3's flags, which is not a string."""
-    if not isinstance(options.get("help") or "", str):
-        options["help"] = "Install or uninstall shell completion"
-    return super(argparse.ArgumentParser, parser).add_argument(*names, **options)
-
-
-def launch(main: Callable[[], object]) -> None:
-    """Run a `hydra.main` function, with values quoted for it and its errors in plain words."""
+def run_hydra(main: Callable[[], object]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
     logging.raiseExceptions = False  # a full disk or a closed pipe is no reason for a traceback
     warnings.filterwarnings("error", "Callback .* raised")
@@ -55,28 +51,60 @@ def launch(main: Callable[[], object]) -> None:
         try:
             main()
         except (HydraException, OmegaConfBaseException) as error:
-            message = str(error).partition("\nConfig search path")[0].strip()
-            if "To append to your config" in message:
-                message = message.splitlines()[0] + " There is no such setting; see --help."
-                message += " Choose a reader with data=NAME." * ("'data." in message)
-            cause = error.__cause__ if isinstance(error.__cause__, UserError) else None
-            raise cause or UserError(message) from error
+            raise _in_plain_words(error) from error
         except (Exception, SystemExit) as error:
-            if "Config group override must be" in str(error):
-                fix = "choose a file in its folder, such as scheduler=constant, or leave it out"
-                raise UserError(f"a config group cannot be null or a number; {fix}") from error
-            if folder is None or not _ends_a_sweep(error):
+            if isinstance(error, ValueError):
+                _check_group_choices()
+            if folder is None or not _ends_a_sweep(error, folder):
                 raise
             sys.exit(sweep.conclude(folder) or 1)
         if folder is not None:
             sys.exit(sweep.conclude(folder))
 
 
-_script = getattr(sys.modules["__main__"], "__file__", None)
-if _script and Path(_script).resolve() == ROOT / "train.py":
-    signals.exit_at_once()
-    if not _is_sweep():
-        heap.pause_collector()
-    elif sweep.frozen_folder() is None:
-        # Hydra gets only as far as the FreezeSweep callback, which restarts from the snapshot.
-        launch(hydra.main(str(ROOT / "configs"), "train", version_base="1.3")(lambda cfg: None))
+def _in_plain_words(error: Exception) -> UserError:
+    cause = error.__cause__
+    if isinstance(cause, UserError):
+        return cause
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError):
+        key = str(cause.full_key)
+        group = key.partition(".")[0]
+        choices = ", ".join(config_source.choices(group))
+        hint = f" Or choose another {group}= ({choices})." if choices else ""
+        return UserError(f"there is no setting {key!r}; see --help.{hint}")
+    if isinstance(error, MissingConfigException) and error.options:
+        missing = str(error.missing_cfg_file)
+        hint = did_you_mean(missing.rpartition("/")[2], error.options)
+        return UserError(
+            f"Could not find {missing!r}{hint}; choose from {', '.join(error.options)}"
+        )
+    return UserError(str(error).strip())
+
+
+def _check_group_choices() -> None:
+    """Hydra meets a choice that is not a name with a bare ValueError."""
+    for argument in sys.argv[1:]:
+        group = argument.partition("=")[0].lstrip("+")
+        if "=" in argument and "," not in argument and (choices := config_source.choices(group)):
+            require(
+                isinstance(parse_override(argument)[1], str | list),
+                f"{argument}: a config group cannot be null or a number; choose a file in its "
+                f"folder, such as {group}={choices[0]}, or leave it out",
+            )
+
+
+def _ends_a_sweep(error: BaseException, folder: Path) -> bool:
+    """Whether this is a job's failure or a stop, which the ranking covers, and not a bug."""
+    if signals.received or isinstance(error, JobEnded):
+        return True
+    if isinstance(error, BrokenExecutor):
+        print("error: a job was killed (out of memory?), so joblib ended the rest", file=sys.stderr)
+        return True
+    return isinstance(error, ValueError) and sweep.all_failed(folder)  # Optuna has no best trial
+
+
+def _add_argument(parser: argparse.ArgumentParser, *names: Any, **options: Any) -> Any:
+    """Python 3.14 rejects the help of one of Hydra 1.3's flags, which is not a string."""
+    if not isinstance(options.get("help") or "", str):
+        options["help"] = "Install or uninstall shell completion"
+    return super(argparse.ArgumentParser, parser).add_argument(*names, **options)

@@ -1,5 +1,6 @@
 """Command-line overrides: what a person types, in the quoting that Hydra needs."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -11,9 +12,11 @@ from hydra.errors import HydraException
 
 from utils.errors import UserError, require
 from utils.records import RUN_FILE, RunRecord, find_run, is_path_key
+from utils.records.inputs import may_be_path
+from utils.records.settings import about
 from utils.text import short_path
 
-TEXT_KEYS = ("name", "data.target", "data.separator", "data.decimal")  # name=007 is not 7
+FLAGS = {"-cp": "--config-path", "-cd": "--config-dir", "-cn": "--config-name"}
 
 
 def escape(text: str) -> str:
@@ -25,6 +28,19 @@ def literal(text: object) -> str:
     """An override value that means exactly this text."""
     text = str(text)
     return text if _is_plain(text) else _quoted(escape(text))
+
+
+def as_override(value: Any) -> str:
+    """The override value for a plain value from a config. Interpolations stay what they are."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_override, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_override(item)}" for key, item in value.items()) + "}"
+    return (
+        _quoted(value)
+        if isinstance(value, str)
+        else json.dumps(value).lower().removesuffix("inity")
+    )
 
 
 def _is_plain(text: str) -> bool:
@@ -50,11 +66,11 @@ def quote_override(argument: str, sweep: bool = False) -> str:
     name = key.lstrip("+")
     if not equals or key.startswith(("-", "~")) or value in ("", "null"):
         return argument
-    if is_path_key(name):
+    if may_be_path(name, value):
         value = os.path.expanduser(value)
         if os.path.exists(value):
             return f"{key}={literal(value)}"
-    is_text = is_path_key(name) or name in TEXT_KEYS
+    is_text = is_path_key(name) or about(name).is_text
     is_syntax = _is_plain(value) or re.match(r"""['"]|\[.*\]$|choice\(""", value)
     if (is_syntax or not is_text) and _parses(value):
         return argument
@@ -65,7 +81,7 @@ def quote_override(argument: str, sweep: bool = False) -> str:
 
 
 def parse_override(argument: str) -> tuple[str, Any]:
-    """The key and value that train.py would read from `key=value`."""
+    """The key and value that an entry script would read from `key=value`."""
     try:
         (override,) = OverridesParser.create().parse_overrides([quote_override(argument)])
     except HydraException as error:
@@ -76,11 +92,17 @@ def parse_override(argument: str) -> tuple[str, Any]:
 
 
 def prepare_arguments(arguments: list[str], sweep: bool) -> list[str]:
-    quoted = [quote_override(argument, sweep) for argument in arguments]
+    quoted: list[str] = []
+    for argument in arguments:
+        if quoted and quoted[-1] in FLAGS.values():  # one spelling, so that others can find it
+            quoted[-1] += f"={argument}"
+        else:
+            flag, equals, value = argument.partition("=")
+            quoted.append(quote_override(FLAGS.get(flag, flag) + equals + value, sweep))
     if "init_from=latest" in quoted:  # pinned now, before this run is the latest
         folders = [Path(parse_override(a)[1]) for a in quoted if a.startswith("hydra.run.dir=")]
         runs = [RunRecord.read(folder) for folder in folders if (folder / RUN_FILE).exists()]
-        earlier = [run.config["init_from"] for run in runs if not run.never_trained]
+        earlier = [run.config.get("init_from") for run in runs if not run.never_trained]
         source = (earlier[-1] if earlier else None) or short_path(find_run("latest").path)
         quoted[quoted.index("init_from=latest")] = f"init_from={literal(source)}"
     return quoted

@@ -7,14 +7,70 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from utils.errors import require
-from utils.files import ROOT, write_text
+from utils.files import ROOT, project_of, write_text
+from utils.records.record import config_of, script_of
 from utils.records.snapshot import tampering
 from utils.text import shell_line, short_path
 
 NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # running a snapshot must not change it
+
+
+class Command(NamedTuple):
+    script: Path
+    args: list[str]
+    processes: int
+    cwd: Path
+    env: dict[str, str]
+
+    @property
+    def words(self) -> list[str]:
+        return train_command(self.script, self.args, self.processes)
+
+
+def attempt_command(
+    folder: Path,
+    attempt: Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    current_code: bool = False,
+) -> Command:
+    """What runs an attempt of the run or sweep in `folder` again, always with its own config.
+
+    Each of `overrides` takes the place of any for the same key, and else comes last.
+    """
+    code = ROOT if current_code else verified_source(folder, attempt)
+    script = code / script_of(attempt)
+    where = "the project" if current_code else "its snapshot"
+    require(script.is_file(), f"{folder} was made by {script_of(attempt)}, which is not in {where}")
+    changed = {_key(override): override for override in overrides}
+    args = [_replaced(arg, changed) for arg in attempt["args"]]
+    args = with_overrides(args, *changed.values())
+    if current_code or "config" in attempt:
+        args.insert(0, f"--config-path={folder / attempt['source'] / config_of(attempt).parent}")
+    env = environment(attempt) | import_path(script)
+    return Command(script, args, attempt.get("processes", 1), working_directory(attempt), env)
+
+
+def _key(argument: str) -> str:
+    return argument.partition("=")[0].lstrip("+")
+
+
+def _replaced(argument: str, changed: dict[str, str]) -> str:
+    """It keeps its place, which numbers a sweep's jobs, and any + that it needs."""
+    if _key(argument) not in changed:
+        return argument
+    return argument.partition("=")[0] + "=" + changed.pop(_key(argument)).partition("=")[2]
+
+
+def import_path(script: Path) -> dict[str, str]:
+    """The environment in which a script in a subfolder finds its own project's modules."""
+    project = project_of(script) or ROOT
+    if script.resolve().parent == project:
+        return {}
+    folders = [str(script.parent), str(project), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def train_command(script: Path, args: Sequence[str], processes: int = 1) -> list[str]:
@@ -28,18 +84,23 @@ def with_overrides(args: list[str], *overrides: str) -> list[str]:
     return [*args[: last + 1], *overrides, *args[last + 1 :]]
 
 
-def write_command(folder: Path, command: Sequence[str]) -> None:
-    line = f"{shlex.join(['cd', os.getcwd()])} && {shlex.join(command)}"
+def write_command(folder: Path, command: Sequence[str], cwd: str | None = None) -> None:
+    script = Path(next((word for word in command if word.endswith(".py")), ROOT / "any.py"))
+    env = [f"{name}={value}" for name, value in import_path(script).items()]
+    words = ["env", *env, *command] if env else command
+    line = f"{shlex.join(['cd', cwd or os.getcwd()])} && {shlex.join(words)}"
     write_text(folder / "command.sh", f"#!/bin/sh\n{line}\n")
 
 
-def resume_line(folder: Path) -> str:
-    """What to paste to continue a run or a sweep."""
+def runs_line(action: str, folder: Path, *more: str) -> str:
+    """A command of runs.py, ready to paste."""
     script = Path("runs.py") if Path("runs.py").exists() else ROOT / "runs.py"
-    on_path = shutil.which("python") == sys.executable
-    return shell_line(
-        ["python" if on_path else sys.executable, script, "resume", short_path(folder)]
-    )
+    python = "python" if shutil.which("python") == sys.executable else sys.executable
+    return shell_line([python, script, action, short_path(folder), *more])
+
+
+def resume_line(folder: Path) -> str:
+    return runs_line("resume", folder)
 
 
 def multi_node_advice(script: Path, args: Sequence[str], attempt: Mapping[str, Any]) -> str:

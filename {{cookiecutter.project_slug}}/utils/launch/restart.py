@@ -11,13 +11,15 @@ from omegaconf import DictConfig, OmegaConf
 from utils.errors import did_you_mean, require
 from utils.files import ROOT
 from utils.launch import replay
-from utils.launch.config import check_values, resolve
+from utils.launch.config import check_values, fill_in, gained_since, resolve
 from utils.launch.config_source import TextConfigSource
 from utils.launch.overrides import escape, parse_override
-from utils.records import RunRecord, find_run, flatten, may_be_path
+from utils.records import RunRecord, find_run, flatten
+from utils.records.inputs import input_paths
+from utils.records.record import config_of
+from utils.records.settings import about
 
 CHOSEN_RUN = "STORED_RUN"  # environment variable: tells the snapshot which run `latest` was
-FITTED = ("holdout.", "data.size", "data.ignore", "data.categorical")
 
 
 def run_parser(description: str | None) -> argparse.ArgumentParser:
@@ -43,14 +45,16 @@ def enter_run(args: argparse.Namespace, script: str) -> RunRecord:
 
 def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:
     """The run's config.yaml, for one process, with `key=value` changes."""
-    cfg = OmegaConf.create(run.config)
+    attempt, cfg = run.sound_attempt, OmegaConf.create(run.config)
     for key, value in flatten(run.config).items():
         if isinstance(value, str) and "${oc.env:" not in value:
-            there = replay.working_directory(run.sound_attempt) / value
-            value = str(there) if may_be_path(key, value) and os.path.exists(there) else value
             OmegaConf.update(cfg, key, escape(value))
-    cfg.device = "cpu" if run.sound_attempt["devices"][:1] == ["cpu"] else "auto"
-    cfg.accumulate *= run.sound_attempt["processes"]  # the same micro-batches, and so the same bits
+    for key, path in input_paths(run.config, replay.working_directory(attempt)).items():
+        OmegaConf.update(cfg, key, escape(str(path)))
+    fill_in(cfg, gained_since(run.config, ROOT / config_of(attempt)))
+    cfg.device = "cpu" if attempt["devices"][:1] == ["cpu"] else "auto"
+    if "accumulate" in cfg:
+        cfg.accumulate *= attempt["processes"]  # the same micro-batches, and so the same bits
     groups = TextConfigSource("main", f"text://{ROOT / 'configs'}")
     for key, value in map(parse_override, overrides):
         if groups.is_config(f"{key}/{value}") and key == "data":
@@ -59,13 +63,15 @@ def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:
         known: Any = flatten(OmegaConf.to_container(cfg))  # type: ignore[arg-type]
         is_new = f"+{key}" in (override.partition("=")[0] for override in overrides)
         require(key in known or is_new, f"the run has no setting {key}{did_you_mean(key, known)}")
-        require(not key.startswith(FITTED), f"{key} was settled in training, and cannot change")
+        require(not about(key).is_fitted, f"{key} was settled in training, and cannot change")
         OmegaConf.update(cfg, key, value)
     check_values(resolve(cfg))
     return cfg
 
 
 def checkpoint_file(run: RunRecord, which: str) -> Path:
+    """A run that picks no best checkpoint has its last in that place."""
+    which = which if run.data["best"].get("step") else "last"
     file = run.path / "checkpoints" / f"{which}.pt"
     require(file.exists(), f"{run.path} has no {which} checkpoint; the run is {run.status}")
     return file

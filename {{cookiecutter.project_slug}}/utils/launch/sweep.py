@@ -15,11 +15,11 @@ from utils import signals
 from utils.errors import UserError, require
 from utils.files import ROOT, try_lock, write_json, writing
 from utils.launch import replay
-from utils.launch.config import config_folder
+from utils.launch.config import config_folder, more_config_folders
+from utils.launch.entry import name_in_project, started_script
 from utils.launch.overrides import literal
 from utils.records import (
     FORMAT,
-    HARMLESS,
     LOCK_FILE,
     RUN_FILE,
     SWEEP_FILE,
@@ -31,9 +31,11 @@ from utils.records import (
 )
 from utils.records.inputs import fingerprints, input_paths
 from utils.records.logs import say
+from utils.records.record import script_of
 from utils.records.redact import scrub
-from utils.records.snapshot import read_snapshot
-from utils.records.summary import rank_runs
+from utils.records.settings import LENGTH, about
+from utils.records.snapshot import place_of, read_snapshot
+from utils.records.summary import rank_runs, summarize
 from utils.text import short_path
 
 FROZEN = "FROZEN_SWEEP"  # environment variable: the folder of the sweep that this process runs
@@ -58,7 +60,7 @@ def check_launch() -> None:
     require(
         "TORCHELASTIC_RUN_ID" not in os.environ and int(os.getenv("SLURM_STEP_NUM_TASKS", 1)) == 1,
         "a sweep cannot run under torchrun or srun. For jobs of several processes use `python "
-        "train.py -m launch=slurm hydra.launcher.tasks_per_node=N`, or call torchrun for each.",
+        "SCRIPT -m launch=slurm hydra.launcher.tasks_per_node=N`, or call torchrun for each.",
     )
 
 
@@ -73,10 +75,13 @@ def _lock(folder: Path) -> None:
 
 def _experiment(args: list[str], moved: list[str]) -> list[str]:
     """The arguments that decide what each job is, and which number it gets."""
-    free = {*HARMLESS, "epochs", "max_steps", "launch", "hydra"}
-    settings = (arg for arg in args if "=" in arg and arg.partition("=")[0] not in moved)
-    pairs = (re.match(r"[+~]*([^.=]*)(.*)", arg) for arg in settings)
-    return [pair[0] for pair in pairs if pair and (pair[1] not in free or "," in pair[2])]
+    deciding = []
+    for arg in args:
+        key, equals, value = arg.lstrip("+~").partition("=")
+        is_ours = re.match(r"(launch|hydra)\b|--config-dir", key) or arg.startswith("++")
+        if equals and ("," in value or not (is_ours or about(key).resume != "fixed")):
+            deciding.append(arg)
+    return [arg for arg in deciding if arg.partition("=")[0] not in moved]
 
 
 def _check_same_sweep(
@@ -89,6 +94,11 @@ def _check_same_sweep(
 ) -> None:
     """Jobs that have started would refuse a change themselves, but the rest would take it."""
     moved = [key for key in inputs if inputs[key] == earlier["inputs"].get(key)]
+    script = name_in_project(started_script())
+    require(
+        script_of(earlier) == script,
+        f"{folder} holds a sweep of {script_of(earlier)}, not {script}; choose another folder",
+    )
     require(
         _experiment(earlier["args"], moved) == _experiment(args, moved),
         f"{folder} holds a sweep over other values; see its command.sh, or choose another folder",
@@ -99,7 +109,7 @@ def _check_same_sweep(
         is_extension = type(old) is type(new) is int and new > old
         if not is_extension:
             changes.append(text)
-    frozen = folder / earlier["source"] / "configs"
+    frozen = folder / earlier["source"] / place_of(configs)
     for file in sorted(frozen.rglob("*.yaml")):
         today = configs / file.relative_to(frozen)
         if today.exists() and today.read_bytes() != file.read_bytes():
@@ -112,7 +122,7 @@ def _check_same_sweep(
 
 
 def _known_settings(config: DictConfig) -> dict[str, Any]:
-    """None for a swept key without a default, or one whose resolver train.py registers."""
+    """None for a swept key without a default, or one whose resolver the script registers."""
     unresolved: Any = OmegaConf.to_container(config)
     keys = (key for key in flatten(unresolved) if not key.startswith("hydra."))
     return {key: OmegaConf.select(config, key, throw_on_resolution_failure=False) for key in keys}
@@ -121,10 +131,8 @@ def _known_settings(config: DictConfig) -> dict[str, Any]:
 def freeze(folder: Path, config: DictConfig) -> NoReturn:
     """Record the sweep, then start again from its snapshot."""
     require(not (folder / RUN_FILE).exists(), f"{folder} holds a single run; choose another folder")
-    args = [
-        arg for arg in sys.argv[1:] if not arg.startswith(("hydra.sweep.dir=", "--config-path="))
-    ]
-    args = scrub(args)  # Hydra and its launchers store them, too
+    replaced = ("hydra.sweep.dir=", "--config-path=", "--config-dir=")  # by the folder's own
+    args = scrub([arg for arg in sys.argv[1:] if not arg.startswith(replaced)])
     record: dict[str, Any] = {"format": FORMAT, "attempts": []}
     if (folder / SWEEP_FILE).exists():
         record = read_record(folder / SWEEP_FILE, attempts=list)
@@ -132,26 +140,30 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
         require(not (folder / "source").exists(), f"{folder} is not a sweep's; choose another")
     attempts = record["attempts"]
     settings = _known_settings(config)
-    length = {key: settings.get(key) for key in ("epochs", "max_steps")}
+    length = {key: settings.get(key) for key in LENGTH}
     inputs = cache(partial(fingerprints, settings))  # slow, so a new sweep is frozen first
     if attempts:
         _check_same_sweep(folder, attempts[-1], args, length, inputs(), config_folder(config))
     _lock(folder)
     write_json(folder / SWEEP_FILE, record)  # first, as it marks the folder as a sweep's
     typed = [Path(arg.partition("=")[2].strip("'")) for arg in args if arg.startswith("data.")]
-    snapshot = read_snapshot(ROOT, [*typed, *input_paths(settings).values()], config_folder(config))
-    facts = {"args": args, "length": length, **snapshot.store(folder, attempts), "inputs": inputs()}
+    data, configs = [*typed, *input_paths(settings).values()], config_folder(config)
+    snapshot = read_snapshot(ROOT, data, configs, more_config_folders(config))
+    attempt = provenance.describe_start() | {
+        "script": name_in_project(started_script()),
+        "config": (place_of(configs) / config.hydra.job.config_name).as_posix(),
+        "args": args,
+        "length": length,
+        **snapshot.store(folder, attempts),
+        "inputs": inputs(),
+    }
     if not attempts:
-        command = scrub(replay.train_command(ROOT / "train.py", sys.argv[1:]))
-        replay.write_command(folder, command)
-    attempts.append(provenance.describe_start() | facts)
+        replay.write_command(folder, scrub(replay.train_command(started_script(), sys.argv[1:])))
+    attempts.append(attempt)
     write_json(folder / SWEEP_FILE, record)
-    script = replay.verified_source(folder, attempts[-1]) / "train.py"
-    command = replay.train_command(
-        script, replay.with_overrides(args, f"hydra.sweep.dir={literal(folder)}")
-    )
+    command = replay.attempt_command(folder, attempt, [f"hydra.sweep.dir={literal(folder)}"])
     _locks.pop().close()
-    replay.become(command, {**os.environ, **replay.NO_BYTECODE, FROZEN: str(folder.resolve())})
+    replay.become(command.words, command.env | {FROZEN: str(folder.resolve())})
 
 
 def prepare(config: DictConfig) -> None:
@@ -166,9 +178,16 @@ def prepare(config: DictConfig) -> None:
 
 def check_job(config: DictConfig, path: Path) -> None:
     """A search is resumed by replaying its trials, so each must give the answer it gave before."""
-    if "optuna" in config.hydra.sweeper._target_ and (path / RUN_FILE).exists():
+    is_search = "optuna" in config.hydra.sweeper._target_
+    require(not is_search or config.best.metric, "a search needs a score; set best.metric")
+    if is_search and (path / RUN_FILE).exists():
         trial = RunRecord.read(path).data
         require(trial["status"] != "failed", f"failed earlier: {trial.get('error')}")
+
+
+def all_failed(folder: Path) -> bool:
+    statuses = [summarize(job).status for job in run_folders(folder)]
+    return bool(statuses) and "finished" not in statuses
 
 
 def conclude(folder: Path) -> int:

@@ -1,3 +1,37 @@
-"""The run folder's format."""
+"""The format of a run's folder. Nothing here imports torch.
 
-from utils.records.record import *  # noqa: F403
+record        run.json and config.yaml, and finding runs
+settings      what each setting may be, and which ones make an experiment
+metrics_file  metrics.jsonl
+checkpoint_file  a checkpoint, read without torch
+snapshot      source/, from the files that code_files picks, with what git knows
+inputs        the files that a config names, and their fingerprints
+provenance    packages and machine
+redact        keeps secrets out of all of these
+logs          train.log and the screen
+summary       runs side by side
+"""
+
+from utils.records.inputs import is_path_key, may_be_path
+from utils.records.record import (
+    FORMAT,
+    LOCK_FILE,
+    OUR_FILES,
+    REPRODUCTIONS,
+    RUN_FILE,
+    SWEEP_FILE,
+    Attempt,
+    Row,
+    RunRecord,
+    default_outputs,
+    find_run,
+    read_json,
+    read_record,
+    run_folders,
+    weights_file,
+)
+from utils.records.settings import HARMLESS, flatten
+
+__all__ = ["FORMAT", "HARMLESS", "LOCK_FILE", "OUR_FILES", "REPRODUCTIONS", "RUN_FILE"]
+__all__ += ["SWEEP_FILE", "Attempt", "Row", "RunRecord", "default_outputs", "find_run", "flatten"]
+__all__ += ["is_path_key", "may_be_path", "read_json", "read_record", "run_folders", "weights_file"]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from utils.files import MANIFEST
 from utils.records import git
 from utils.records.record import RUN_FILE, SWEEP_FILE
 from utils.text import detect_encoding
 
-MANIFEST = ".snapshot.json"
 MAX_FILE_BYTES = 1 << 20
 # All in .gitignore syntax. These stay out even if git tracks them.
 NOT_CODE = """.git .hg .svn __pycache__ *.pyc .*_cache *.egg-info .ipynb_checkpoints node_modules
@@ -23,7 +23,6 @@ SECRETS = """.env .env.* *.env .envrc .netrc _netrc .pypirc .npmrc .git-credenti
 DATA = """/data/** /datasets/** *.csv *.tsv *.parquet *.arrow *.feather *.jsonl *.xlsx *.npy *.npz
     *.h5 *.hdf5 *.pkl *.pt *.pth *.ckpt *.safetensors *.bin *-ubyte *.gz *.zip *.tar *.png *.jpg
     *.jpeg *.bmp *.gif *.tif *.tiff *.webp *.wav *.flac *.mp3 *.mp4 !*.py"""
-BUNDLED_DATA = "readers/digits.csv.gz"  # so that the default run's snapshot runs as it stands
 _not_code, _secrets, _data = (
     GitIgnoreSpec.from_lines(s.split()) for s in (NOT_CODE, SECRETS, DATA)
 )
@@ -37,18 +36,24 @@ def code_files(root: Path, leave_out: Iterable[Path], skipped: dict[str, str]) -
     prefixes = tuple(f"{p.relative_to(root).as_posix()}/" for p in inputs if p.is_relative_to(root))
     tracked = git.tracked_paths(root)
     outer = [rule for pair in git.outer_ignore_files(root) for rule in _read_rules(*pair)]
-    if _is_ignored(root / "train.py", False, outer):  # the whole project is, so they do not apply
+    if _is_ignored(root / "any.py", False, outer):  # the whole project is, so they do not apply
         outer = []
     for name in _walk(root, "", outer, tracked, ()):
-        is_input = f"{name}/".startswith(prefixes) and not name.endswith(".py")
+        is_input = f"{name}/".startswith(prefixes) and not name.endswith((".py", ".yaml"))
         if may_hold_secrets(name):
             skipped[name] = "may hold secrets"
-        elif (is_input or _data.match_file(name.lower())) and name != BUNDLED_DATA:
+        elif is_input or (_data.match_file(name.lower()) and not _is_bundled(root / name)):
             skipped[re.sub(r"/.*\.", "/**.", name, count=1)] = "data"  # one per kind
         elif (root / name).stat().st_size > MAX_FILE_BYTES:
             skipped[name] = f"over {MAX_FILE_BYTES >> 20} MiB"
         else:
             yield name
+
+
+def _is_bundled(file: Path) -> bool:
+    """Data that belongs to a package's module of the same name, as x.csv.gz does to x.py."""
+    module = file.with_name(file.name.partition(".")[0] + ".py")
+    return module.exists() and file.with_name("__init__.py").exists()
 
 
 def all_files(folder: Path, prefix: str = "") -> Iterator[str]:

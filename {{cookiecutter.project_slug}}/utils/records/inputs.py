@@ -1,28 +1,78 @@
 """The data that a run reads: where it is, and a fingerprint that shows a change."""
 
+import glob
 import hashlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
-from utils.records.record import flatten, may_be_path, weights_file
+from utils.records.record import RUN_FILE, SWEEP_FILE, weights_file
+from utils.records.settings import about, flatten
 
 HASHED_FILES, HASHED_BYTES = 10_000, 1 << 30
 
 
-def input_paths(settings: Mapping[str, Any]) -> dict[str, Path]:
-    """The files and folders that a run reads: init_from, and the paths under `data`."""
+def may_be_path(key: str, value: object) -> bool:
+    """Whether a setting is named like a path, or written like one. It need not exist."""
+    if not isinstance(value, str) or key.endswith("_") or about(key).is_text:
+        return False
+    if re.search(r"(^|[._])(path|dir|root|file|folder)s?$|^init_from$", key):
+        return True
+    is_number = re.fullmatch(r"[\d.,eE+-]*", value)
+    has_a_word = re.search(r"\w", value)  # "/" and "." alone are separators
+    return bool(has_a_word and not is_number and re.search(r"[/\\]|\w\.\w+$", value))
+
+
+def is_path_key(key: str) -> bool:
+    return may_be_path(key, "")
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, str, Any]]:
+    """Each single value, with its own key and that of the setting that it belongs to."""
+    if not isinstance(value, list):
+        yield key, key, value
+        return
+    for index, item in enumerate(value):
+        for inner, inner_value in flatten({f"{key}.{index}": item}).items():
+            for leaf, setting, single in _leaves(inner, inner_value):
+                yield leaf, key if setting == f"{key}.{index}" else setting, single
+
+
+def path_in(key: str, value: object, start: Path = Path()) -> Path | None:
+    """The file, folder or glob that a setting names, if there is one as seen from `start`."""
+    if not isinstance(value, str) or not value or key.endswith("_") or about(key).is_text:
+        return None
+    for text in (value, os.path.expandvars(value.removeprefix("file://"))):
+        path = start / os.path.expanduser(text)
+        # A bare word is a folder's name by chance too often, unless it is about the data.
+        is_likely = may_be_path(key, text) or (key.startswith("data") and text[0].isalpha())
+        if os.path.isfile(path) or (is_likely and os.path.isdir(path)):
+            return path
+        if (
+            may_be_path(key, text)
+            and "*" in text
+            and next(glob.iglob(str(path), recursive=True), 0)
+        ):
+            return path
+    return None
+
+
+def input_paths(settings: Mapping[str, Any], start: Path = Path()) -> dict[str, Path]:
+    """The files and folders that the settings name, wherever they stand."""
     paths = {}
     for key, value in flatten(settings).items():
-        if key == "init_from" and value:
+        if key == "init_from" and isinstance(value, str):
             with suppress(UserError):  # reported if and when the weights are needed
-                paths[key] = weights_file(value)
-        elif key.startswith("data.") and may_be_path(key, value):
-            paths[key] = Path(value)
-    return {key: path for key, path in paths.items() if os.path.exists(path)}
+                paths[key] = weights_file(start / os.path.expanduser(value))
+        elif about(key).resume != "free":
+            for leaf, setting, single in _leaves(key, value):
+                if path := path_in(setting, single, start):
+                    paths[leaf] = path
+    return paths
 
 
 def is_hidden(name: str) -> bool:
@@ -33,6 +83,9 @@ def visible_files(folder: Path) -> list[Path]:
     """Every file under `folder` that is not hidden, in an order that is the same everywhere."""
     found: list[Path] = []
     for parent, subfolders, files in os.walk(folder, followlinks=True):
+        if RUN_FILE in files or SWEEP_FILE in files:  # results, which may lie among the data
+            subfolders.clear()
+            continue
         real = Path(parent).resolve()
         subfolders[:] = [
             name
@@ -45,6 +98,10 @@ def visible_files(folder: Path) -> list[Path]:
 
 def fingerprint(path: Path) -> str:
     """Hashes every name and size, and the contents as far as HASHED_FILES and HASHED_BYTES go."""
+    if not path.exists():  # a glob
+        matches = sorted(glob.glob(str(path), recursive=True))
+        parts = "".join(fingerprint(Path(match)) for match in matches)
+        return hashlib.sha256(parts.encode()).hexdigest()[:16]
     files = visible_files(path) if path.is_dir() else [path]
     stride = 1 + len(files) // HASHED_FILES
     allowance = HASHED_BYTES // max(1, len(files) // stride)
@@ -59,5 +116,5 @@ def fingerprint(path: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def fingerprints(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {key: fingerprint(path) for key, path in input_paths(settings).items()}
+def fingerprints(settings: Mapping[str, Any], start: Path = Path()) -> dict[str, str]:
+    return {key: fingerprint(path) for key, path in input_paths(settings, start).items()}

@@ -1,4 +1,4 @@
-"""Reading run folders. Imports no torch."""
+"""run.json and config.yaml: what they hold, reading them, and finding runs."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import yaml
 
@@ -20,32 +20,68 @@ RUN_FILE, SWEEP_FILE, LOCK_FILE = "run.json", "sweep.json", ".lock"
 OUR_FILES = ["config.yaml", "command.sh", "source", "requirements.txt", "metrics.jsonl"]
 OUR_FILES += ["checkpoints", "data.json", SWEEP_FILE]
 REPRODUCTIONS = "reproductions"  # a folder in outputs/
-# These change how a run is carried out, not which experiment it is.
-HARMLESS = {"name", "workers", "device", "compile", "parallel", "accumulate", "deterministic"}
-HARMLESS |= {"log_every", "checkpoint", "tracker", "profile", "stop_at_step"}
 Row = dict[str, Any]
+Scores = dict[str, float]
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        if isinstance(value, dict) and value:
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
+class Attempt(TypedDict, total=False):
+    """One start of a run or a sweep. Read `script` and `config` through the functions below."""
+
+    time: str
+    seconds: float
+    host: str
+    cwd: str
+    argv: list[str]
+    script: str  # the entry point, within the snapshot
+    config: str  # its primary config, likewise, without .yaml
+    args: list[str]  # what replays it
+    choices: dict[str, Any]  # of config groups
+    settings: dict[str, Any]  # those that can differ between attempts and show in the results
+    length: dict[str, Any]  # a sweep's epochs and max_steps
+    inputs: dict[str, str]  # fingerprints, by the key that names the file
+    source: str
+    source_digest: str
+    code_digest: str
+    skipped: dict[str, str]
+    git: dict[str, Any] | None
+    processes: int
+    nodes: int
+    threads: int
+    cpu: str
+    devices: list[str]
+    versions: dict[str, Any]
+    start_step: int
+    changes: list[str]  # since the attempt before
+    false_start: bool  # it has trained no step, so it is not the run's own
+    error: str
 
 
-def is_path_key(key: str) -> bool:
-    return bool(re.search(r"(^|[._])(path|dir|root|file|folder)$|^init_from$", key))
+class RunData(TypedDict, total=False):
+    """run.json. Only `utils.run.live_folder.RunFolder` changes it."""
+
+    format: int
+    status: str
+    id: str
+    step: int
+    saved_step: int
+    total_steps: int
+    steps_per_epoch: int
+    best: dict[str, Any]  # metric, mode and step
+    metrics: dict[str, Scores]  # by split
+    scored_at: dict[str, int]  # the step of each split's metrics
+    attempts: list[Attempt]
+    error: str
 
 
-def may_be_path(key: str, value: object) -> bool:
-    """Named like a path or, under `data`, written like one. Callers check that it exists."""
-    if not isinstance(value, str):
-        return False
-    is_likely = re.search(r"(path|dir|root|file|folder)s?$", key) or re.search(r"/|\w\.\w+$", value)
-    return is_path_key(key) or bool(key.startswith("data.") and is_likely)
+def script_of(attempt: Mapping[str, Any]) -> str:
+    """An attempt from before scripts were recorded has the name in its argv."""
+    typed = Path(attempt["argv"][0]).name
+    return attempt.get("script", "train.py" if typed.startswith("_") else typed)
+
+
+def config_of(attempt: Mapping[str, Any]) -> Path:
+    flags = [arg.partition("=")[2] for arg in attempt["args"] if arg.startswith("--config-name=")]
+    return Path(attempt.get("config", f"configs/{flags[0] if flags else 'train'}"))
 
 
 def read_json(path: Path) -> Any:
@@ -73,12 +109,12 @@ def read_record(path: Path, **shape: type) -> dict[str, Any]:
 @dataclass
 class RunRecord:
     path: Path
-    data: dict[str, Any]  # run.json
+    data: RunData
 
     @classmethod
     def read(cls, path: Path) -> "RunRecord":
         shape = {"status": str, "step": int, "metrics": dict, "attempts": list, "best": dict}
-        return cls(path, read_record(path / RUN_FILE, **shape))
+        return cls(path, cast(RunData, read_record(path / RUN_FILE, **shape)))
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -93,24 +129,26 @@ class RunRecord:
     @property
     def status(self) -> str:
         """A killed process cannot correct its record, but its lock goes with it."""
-        if self.data["status"] == "running" and not is_locked(self.path / LOCK_FILE):
-            return "interrupted"
-        return self.data["status"]
+        status, attempts = self.data["status"], self.data["attempts"]
+        may_be_live = status == "running" or (attempts and attempts[-1].get("false_start"))
+        if may_be_live and is_locked(self.path / LOCK_FILE):
+            return "running"
+        return "interrupted" if status == "running" else status
 
     @property
-    def attempt(self) -> dict[str, Any]:
-        require(self.data["attempts"], f"{self.path} never started; give its command again")
-        return self.data["attempts"][-1]
+    def attempt(self) -> Attempt:
+        return self.sound_attempt
 
     @property
-    def sound_attempts(self) -> Iterator[dict[str, Any]]:
-        """Those that did not fail before their first step, the latest first."""
+    def sound_attempts(self) -> Iterator[Attempt]:
+        """Those that got past their first step, the latest first."""
         return (a for a in reversed(self.data["attempts"]) if not a.get("false_start"))
 
     @property
-    def sound_attempt(self) -> dict[str, Any]:
+    def sound_attempt(self) -> Attempt:
         """The one whose code is the run's own."""
-        return next(self.sound_attempts, self.attempt)
+        require(self.data["attempts"], f"{self.path} never started; give its command again")
+        return next(self.sound_attempts, self.data["attempts"][-1])
 
     @property
     def never_trained(self) -> bool:
@@ -121,6 +159,11 @@ class RunRecord:
     @property
     def score(self) -> float | None:
         return self.data["metrics"].get("val", {}).get(self.data["best"]["metric"])
+
+    def checkpoint_steps(self) -> list[int]:
+        """Those that have a file, in order."""
+        names = (path.name for path in self.path.glob("checkpoints/step_*.pt"))
+        return sorted(int(name[5:-3]) for name in names if name[5:-3].isdigit())
 
     def history(self) -> list[Row]:
         """The rows of metrics.jsonl, less any torn line."""
@@ -165,7 +208,7 @@ def find_run(name: str | Path) -> RunRecord:
         try:
             run = RunRecord.read(folder)
             if not run.never_trained and folder.parent != default_outputs() / REPRODUCTIONS:
-                started.append((datetime.fromisoformat(run.attempt["time"]), run))
+                started.append((datetime.fromisoformat(run.data["attempts"][-1]["time"]), run))
         except (UserError, KeyError, TypeError, ValueError):
             continue
     require(started, f"there is no run in {default_outputs()} yet; start one with train.py")

@@ -5,16 +5,16 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError, require
-from utils.files import temporary_name, writing
+from utils.files import MANIFEST, project_of, temporary_name, writing
 from utils.records import provenance
-from utils.records.code_files import MANIFEST, all_files, code_files, may_hold_secrets
+from utils.records.code_files import all_files, code_files, may_hold_secrets
 from utils.records.git import git_state
 from utils.records.record import read_json
 
@@ -53,7 +53,7 @@ class Snapshot:
             finally:
                 shutil.rmtree(staged, ignore_errors=True)
 
-    def store(self, folder: Path, attempts: list[dict[str, Any]]) -> dict[str, Any]:
+    def store(self, folder: Path, attempts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Write into a run or sweep, unless an earlier attempt has the same code."""
         digest = self.digest
         stored = {attempt["source_digest"]: attempt["source"] for attempt in attempts}
@@ -69,20 +69,42 @@ def _digest(hashes: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()
 
 
+def place_of(configs: Path) -> Path:
+    """Where a config folder lies in a snapshot. One from outside takes the place of configs/."""
+    project = project_of(configs)
+    return configs.resolve().relative_to(project) if project else Path("configs")
+
+
 def read_snapshot(
-    root: Path, leave_out: Iterable[Path] = (), configs: Path | None = None
+    root: Path,
+    leave_out: Iterable[Path] = (),
+    configs: Path | None = None,
+    more_configs: Sequence[Path] = (),
 ) -> Snapshot:
     """Read the project into memory. `leave_out` names the configured data paths.
 
-    If `configs` (Hydra's --config-path) is another folder, it takes the place of configs/.
+    `configs` is the folder of the primary config, and `more_configs` those that Hydra searches
+    after it. Wherever they are, the snapshot gets their files, so that it composes by itself.
     """
     snapshot = _read_project(root, leave_out)
-    if configs and configs.resolve() != (root / "configs").resolve():
-        snapshot.files = {k: v for k, v in snapshot.files.items() if not k.startswith("configs/")}
-        for name in all_files(configs, "configs/"):
-            if name.endswith(".yaml") and not may_hold_secrets(name):
-                snapshot.files[name] = (configs / name.removeprefix("configs/")).read_bytes()
+    if configs is None:
+        return snapshot
+    place, project = place_of(configs), project_of(configs)
+    if project != root:
+        snapshot.files |= _yaml_files(project / "configs", Path("configs")) if project else {}
+        snapshot.files |= _yaml_files(configs, place)
+    for folder in more_configs:
+        snapshot.files = _yaml_files(folder, place) | snapshot.files
     return snapshot
+
+
+def _yaml_files(folder: Path, place: Path) -> dict[str, bytes]:
+    names = (name for name in all_files(folder) if name.endswith(".yaml"))
+    return {
+        (place / name).as_posix(): (folder / name).read_bytes()
+        for name in names
+        if not may_hold_secrets(name)
+    }
 
 
 def _read_project(root: Path, leave_out: Iterable[Path]) -> Snapshot:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
-from utils.records.record import RunRecord, flatten
-from utils.text import format_table, format_value, printable, short_path
+from utils.records.record import RunRecord, script_of
+from utils.records.settings import absent, flatten
+from utils.text import format_scores, format_table, format_value, printable, short_path
 
 
 @dataclass
@@ -29,17 +30,18 @@ class Summary:
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def rank(self) -> tuple[bool, str, float]:
+    def rank(self) -> tuple[bool, bool, str, float]:
         """Sorts finished runs first, and the best of them first."""
         score = float("inf") if self.score is None else self.score * (1, -1)[self.mode == "max"]
-        return self.status != "finished", self.metric or "", score
+        return self.status != "finished", self.score is None, self.metric or "", score
 
 
 def summarize(folder: Path) -> Summary:
     try:
         run = RunRecord.read(folder)
         attempts, best = run.data["attempts"], run.data["best"]
-        settings = run.attempt["choices"] | flatten(run.config)
+        settings = run.attempt["choices"] | flatten(run.config) | absent(run.config)
+        settings.setdefault("script", script_of(run.attempt))
         test = run.data["metrics"].get("test", {}).get(best["metric"])
         made_from = repr((run.attempt["code_digest"], run.attempt["inputs"]))
         return Summary(
@@ -49,7 +51,7 @@ def summarize(folder: Path) -> Summary:
             started=str(attempts[0]["time"]),
             seconds=round(sum(attempt["seconds"] for attempt in attempts), 3),
             step=run.data["step"],
-            metric=str(best["metric"]),
+            metric=best["metric"] and str(best["metric"]),
             mode=best["mode"],
             score=None if run.score is None else float(run.score),
             test=None if test is None else float(test),
@@ -60,6 +62,16 @@ def summarize(folder: Path) -> Summary:
         return Summary(str(folder), "damaged", str(error).replace(f"{folder}/", ""))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         return Summary(str(folder), "damaged", f"run.json is damaged ({error!r})")
+
+
+def describe_scores(run: RunRecord) -> dict[str, str]:
+    """By split. Scores that are not those of the kept checkpoint say which step they are from."""
+    kept, steps = run.data["best"].get("step") or run.data["step"], run.data.get("scored_at", {})
+    return {
+        split: format_scores(scores)
+        + f"  (step {steps.get(split)})" * (steps.get(split, kept) != kept)
+        for split, scores in run.data["metrics"].items()
+    }
 
 
 def differing_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
@@ -95,14 +107,15 @@ def rank_runs(folders: Sequence[Path]) -> tuple[str, bool]:
     runs = sorted(map(summarize, folders), key=lambda run: run.rank)
     settings = [format_settings(differing) for differing in differing_settings(runs)]
     finished = [run for run in runs if run.status == "finished"]
-    metric = runs[0].metric if runs else "score"
-    ranked = [run for run in finished if run.metric == metric]  # other scores do not compare
+    scored = [run for run in finished if run.score is not None]
+    metric = scored[0].metric if scored else ""
+    ranked = [run for run in scored if run.metric == metric]  # other scores do not compare
     table: list[Sequence[object]] = [("rank", "job", "status", f"val {metric}", "test", "settings")]
     for place, (run, text) in enumerate(zip(runs, settings, strict=True), start=1):
         result = (place, run.score, run.test) if run in ranked else (None, None, None)
         table.append((result[0], Path(run.path).name, run.status, *result[1:], text))
-    verdict = "No job finished."
-    if finished:
+    verdict = "No job has a score to rank it by." if finished else "No job finished."
+    if ranked:
         winner = short_path(Path(runs[0].path))
         verdict = f"Winner: {winner}  val {metric} {format_value(runs[0].score)}  {settings[0]}"
     return f"{format_table(table)}\n{printable(verdict)}", 0 < len(finished) == len(runs)

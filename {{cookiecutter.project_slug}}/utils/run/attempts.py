@@ -4,8 +4,9 @@ import logging
 import platform
 import sys
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import yaml
@@ -14,30 +15,25 @@ from omegaconf import OmegaConf
 from utils import checkpoint
 from utils.errors import UserError, require
 from utils.files import ROOT, try_lock, write_json, write_text, writing
+from utils.launch.entry import config_named_in
 from utils.launch.replay import train_command, write_command
-from utils.records import (
-    FORMAT,
-    HARMLESS,
-    LOCK_FILE,
-    OUR_FILES,
-    RUN_FILE,
-    RunRecord,
-    flatten,
-    provenance,
-)
+from utils.records import FORMAT, LOCK_FILE, OUR_FILES, RUN_FILE, Attempt, RunRecord, provenance
 from utils.records.inputs import fingerprints, input_paths
+from utils.records.record import RunData, script_of
 from utils.records.redact import scrub
+from utils.records.settings import about, absent, flatten
 from utils.records.snapshot import Snapshot, changed_files, read_snapshot
 from utils.run.live_folder import RunFolder
+from utils.run.sameness import check_same_experiment
 
 log = logging.getLogger(__name__)
-CHANGE_THE_BITS = ("accumulate", "compile", "parallel", "deterministic")
 
 
 class Launch(NamedTuple):
-    facts: dict[str, Any]  # for the attempt's record: args, choices, processes and nodes
+    facts: dict[str, Any]  # for the attempt's record: its script, args, processes and so on
     hydra_files: dict[str, Any]
     configs: Path
+    more_configs: Sequence[Path] = ()
 
 
 def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
@@ -56,20 +52,22 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
     if lock is None:
         raise UserError(f"{path} is in use by a running process; stop it or choose another folder")
     try:
-        settings, inputs = scrub(settings), fingerprints(settings)
+        attempt = cast(Attempt, provenance.describe_start() | scrub(launch.facts))
+        attempt |= {"inputs": fingerprints(settings, Path(attempt["cwd"])), "changes": []}
+        settings = scrub(settings)
         earlier = RunRecord.read(path) if (path / RUN_FILE).exists() else None
         if earlier is None or earlier.never_trained:
             run = RunFolder(path, _new_record(settings), lock, launch.configs)
             write_json(path / RUN_FILE, run.data)  # first, as it marks the folder as a run's
-            changes = []
+            attempt["start_step"] = 0
         else:
             run = RunFolder(path, earlier.data, lock, launch.configs)
-            changes = _check_same_experiment(earlier, settings, inputs)
-            if run.data["status"] == "finished" and not changes:
-                _warn_of_changes_since_finishing(run, inputs, _todays_code(settings, launch))
+            goes_further, attempt["changes"] = check_same_experiment(earlier, settings, attempt)
+            if run.data["status"] == "finished" and not goes_further:
+                _warn_of_changes_since_finishing(run, attempt, _todays_code(settings, launch))
                 return run
-            _check_checkpoints(run)
-        _record_attempt(run, settings, launch, inputs, changes)
+            attempt["start_step"] = _newest_step(run)
+        _record_attempt(run, settings, launch, attempt)
     except BaseException:
         lock.close()
         raise
@@ -78,109 +76,82 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
 
 def _todays_code(settings: dict[str, Any], launch: Launch) -> Snapshot:
     """Only once run.json is there: it keeps the snapshot out of the folder, and off its lock."""
-    return read_snapshot(ROOT, input_paths(settings).values(), launch.configs)
+    data = input_paths({"data": settings.get("data")}).values()
+    return read_snapshot(ROOT, data, launch.configs, launch.more_configs)
 
 
-def _new_record(settings: dict[str, Any]) -> dict[str, Any]:
+def _new_record(settings: dict[str, Any]) -> RunData:
     return {
         "format": FORMAT,
         "status": "failed",  # until an attempt is on record
         "id": uuid.uuid4().hex[:12],
         "step": 0,
-        "best": settings["best"],
+        "best": {"metric": None, "mode": None} | settings.get("best", {}),
         "metrics": {},
         "attempts": [],
     }
 
 
-def _check_same_experiment(
-    run: RunRecord, settings: dict[str, Any], inputs: dict[str, str]
-) -> list[str]:
-    """Refuse a different experiment. Returns a note if its length changes."""
-    changed = provenance.differences(flatten(run.config), flatten(settings))
-    moved = [key for key in inputs if inputs[key] == run.sound_attempt["inputs"].get(key)]
-    length = [changed.pop(key) for key in ("epochs", "max_steps") if key in changed]
-    refused = [
-        text
-        for key, text in changed.items()
-        if key.partition(".")[0] not in HARMLESS and key not in moved
-    ]
-    per_epoch = run.data.get("steps_per_epoch", 1)
-    plans = (run.data["attempts"][0]["settings"], run.config, settings)
-    first, old, new = (plan["max_steps"] or plan["epochs"] * per_epoch for plan in plans)
-    # An extension can be taken back, as far as it has not been trained.
-    if new < max(first, run.data.get("saved_step", 0)) or (run.status == "finished" and new < old):
-        refused += length
-    require(
-        not refused,
-        f"{run.path} holds a different experiment ({'; '.join(refused)}). Nothing was changed. "
-        "Give the run's own settings, or choose another folder.",
-    )
-    return [f"the run's length changes ({'; '.join(length)})"] if new != old else []
-
-
-def _check_checkpoints(run: RunFolder) -> None:
+def _newest_step(run: RunFolder) -> int:
     newest = checkpoint.load_newest(run.path / "checkpoints")
     require(
         newest is not None or not run.data.get("saved_step"),
         f"the checkpoints of {run.path} are gone, so it cannot continue. Nothing was changed. "
         "Restore them, or choose another folder.",
     )
-    run.data["step"] = newest["step"] if newest else 0
+    return newest["step"] if newest else 0
 
 
-def _warn_of_changes_since_finishing(
-    run: RunRecord, inputs: dict[str, str], snapshot: Snapshot
-) -> None:
-    changes = _describe_inputs(run, inputs)
+def _warn_of_changes_since_finishing(run: RunRecord, new: Attempt, snapshot: Snapshot) -> None:
+    changes = _describe_inputs(run, new)
     if snapshot.digest != run.sound_attempt["source_digest"]:
         changes.append("the code has changed; the scores are those of its snapshot")
+    kept = "best.pt" if run.data["best"].get("step") else "last.pt"
     try:
-        checkpoint.load_checkpoint(run.path / "checkpoints" / "best.pt")
+        if run.data.get("saved_step"):
+            checkpoint.load_checkpoint(run.path / "checkpoints" / kept)
     except UserError as error:
         changes.append(f"{error}; `runs.py reproduce` makes it again")
     for change in changes:
         log.warning(f"since this run finished, {change}")
 
 
-def _describe_inputs(run: RunRecord, inputs: dict[str, str]) -> list[str]:
-    changed = provenance.differences(run.sound_attempt["inputs"], inputs)
+def _describe_inputs(run: RunRecord, new: Attempt) -> list[str]:
+    changed = provenance.differences(run.sound_attempt["inputs"], new["inputs"])
     keys = changed.keys() - {"init_from", "items"}  # the items are compared once they are loaded
-    return [f"the data has changed ({', '.join(sorted(keys))}, from {Path.cwd()})"] if keys else []
+    return [f"the data has changed ({', '.join(sorted(keys))}, from {new['cwd']})"] if keys else []
 
 
-def _describe_changes(run: RunRecord, new: dict[str, Any]) -> list[str]:
+def _describe_changes(run: RunRecord, new: Attempt) -> list[str]:
     """What makes this attempt differ from a run that was never stopped."""
-    old, changes = run.sound_attempt, _describe_inputs(run, new["inputs"])
+    old, changes = run.sound_attempt, _describe_inputs(run, new)
     if new["source_digest"] != old["source_digest"]:
         files = ", ".join(changed_files(run.path / old["source"], run.path / new["source"])[:5])
         changes.append(f"the code has changed ({files}; this attempt's is in {new['source']}/)")
-    keys = (*CHANGE_THE_BITS, "processes", "threads", "cpu")
-    before, after = ({key: (a | a["settings"])[key] for key in keys} for a in (old, new))
-    changes += provenance.differences(before, after).values()
+    changes += provenance.differences(_deciding_bits(old), _deciding_bits(new)).values()
     packages = provenance.recorded_packages(run.path), provenance.installed_packages()
     if differing := provenance.differences(*packages):
         changes.append(f"packages differ ({'; '.join(differing.values())})")
     return changes
 
 
+def _deciding_bits(attempt: Attempt) -> dict[str, Any]:
+    settings = {key: v for key, v in attempt["settings"].items() if about(key).changes_bits}
+    machine = {"processes": attempt["processes"], "threads": attempt["threads"]}
+    return settings | machine | {"cpu": attempt["cpu"]}
+
+
 def _record_attempt(
-    run: RunFolder,
-    settings: dict[str, Any],
-    launch: Launch,
-    inputs: dict[str, str],
-    changes: list[str],
+    run: RunFolder, settings: dict[str, Any], launch: Launch, attempt: Attempt
 ) -> None:
     attempts = run.data["attempts"]
-    attempt = {
-        **provenance.describe_start(),
-        **scrub(launch.facts),
+    attempt |= cast(Attempt, _todays_code(settings, launch).store(run.path, attempts))
+    attempt |= {
         "settings": {
-            k: settings[k] for k in ("epochs", "max_steps", "log_every", *CHANGE_THE_BITS)
+            key: value
+            for key, value in (flatten(settings) | absent(settings)).items()
+            if about(key).resume == "grows" or about(key).changes_bits or key == "log_every"
         },
-        "inputs": inputs,
-        **_todays_code(settings, launch).store(run.path, attempts),
-        "start_step": run.data["step"],
         "devices": [],
         "threads": torch.get_num_threads(),
         "cpu": provenance.processor_name(),
@@ -191,22 +162,23 @@ def _record_attempt(
             "system": sys.platform,
         },
     }
-    if attempts:
-        changes += _describe_changes(run, attempt)
+    if any(run.sound_attempts):
+        attempt["changes"] += _describe_changes(run, attempt)
     else:
-        write_command(
-            run.path, train_command(ROOT / "train.py", attempt["args"], attempt["processes"])
-        )
-        packages = provenance.installed_packages().items()
-        write_text(run.path / "requirements.txt", "".join(f"{n}=={v}\n" for n, v in packages))
-    attempts.append(attempt | {"changes": changes})
-    run.data.pop("error", None)
-    run.data["metrics"].pop("test", None)
-    if len(attempts) > 1:  # an extension must be on record before config.yaml says so
-        run.update(status="running")
-    write_text(
-        run.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    )
-    for name, content in launch.hydra_files.items():
-        write_text(run.path / ".hydra" / name, OmegaConf.to_yaml(scrub(content)))
-    run.update(status="running")
+        _describe_origin(run.path, launch, attempt)
+    files = {f".hydra/{n}": OmegaConf.to_yaml(scrub(c)) for n, c in launch.hydra_files.items()}
+    files["config.yaml"] = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    run.add_attempt(attempt, files)
+
+
+def _describe_origin(folder: Path, launch: Launch, attempt: Attempt) -> None:
+    """command.sh and requirements.txt"""
+    script = ROOT / script_of(attempt)
+    usual = config_named_in(script)
+    is_usual = usual is not None and usual.parent == launch.configs.resolve()
+    flags = [] if is_usual else [f"--config-path={launch.configs}"]
+    flags += [f"--config-dir={more}" for more in launch.more_configs[:1]]
+    command = train_command(script, [*flags, *attempt["args"]], attempt["processes"])
+    write_command(folder, command, attempt["cwd"])
+    packages = provenance.installed_packages().items()
+    write_text(folder / "requirements.txt", "".join(f"{n}=={v}\n" for n, v in packages))

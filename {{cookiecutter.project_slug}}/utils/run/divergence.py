@@ -8,33 +8,33 @@ import torch
 
 from utils.distributed import gather
 from utils.errors import UserError
+from utils.run.step_meters import StepMeters
 
-ADVICE = "Earlier checkpoints are whole. Try a lower optimizer.lr, or clip_norm=1."
+ADVICE = "Earlier checkpoints are whole. Try a lower learning rate, or clip the gradients."
+
+
+class Diverged(UserError):
+    pass
+
+
+def check_loss(first_bad_step: int | None) -> None:
+    """All ranks must call it."""
+    if steps := [step for step in gather(first_bad_step) if step is not None]:
+        raise Diverged(f"training diverged: the loss is non-finite at step {min(steps)}. {ADVICE}")
 
 
 class LossWatch:
-    """Copies the loss meter's running total after each step, and reads the copies only later.
-
-    They go into one buffer: a small tensor kept from every step would fragment the CPU's heap.
-    """
+    """A released name: `StepMeters` for a loss alone."""
 
     def __init__(self, steps_between_checks: int, device: torch.device) -> None:
-        self._totals = torch.zeros(steps_between_checks, device=device)
-        self._steps: list[int] = []
+        self._meters = StepMeters(device)
 
     def note(self, step: int, running_total: Any) -> None:
-        self._totals[len(self._steps)] = running_total
-        self._steps.append(step)
+        self._meters.step = step
+        self._meters.update(loss=running_total)
 
     def check(self) -> None:
-        """All ranks must call it."""
-        noted = zip(self._steps, self._totals[: len(self._steps)].tolist(), strict=True)
-        first = next((step for step, total in noted if not math.isfinite(total)), None)
-        self._steps = []
-        if steps := [step for step in gather(first) if step is not None]:
-            raise UserError(
-                f"training diverged: the loss is non-finite at step {min(steps)}. {ADVICE}"
-            )
+        check_loss(self._meters.take_non_finite().get("loss"))
 
 
 def non_finite(state: Any, name: str = "") -> Iterator[str]:

@@ -1,22 +1,22 @@
 """The folder of a run in progress, and its record."""
 
 import logging
-import os
 import re
-import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from utils.errors import UserError
-from utils.files import IMPORTED_AT, ROOT, write_json
-from utils.launch import config_source
-from utils.records import RUN_FILE, RunRecord
+from utils.files import ROOT, write_json, write_text
+from utils.records import RUN_FILE, Attempt, RunRecord
+from utils.run.code_watch import CodeWatch
 
 log = logging.getLogger(__name__)
 MAY_DIFFER = "from here the run may not match a straight one bit for bit"
+_writing = threading.RLock()  # the saver's thread updates the record too
 
 
 @dataclass
@@ -26,23 +26,58 @@ class RunFolder(RunRecord):
     lock: BinaryIO | None = None
     configs: Path = ROOT / "configs"
     opened: float = field(default_factory=time.time)
+    is_training: bool = False  # or else the run was finished already
+    unwritten: dict[str, str] = field(default_factory=dict)  # config.yaml and Hydra's files
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"lock": None}  # for the other ranks
 
+    @property
+    def attempt(self) -> Attempt:
+        return self.data["attempts"][-1]
+
+    def add_attempt(self, attempt: Attempt, files: dict[str, str]) -> None:
+        """Until `adopt`, it is a false start, and leaves what earlier attempts made as it is."""
+        self.data["attempts"].append(attempt | {"false_start": True})
+        self.is_training, self.unwritten = True, files
+        if any(self.sound_attempts):
+            self.update()
+        else:
+            self._take_over()
+
+    def adopt(self) -> None:
+        self.attempt["false_start"] = False
+        self._take_over()
+
+    def _take_over(self) -> None:
+        self.data.pop("error", None)
+        self.data["metrics"].pop("test", None)
+        if len(self.data["attempts"]) > 1:  # an extension must be on record before config.yaml
+            self.update(status="running", step=self.attempt["start_step"])
+        while self.unwritten and self.lock:
+            name, text = self.unwritten.popitem()
+            write_text(self.path / name, text)
+        self.update(status="running")
+
     def update(self, **fields: Any) -> None:
-        self.data |= fields
-        self.attempt["seconds"] = round(time.time() - self.opened, 3)
-        if self.lock:
-            write_json(self.path / RUN_FILE, self.data)
+        with _writing:
+            cast(dict[str, Any], self.data).update(fields)
+            self.attempt["seconds"] = round(time.time() - self.opened, 3)
+            if self.lock:
+                write_json(self.path / RUN_FILE, self.data)
+
+    def note_step(self, step: int) -> None:
+        """For the next write."""
+        if not self.attempt["false_start"]:
+            self.data["step"] = step
 
     def end(self, status: str, **fields: Any) -> None:
         """Record a bad end, even on a full disk: overwriting in place needs no room."""
-        self.attempt["false_start"] = (
-            status == "failed" and self.data["step"] == self.attempt["start_step"]
-        )
+        if "error" in fields:
+            self.attempt["error"] = fields["error"]
+        is_spared = self.attempt["false_start"] and any(self.sound_attempts)
         try:
-            self.update(status=status, **fields)
+            self.update(**{} if is_spared else {"status": status, **fields})
         except UserError:
             with suppress(OSError), (self.path / RUN_FILE).open("rb+") as file:
                 head = file.read(64).replace(b'"running"', b'"failed" ')
@@ -51,14 +86,10 @@ class RunFolder(RunRecord):
 
     def note_devices(self, devices: list[str]) -> None:
         """Record the attempt's devices, and say what sets it apart from the one before."""
-        earlier = [attempt["devices"] for attempt in self.data["attempts"] if attempt["devices"]]
-        kinds = [
-            {re.sub(r":\d+", "", name) for name in names} for names in (*earlier[-1:], devices)
-        ]
-        if kinds[0] != kinds[-1]:
-            self.attempt["changes"].append(
-                f"devices: {', '.join(kinds[0])} -> {', '.join(kinds[1])}"
-            )
+        before = next((attempt["devices"] for attempt in self.sound_attempts), devices)
+        old, new = ({re.sub(r":\d+", "", name) for name in names} for names in (before, devices))
+        if old and old != new:
+            self.attempt["changes"].append(f"devices: {', '.join(old)} -> {', '.join(new)}")
         self.attempt["devices"] = devices
         self.update()
         for change in self.attempt["changes"]:
@@ -70,30 +101,16 @@ class RunFolder(RunRecord):
             return
         earlier = (a["inputs"]["items"] for a in self.sound_attempts if "items" in a["inputs"])
         if next(earlier, fingerprint) != fingerprint:
-            self.attempt["changes"].append(change := "the data has changed (its items differ)")
-            log.warning(f"{change}; {MAY_DIFFER}")
+            self.note_change("the data has changed (its items differ)")
         self.attempt["inputs"]["items"] = fingerprint
 
+    def note_change(self, change: str) -> None:
+        self.attempt["changes"].append(change)
+        log.warning(f"{change}; {MAY_DIFFER}")
+
     def warn_of_gaps(self) -> None:
-        """Name any code or config in use that the snapshot does not have as it is now."""
-        if not self.lock:
-            return
-        source = self.path / self.attempt["source"]
-        modules = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
-        inside = (Path(str(file)) for file in modules if str(file).startswith(f"{ROOT}{os.sep}"))
-        files = {f: f.relative_to(ROOT) for f in inside if "site-packages" not in f.parts}
-        for file in config_source.files_read:
-            is_ours = file.is_relative_to(self.configs)
-            files[file] = Path("configs", file.relative_to(self.configs)) if is_ours else file
-        for file, name in sorted(files.items()):
-            if name.is_absolute() or not (source / name).exists():
-                reason = "it is outside the project" if name.is_absolute() else "see .gitignore"
-                log.warning(
-                    f"{name} is in use but not in the snapshot; {reason}. Evaluating, sweeping "
-                    "and reproducing all run the snapshot."
-                )
-            elif file.exists() and IMPORTED_AT < file.stat().st_mtime < time.time():
-                log.warning(f"{name} was edited during start-up; the snapshot may not match")
+        """A released name: a run does this itself, whenever it has imported more."""
+        CodeWatch(self).look()
 
     def close(self) -> None:
         if self.lock:

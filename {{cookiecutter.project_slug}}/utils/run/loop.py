@@ -1,263 +1,355 @@
-"""A run's cadence: when to log, validate, save and stop. The modules it calls say how."""
+"""The core of a run: one clock, and between its steps the logging, saving and stopping."""
 
 import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
 from functools import partial
-from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from omegaconf import DictConfig
 
 from utils import distributed, schedules, signals
-from utils.batches import Batches, MicroBatch
-from utils.build import build
+from utils.checkpoint import State
 from utils.device import describe_device, get_device
 from utils.errors import UserError, did_you_mean, require
-from utils.files import write_json
 from utils.memory_recorder import MemoryRecorder
-from utils.meters import MetricLogger
 from utils.plots import plot_curves
-from utils.records import read_json
-from utils.records.metrics_file import History, finite
-from utils.run.best import Best
-from utils.run.divergence import ADVICE, LossWatch
+from utils.records.metrics_file import finite
+from utils.records.record import Row, Scores
+from utils.run.best import Best, Reports
+from utils.run.code_watch import CodeWatch
+from utils.run.divergence import ADVICE, Diverged, check_loss
+from utils.run.journal import Journal
 from utils.run.live_folder import RunFolder
+from utils.run.media import as_png
 from utils.run.profiling import profiled
 from utils.run.progress import Progress
+from utils.run.step_meters import StepMeters
 from utils.run.tracked import TrackedState
+from utils.seed import seed_everything
 from utils.text import short_path
-from utils.trackers import Guarded
 
 log = logging.getLogger(__name__)
-Scores = dict[str, float]
-Steps = Iterator[list[MicroBatch]]
+T = TypeVar("T")
+Self = TypeVar("Self", bound="Loop")
 
 
-class Run:
-    """Used in this order: `plan`, `track`, `rounds` with a `report` after each, `restore_best`."""
+class Loop:
+    """With several processes, all of them must make the same calls, `log` and `mark` aside."""
 
     def __init__(self, cfg: DictConfig, folder: RunFolder, show_bar: bool = True) -> None:
-        self.cfg, self.folder = cfg, folder
+        self.cfg, self.folder, self.path = cfg, folder, folder.path
         self.device = get_device(cfg.device)
-        self.step = folder.data["step"]  # optimizer steps done: the one clock
-        self._start_step, self.resumed = self.step, self.step > 0
-        # What was fitted to the data at the first start holds for the whole run.
-        self.data_info = read_json(folder.path / "data.json") if self.resumed else None
-        self.meters = MetricLogger(window_size=1)  # a longer window would fragment the heap
+        self.step = folder.attempt["start_step"]  # the one clock
+        self.total_steps = 0
+        self.resumed = self.step > 0
+        self.meters = StepMeters(self.device)
         self.best = Best(cfg.best.metric, cfg.best.mode)
-        self._is_main = distributed.is_main_process()
-        self._show_bar = show_bar and self._is_main
-        self._history = History(folder.path / "metrics.jsonl" if self._is_main else None)
-        self._tracker, self._cleanup = Guarded(), ExitStack()
+        self._reports = Reports()
+        self._rank = distributed.get_rank()
+        self._show_bar = show_bar and not self._rank
+        self._journal = Journal(cfg, folder)
+        self._journal.is_muted = self.resumed
+        self._progress = Progress(self.step, 0, 0, show_bar=False)
+        self._code = CodeWatch(folder)
+        self._cleanup = ExitStack()
         self._memory: MemoryRecorder | None = None
         self._state: TrackedState | None = None
-        self._unsaved = False
+        self._when_saved: Callable[[], None] = lambda: None
+        self._saved_at = time.monotonic()
+        self._unsaved = self._in_step = self._has_ended = False
+        self._restored_step: int | None = None  # later scores belong to those weights
+        self._schedule_replays: list[Callable[[int], None]] = []
         # Read once: a lookup in cfg is slow enough to show in a step.
-        self._cadence = cfg.checkpoint.every_steps, cfg.checkpoint.every_minutes, cfg.stop_at_step
+        self._seed, self._log_every, self._stop_at = cfg.seed, cfg.log_every, cfg.stop_at_step
+        self._save_every = cfg.checkpoint.every_steps, cfg.checkpoint.every_minutes
 
-    def __enter__(self) -> "Run":
-        self.folder.note_devices(distributed.gather(describe_device(self.device)))
-        if self._is_main:
-            self._memory = self._cleanup.enter_context(MemoryRecorder(self.folder.path))
-        self.mark("resume" if self.resumed else "start")
-        log.info(
-            f"run {short_path(self.folder.path)} on {', '.join(self.folder.attempt['devices'])}"
-        )
-        signals.workers_needed().value = True
-        return self
+    def steps(self, total: int, **state: Any) -> Iterator[int]:
+        """The remaining steps, counted from 1. `state` is all that carries over between them.
+
+        It is restored now if the run is being continued, and saved between steps.
+        """
+        is_count = hasattr(total, "__index__") and total > 0
+        require(is_count, f"run.steps() needs a number of steps, not {total}; set max_steps")
+        self._set_length(int(total))
+        self._track(state)
+        return self._count_steps()
+
+    def every(self, n: int | None) -> bool:
+        """True at each nth step, and at the last."""
+        return self.step == self.total_steps or bool(n and self.step % n == 0)
+
+    def log(self, n: float | None = None, **values: Any) -> None:
+        """Add to the next training row. A value is a mean over `n` items, or has one per item."""
+        if "step" in values or "split" in values:
+            raise UserError("each row has its own step and split; log under other names")
+        self.meters.update(n, **values)
+
+    def report(self, split: str, scores: Mapping[str, Any]) -> None:
+        """Record the scores of any named split. Those of "val" choose best.pt by best.metric."""
+        if self._journal.is_muted:
+            return
+        step, scores = self._restored_step or self.step, _as_numbers(split, scores)
+        if split == "val" and self.step and not self._restored_step:
+            self._validate(scores)
+        self._reports.latest[split] = step, scores
+        self._reports.keep(self.best)
+        self._journal.add_row(row := self._row(split, step, scores))
+        if not self._has_ended:  # the summary has the rest
+            self._progress.show(row)
+        self.mark(f"{split} {self.step}")
+
+    def save_image(self, name: str, images: Any) -> None:
+        """One image, or a batch as a grid: to media/ and the tracker."""
+        if not self._journal.is_muted:
+            self._journal.add_file(name, self.step, ".png", b"" if self._rank else as_png(images))
+
+    def save_text(self, name: str, text: str) -> None:
+        if not self._journal.is_muted:
+            self._journal.add_file(name, self.step, ".txt", str(text).encode(errors="replace"))
 
     def mark(self, label: str) -> None:
         """Label this moment in the memory record."""
         if self._memory:
             self._memory.record(label)
 
-    def plan(self, batches: Batches, data_info: dict[str, Any]) -> int:
-        """Returns the length of the run in steps."""
-        signals.stop_at_once(False)
-        self._batches, self._data_info = batches, data_info
-        self.total_steps = self.cfg.max_steps or self.cfg.epochs * batches.per_epoch
-        require(
-            self.step <= self.total_steps,
-            f"the data has shrunk, and {self.cfg.epochs} epochs of it end before step {self.step}; "
-            "restore it, or raise epochs",
-        )
-        self._losses = LossWatch(min(self.cfg.log_every, self.total_steps), self.device)
-        self.folder.note_items(data_info.get("fingerprint"))
-        self.folder.update(steps_per_epoch=batches.per_epoch, total_steps=self.total_steps)
-        if self._is_main and not self.resumed:
-            write_json(self.folder.path / "data.json", data_info)
-        self.mark("data")
-        return self.total_steps
-
     def check_metric(self, scores: Scores) -> None:
-        name, hint = self.best.metric, did_you_mean(self.best.metric, scores)
-        require(name in scores, f"best.metric={name} is not one of {', '.join(scores)}{hint}")
+        if name := self.best.metric:
+            hint = did_you_mean(name, scores)
+            require(name in scores, f"best.metric={name} is not one of {', '.join(scores)}{hint}")
 
-    def track(self, **owners: Any) -> None:
-        """Save these objects' `state_dict()` in every checkpoint; restore them now if resuming."""
-        require(self._state is None, "call run.track() once, with everything to be saved")
-        own = {"best": self.best, "history": self._history}
-        reserved = owners.keys() & {*own, "format", "meters", "step", "total_steps", "data"}
-        require(not reserved, f"run.track() needs {reserved} for itself; choose another name")
-        self._state = TrackedState(self.folder.path, self.cfg.checkpoint.keep, owners | own)
-        self._optimizer, self._scheduler = owners.get("optimizer"), owners.get("scheduler")
-        replay_schedule = schedules.replayer(self._scheduler)
-        if saved := self._state.restore():
-            if saved["total_steps"] != self.total_steps:
-                replay_schedule(self.step)
-            self.meters.load_state_dict(saved["meters"], self._batches.rank, self._batches.ranks)
+    def restore_best(self) -> None:
+        """After the loop: load the best checkpoint's weights, if the run has chosen one."""
+        assert self._state, "call this after the loop"
+        self._end_loop()
+        if self.best.step is not None and not self._state.confirm_best(self.best.step):
+            self.best.step = None
+        if self.best.step is None and self.best.metric and self.best.latest_scores:  # it was lost
+            self.best.step, self.best.scores = self.step, self.best.latest_scores
+            self._state.confirm_best(self.step)
+        if self.best.step is not None:
+            self._state.load_model(self.best.step)
+            self._restored_step = self.best.step
+
+    def _count_steps(self) -> Iterator[int]:
+        steps = self._start_loop(iter(range(self.step + 1, self.total_steps + 1)), per_epoch=0)
+        self._journal.is_muted = False
+        for step in self._progress.timed(steps):
+            self.step = self.meters.step = step
+            self._in_step = True
+            self._reseed("model", step - 1)
+            yield step
+            self._end_step(self.every(self._log_every))
+            self._between_steps(save=self.best.step == self.step)
+        self._end_loop()
+        self._reseed("end")
+
+    def _reseed(self, *moment: object) -> None:
+        seed_everything(self.device, self._seed, *moment, self._rank)
+
+    def _set_length(self, total: int) -> None:
+        signals.stop_at_once(False)
+        fix = "restore its data, or raise its length"
+        require(
+            self.step <= total, f"the run would now end at step {total}, before {self.step}; {fix}"
+        )
+        self.total_steps = total
+
+    def _track(self, owners: dict[str, Any]) -> None:
+        require(self._state is None, "a run has one loop; give it everything to be saved at once")
+        self._state = TrackedState(self.path, self.cfg.checkpoint.keep, owners, self.device)
+        self._schedule_replays = [schedules.replayer(owner) for owner in owners.values()]
+        if saved := self._restore():
+            self._load_own(saved)
             if self.best.step is not None and not self._state.confirm_best(self.best.step):
                 self.best.step = None
             log.info(f"continuing from step {self.step} of {self.total_steps}")
-        self._history.rewind()
-        self.folder.warn_of_gaps()
-        if self._is_main and self.cfg.get("tracker"):
-            known = {"folder": self.folder.path, "run_id": self.folder.data["id"]}
-            known |= {"start_step": self.step, "settings": self.folder.config}
-            self._tracker = Guarded(partial(build, self.cfg, "tracker", **known))
+        self._code.look()
         self.mark("model")
 
-    def rounds(self, summarize: Callable[[Scores], Scores]) -> Iterator[Steps]:
-        """Each round is the steps up to the next validation; none, if a stop cut that short."""
-        assert self._state, "call run.track() first"
-        cfg, batches, self._summarize = self.cfg, self._batches, summarize
-        self._progress = Progress(self.step, self.total_steps, batches.per_epoch, self._show_bar)
-        self._cleanup.callback(self._progress.close)
-        self._saved_at, every = time.monotonic(), cfg.eval_every or batches.per_epoch
-        steps = batches.steps(self.step, self.total_steps)
-        if cfg.profile and self._is_main:
-            steps = profiled(steps, self.total_steps - self.step, self.folder.path / "profile.json")
-        self._cleanup.enter_context(closing(steps))
-        self._between_steps()
-        while self.best.latest_step < self.total_steps:
-            if cfg.patience and self.best.stale >= cfg.patience:
-                log.info(
-                    f"stopping early: no better {self.best.metric} in {cfg.patience} validations"
-                )
-                break
-            owed = self.step % every == 0 and self.best.latest_step < self.step
-            end = self.step if owed else min(self.total_steps, (self.step // every + 1) * every)
-            yield self._steps(islice(steps, end - self.step), end)
-            require(self.best.latest_step == end, "each round must end with run.report('val', ...)")
-            self._between_steps(save=self.best.step == self.step)
+    def _restore(self) -> State | None:
+        assert self._state
+        saved = self._state.restore()
+        if saved and saved["total_steps"] != self.total_steps:
+            for replay in self._schedule_replays:
+                replay(self.step)
+        return saved
 
-    def _steps(self, steps: Steps, end: int) -> Steps:
-        log_every = self.cfg.log_every
-        for micro_batches in self._progress.timed(steps):
-            rate = {"lr": self._optimizer.param_groups[0]["lr"]} if self._optimizer else {}
-            yield micro_batches
-            self.step, self._unsaved = self.step + 1, True
-            self._losses.note(self.step, self.meters.meters["loss"].local[0])
-            if self.step % log_every == 0 or self.step == end:
-                self._losses.check()
-                self._log("train", self.step, self._summarize(self.meters.averages()) | rate)
-                self.meters.meters.clear()
-            self._progress.step_done(self.step)
-            if self.step < end:  # otherwise validation comes first
-                self._between_steps()
+    def _own_state(self) -> State:
+        return {
+            "step": self.step,
+            "total_steps": self.total_steps,
+            "meters": self.meters.state_dict(),
+            "best": self.best.state_dict(),
+            "reports": asdict(self._reports),
+            "history": self._journal.history.state_dict(),
+        }
+
+    def _load_own(self, saved: State) -> None:
+        self.meters.meters.clear()
+        self.meters.load_state_dict(saved["meters"], self._rank, distributed.get_world_size())
+        self.best.load_state_dict(saved["best"])
+        self._reports = Reports(**saved.get("reports", {}))
+        self._journal.history.load_state_dict(saved["history"])
+
+    def _start_loop(self, steps: Iterator[T], per_epoch: int) -> Iterator[T]:
+        self._progress = Progress(self.step, self.total_steps, per_epoch, self._show_bar)
+        self._cleanup.callback(self._progress.close)
+        if self.cfg.profile and not self._rank:
+            steps = profiled(steps, self.total_steps - self.step, self.path / "profile.json")
+            self._cleanup.enter_context(closing(steps))
+        self._saved_at = time.monotonic()
+        self._between_steps()
+        return steps
+
+    def _end_step(self, log_row: bool) -> None:
+        assert self._state
+        self._unsaved, self._in_step = True, False
+        if self.step == self.folder.attempt["start_step"] + 1:
+            self._state.reserve()
+            self._journal.open()
+            self.folder.update(total_steps=self.total_steps)
+        if log_row:
+            self._check_finite()
+            scores = self._training_scores(self.meters.averages())
+            self.meters.meters.clear()
+            row = self._row("train", self.step, scores)
+            if scores:
+                self._journal.add_row(row)
+            self._progress.show(row)
+        self._progress.step_done(self.step)
+
+    def _training_scores(self, means: Scores) -> Scores:
+        return means
+
+    def _row(self, split: str, step: int, scores: Scores) -> Row:
+        return {"step": step, "split": split} | {n: float(value) for n, value in scores.items()}
+
+    def _validate(self, scores: Scores) -> None:
+        self.check_metric(scores)
+        for name in ("loss", self.best.metric):
+            if name in scores and not math.isfinite(scores[name]):
+                problem = f"the validation {name} is non-finite at step {self.step}"
+                raise Diverged(f"training diverged: {problem}. {ADVICE}")
+        self.best.update(self.step, scores)
+        self._unsaved = not self._has_ended
+        if self._state and self._has_ended and self.best.step == self.step:
+            self._state.confirm_best(self.step)
+
+    def _check_finite(self) -> None:
+        """A value of any other name than `loss` may be NaN by design, if the weights are sound."""
+        assert self._state
+        first_bad = self.meters.take_non_finite()
+        check_loss(first_bad.get("loss"))
+        found = [
+            (step, name) for bad in distributed.gather(first_bad) for name, step in bad.items()
+        ]
+        if found and any(distributed.gather(self._state.non_finite_weights())):
+            step, name = min(found)
+            raise Diverged(f"training diverged: {name} is non-finite at step {step}. {ADVICE}")
 
     def _between_steps(self, save: bool = False) -> None:
         assert self._state
         self._state.saver.check()
-        steps_here = self.step - self._start_step
-        if steps_here == 1:
-            self._state.reserve()
-            schedules.warn_if_meant_for_epochs(self._scheduler, self.step)
-        every_steps, every_minutes, stop_at_step = self._cadence
+        self._code.look()
+        every_steps, every_minutes = self._save_every
         overdue = every_minutes and time.monotonic() - self._saved_at > 60 * every_minutes
-        if stop_at_step == self.step and steps_here:
-            raise signals.Stopped(signal.SIGTERM)
-        overdue = self._stop_if_asked(bool(overdue))
-        if save or overdue or (every_steps and self.step % every_steps == 0):
+        overdue, signum = distributed.reduce([bool(overdue), signals.pending()], "MAX")
+        if self._stop_at == self.step > self.folder.attempt["start_step"]:
+            signum = signum or signal.SIGTERM
+        if signum or save or overdue or (every_steps and self.step % every_steps == 0):
             self._save()
-
-    def _stop_if_asked(self, flag: bool = False) -> bool:
-        """The ranks agree here on stopping. `flag` rides along, and is true if any rank's is."""
-        anyone, signum = distributed.reduce([flag, signals.pending()], "MAX")
         if signum:
             raise signals.Stopped(signum)
-        return bool(anyone)
 
-    def watch(self, batches: Batches) -> Iterator[MicroBatch]:
-        """Pass on an evaluation's batches, so that a stop need not wait for its end."""
-        for number, micro_batch in enumerate(batches):
-            self._stop_if_asked()
-            self._progress.status(f"scoring {number // batches.accumulate + 1}/{batches.per_epoch}")
-            yield micro_batch
-
-    def report(self, split: str, scores: Scores) -> None:
-        """Record the scores of "val" after a round, or of "test" after `restore_best`."""
-        scores = {name: float(value) for name, value in scores.items()}
-        for name in ("loss", self.best.metric) if split == "val" else ():
-            problem = f"the validation {name} is non-finite at step {self.step}"
-            require(math.isfinite(scores.get(name, 0)), f"training diverged: {problem}. {ADVICE}")
-        if split == "val":
-            self.best.update(self.step, scores)
-            self._unsaved = True
-        elif split == "test":
-            self.folder.data["metrics"]["test"] = finite(scores)
-        self._log(split, self.best.step or self.step if split == "test" else self.step, scores)
-        self.mark(f"{split} {self.step}")
-
-    def _log(self, split: str, step: int, scores: Scores) -> None:
-        row = {"step": step, "epoch": -(-step // self._batches.per_epoch), "split": split}
-        row |= {name: float(value) for name, value in scores.items()}
-        self._history.append(row)
-        self._tracker.log(row)
-        if split != "test":  # the summary has that
-            self._progress.show(row)
+    def _hold(self) -> None:
+        """Copy the state while it is whole. However the run then ends, that copy is saved."""
+        if self._state and self._unsaved:
+            self._check_finite()
+            self._state.hold(self._own_state())
+            self._when_saved = partial(self.folder.update, saved_step=self.step, **self._outcome())
 
     def _save(self) -> None:
         if self._state and self._unsaved:
-            self._losses.check()
-            extra = {"step": self.step, "meters": self.meters.state_dict(), "data": self._data_info}
-            extra["total_steps"] = self.total_steps
-            when_saved = partial(self.folder.update, saved_step=self.step, **self._outcome())
-            self._state.save(extra, self.best.step == self.step, when_saved)
+            self._hold()
+            self._state.write_held(self.best.step == self.step, self._when_saved)
             self._unsaved, self._saved_at = False, time.monotonic()
 
-    def _outcome(self) -> dict[str, Any]:
-        best = {"metric": self.best.metric, "mode": self.best.mode, "step": self.best.step}
-        scores = {"val": finite(self.best.scores)} if self.best.step else {}
-        return {"step": self.step, "best": best, "metrics": self.folder.data["metrics"] | scores}
+    def _end_loop(self) -> None:
+        """Save the last state, before any later code can change it."""
+        if self._in_step:  # a `break`
+            self._end_step(log_row=True)
+        self._save()
+        self._has_ended, self._journal.is_muted = True, False
+        if self._state:
+            self._state.wait()
+            self._state.saver.release()
 
-    def restore_best(self) -> None:
-        """Load the best checkpoint's weights into the tracked model."""
-        assert self._state
-        self._save()  # the last weights, however the loop ended
-        self._state.wait()
-        self._state.saver.release()
-        if self.best.step is None or not self._state.confirm_best(self.best.step):
-            self.best.step, self.best.scores = self.step, self.best.latest_scores
-            self._state.confirm_best(self.step)
-        self._state.load_model(self.best.step)
+    def _outcome(self) -> dict[str, Any]:
+        shown = self._reports.shown(self.best)
+        return {
+            "step": self.step,
+            "best": {"metric": self.best.metric, "mode": self.best.mode, "step": self.best.step},
+            "metrics": {split: finite(scores) for split, (_, scores) in shown.items()},
+            "scored_at": {split: step for split, (step, _) in shown.items()},
+        }
+
+    def __enter__(self: Self) -> Self:
+        self.folder.note_devices(distributed.gather(describe_device(self.device)))
+        if not self._rank:
+            self._memory = self._cleanup.enter_context(MemoryRecorder(self.path))
+        self.mark("resume" if self.resumed else "start")
+        log.info(f"run {short_path(self.path)} on {', '.join(self.folder.attempt['devices'])}")
+        signals.workers_needed().value = True
+        seed_everything(self.device, self._seed, "start")  # the same on every rank
+        return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         signals.stop_at_once(False)
+        succeeded = False
         try:
-            if isinstance(error, KeyboardInterrupt):
-                return
-            if self._state and (error is None or isinstance(error, signals.Stopped)):
-                self._save()
-                self._state.wait()
-            elif self._state:
-                with suppress(UserError):  # the first error is the one to report
-                    self._state.saver.wait()
+            if error is None:
+                self._end_loop()
+                self._journal.open()
+                self._code.look()
+                self.folder.update(status="finished", **self._outcome())
+                succeeded = True
+            elif self._state and not isinstance(error, KeyboardInterrupt):
+                self._keep_the_work(self._state, error)
         finally:
             signals.workers_needed().value = False
-            self.folder.data["step"] = self.step
+            self.folder.note_step(self.step - self._in_step)
             self.mark("end")
             self._cleanup.close()
-            if not isinstance(error, KeyboardInterrupt):  # an upload can take a while
-                self._tracker.close()
-        if self._memory and self.step:
+            if not isinstance(error, KeyboardInterrupt):  # a second Ctrl-C waits for nothing
+                self._journal.close(succeeded)
+        if self._memory and self._journal.is_open and not isinstance(error, KeyboardInterrupt):
             with suppress(UserError):  # pictures are not worth failing for
                 self._memory.plot()
-                plot_curves({"": self.folder.history()}, self.folder.path / "curves.png")
-        if error is None:
-            self._progress.log_speed(len(self._batches.dataset) / self._batches.per_epoch)
-            self.folder.update(status="finished", **self._outcome())
+                if rows := self.folder.history():
+                    plot_curves({"": rows}, self.path / "curves.png")
+        if succeeded:
+            self._log_speed()
+
+    def _keep_the_work(self, state: TrackedState, error: BaseException) -> None:
+        """After a failure, the first error is the one to report."""
+        with suppress(*[] if isinstance(error, signals.Stopped) else [UserError]):
+            if not isinstance(error, Diverged):
+                state.write_held(False, self._when_saved)
+            state.saver.wait()
+
+    def _log_speed(self) -> None:
+        self._progress.log_speed(0)
+
+
+def _as_numbers(split: str, scores: Mapping[str, Any]) -> Scores:
+    require(isinstance(scores, Mapping), f'run.report("{split}", ...) needs a dict of scores')
+    require(not {"step", "split"} & {*scores}, "each row has its own step and split; rename those")
+    try:
+        return {name: float(v.item() if hasattr(v, "item") else v) for name, v in scores.items()}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"each score of {split} must be one number ({error})") from error

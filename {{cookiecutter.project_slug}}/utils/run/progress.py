@@ -16,11 +16,20 @@ T = TypeVar("T")
 
 
 class Progress:
+    """`per_epoch` is 0 for a loop without epochs."""
+
     def __init__(self, start: int, total: int, per_epoch: int, show_bar: bool) -> None:
         self.total, self.per_epoch = total, per_epoch
         self.step_time, self.data_time = AverageMeter("time", ":.4f"), AverageMeter("data", ":.4f")
         self._meters: dict[str, AverageMeter] = {}
+        self._began, self._drawn = time.perf_counter(), 0.0
         self._bar = _start_bar(start, total) if show_bar and sys.stdout.isatty() else None
+        if self._bar:
+            sys.addaudithook(self._make_way_for_a_prompt)
+
+    def _make_way_for_a_prompt(self, event: str, _arguments: object) -> None:
+        if event in ("builtins.breakpoint", "pdb.Pdb", "builtins.input"):
+            self.close()
 
     def timed(self, steps: Iterable[T]) -> Iterator[T]:
         """Measures the wait for each step's data; `step_done` measures the whole step."""
@@ -31,35 +40,47 @@ class Progress:
             self._began = time.perf_counter()
 
     def step_done(self, step: int) -> None:
-        self.step_time.update(time.perf_counter() - self._began)
-        if self._bar:
-            epoch = f"epoch {-(-step // self.per_epoch)}/{-(-self.total // self.per_epoch)}"
-            self._bar.update(0, completed=step, description=epoch)
+        now = time.perf_counter()
+        self.step_time.update(now - self._began)
+        if self._bar and now - self._drawn > 0.05:
+            unit, size = ("epoch", self.per_epoch) if self.per_epoch else ("step", 1)
+            position = f"{unit} {-(-step // size)}/{-(-self.total // size)}"
+            self._bar.update(0, completed=step, description=position)
+            self._drawn = now
 
     def status(self, text: str) -> None:
         if self._bar:
             self._bar.update(0, description=text)
 
     def show(self, row: Row) -> None:
-        step, epoch, split = row["step"], row["epoch"], row["split"]
-        scores = {key: value for key, value in row.items() if key not in ("step", "epoch", "split")}
+        step, split = row["step"], row["split"]
+        place = ("step", "split", "epoch") if self.per_epoch else ("step", "split")
+        scores = {key: value for key, value in row.items() if key not in place}
         if split != "train":
-            log.info(f"epoch {epoch}  step {step}  {split}  {format_scores(scores)}")
+            epoch = f"epoch {row['epoch']}  " if self.per_epoch else ""
+            log.info(f"{epoch}step {step}  {split}  {format_scores(scores)}")
             return
-        for name, value in scores.items():
-            self._meters.setdefault(name, AverageMeter(name, ":.4g")).update(value)
         eta = f"eta {format_duration((self.total - step) * self.step_time.avg)}"
-        meters = [*self._meters.values(), self.step_time, self.data_time, eta]
-        position = ProgressMeter(self.per_epoch, meters, f"Epoch: [{epoch}]")
-        line = position.line((step - 1) % self.per_epoch + 1)
+        if self.per_epoch:
+            for name, value in scores.items():
+                self._meters.setdefault(name, AverageMeter(name, ":.4g")).update(value)
+            meters = [*self._meters.values(), self.step_time, self.data_time, eta]
+            position = ProgressMeter(self.per_epoch, meters, f"Epoch: [{row['epoch']}]")
+            line = position.line((step - 1) % self.per_epoch + 1)
+            if step % self.per_epoch == 0:
+                self._meters.clear()  # the averages in brackets are the epoch's
+        else:
+            line = "  ".join(
+                filter(None, [f"step {step}/{self.total}", format_scores(scores), eta])
+            )
         log.info(line, extra=FILE_ONLY if self._bar else None)
-        if step % self.per_epoch == 0:
-            self._meters.clear()  # the averages in brackets are the epoch's
         if self._bar:
             self._bar.update(0, scores=format_scores(scores))
 
     def log_speed(self, examples_per_step: float) -> None:
-        if self.step_time.count:
+        if self.step_time.count and not examples_per_step:
+            log.info(f"{1 / self.step_time.avg:,.1f} steps/s")
+        elif self.step_time.count:
             share = self.data_time.sum / self.step_time.sum
             speed = examples_per_step / self.step_time.avg
             log.info(f"{speed:,.0f} examples/s, {share:.0%} of training time waiting for data")

@@ -20,8 +20,12 @@ class BackgroundSaver:
         self._buffers: list[Tensor] = []
 
     def save(self, state: Any, write: Callable[[Any], object]) -> None:
+        self.submit(self.copy(state), write)
+
+    def submit(self, copied: Any, write: Callable[[Any], object]) -> None:
+        """Write the latest result of `copy`."""
         self.wait()
-        self._pending = self._thread.submit(write, self._copy(state))
+        self._pending = self._thread.submit(write, copied)
 
     def wait(self) -> None:
         """Return once nothing is being written. A failed write is raised here."""
@@ -53,7 +57,9 @@ class BackgroundSaver:
         self.wait()
         self._buffers = []
 
-    def _copy(self, state: Any) -> Any:
+    def copy(self, state: Any) -> Any:
+        """Into the spare memory, and so over the copy before it."""
+        self.wait()
         spare, self._buffers = self._buffers[::-1], []
         copies: dict[int, Any] = {}
         for group in _distinct_tensors(state):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from utils import checkpoint
@@ -13,33 +14,52 @@ from utils.distributed import is_main_process, on_main
 from utils.errors import require
 from utils.files import flush_to_disk
 from utils.model import get_model_obj
-from utils.parallel import full_state
-from utils.run.divergence import ADVICE, non_finite
+from utils.run import ranks
+from utils.run.divergence import ADVICE, Diverged, non_finite
+from utils.run.plain import Tracked
 from utils.run.saver import BackgroundSaver
 
 log = logging.getLogger(__name__)
+CPU = torch.device("cpu")
 
 
 class TrackedState:
     """All ranks must call each method; rank 0 alone touches the folder."""
 
-    def __init__(self, run_folder: Path, keep: int | None, owners: dict[str, Any]) -> None:
-        require("model" in owners, "run.track() needs model=, the one to evaluate and keep")
-        for name, owner in owners.items():
-            fix = "give it state_dict() and load_state_dict(), or wrap it in a class that has them"
-            require(hasattr(owner, "state_dict"), f"run.track() cannot save {name}; {fix}")
+    def __init__(
+        self, run_folder: Path, keep: int | None, owners: dict[str, Any], device: torch.device = CPU
+    ) -> None:
+        reserved = sorted(owners.keys() & {"format", "step"})
+        require(not reserved, f"a checkpoint needs the names {reserved} itself; choose others")
         self.run_folder, self.keep, self.owners = run_folder, keep, owners
         self.directory = run_folder / "checkpoints"
         self.saver = BackgroundSaver()
+        self._tracked = {name: Tracked(name, owner, device) for name, owner in owners.items()}
+        self._held: State | None = None
         modules = {name: get_model_obj(o) for name, o in owners.items() if isinstance(o, nn.Module)}
         buffers = {name: dict(module.named_buffers()) for name, module in modules.items()}
         self._infinite_by_design = set(non_finite(buffers))  # attention masks, say
 
+    def _own(self, name: str) -> str:
+        """The run's own entries give way to tracked objects of the same name."""
+        return f"run.{name}" if name in self.owners else name
+
+    def _collect(self) -> State:
+        state = {name: tracked.state_dict() for name, tracked in self._tracked.items()}
+        replaced = {name: t.replaced for name, t in self._tracked.items() if t.replaced}
+        return state | {self._own("replaced"): replaced}
+
     def restore(self) -> State | None:
-        """Load the newest checkpoint, and finish whatever a kill left half done around it."""
-        state = checkpoint.auto_load_model(self.directory, **self.owners)
+        """Load the newest checkpoint into the tracked objects. Returns the run's own entries."""
+        state = checkpoint.load_newest(self.directory)
         on_main(lambda: self._tidy(state))
-        return state
+        if state is None:
+            return None
+        ranks.take_own(state, state.get(self._own("ranks"), {}))
+        for name, tracked in self._tracked.items():
+            tracked.replaced = state.get(self._own("replaced"), {}).get(name, {})
+        checkpoint.restore(state, **self._tracked)
+        return {n.removeprefix("run."): entry for n, entry in state.items() if n not in self.owners}
 
     def _tidy(self, state: State | None) -> None:
         for leftover in self.directory.glob(".*.tmp"):
@@ -72,32 +92,65 @@ class TrackedState:
         return on_main(confirm)
 
     def reserve(self) -> None:
-        """Call after a step, once the optimizer has its state."""
-        state = {name: owner.state_dict() for name, owner in self.owners.items()}
+        """Call after the first step: optimizers have state, and what cannot be saved shows."""
+        state = self._collect()
         if is_main_process():
             self.saver.reserve(state)
 
-    def save(self, extra: State, is_best: bool, when_saved: Callable[[], None]) -> None:
-        """Returns once the state is copied. `when_saved` is called from the writing thread."""
-        state = {name: full_state(owner) for name, owner in self.owners.items()} | extra
+    def hold(self, extra: State) -> None:
+        """Copy the state as it is now. It can then be written whatever happens to the objects."""
+        state = self._collect()
+        if by_rank := ranks.differences(state, self.owners):
+            state[self._own("ranks")] = by_rank
+        state |= {self._own(name): entry for name, entry in extra.items()}
+        self._held = None  # in case the copy over it fails
+        self._held = self.saver.copy(state) if is_main_process() else None
+
+    def write_held(self, is_best: bool, when_saved: Callable[[], None]) -> None:
+        """Needs no other rank. `when_saved` is called from the writing thread."""
 
         def write(copy: State) -> None:
-            bad = [name for name in non_finite(copy) if name not in self._infinite_by_design]
-            problem = f"{', '.join(bad[:3])} non-finite at step {copy['step']}"
-            require(not bad, f"training diverged: {problem}, so that step was not saved. {ADVICE}")
+            learnt = {
+                n: copy[n] for n, owner in self.owners.items() if hasattr(owner, "state_dict")
+            }
+            if bad := self._newly_non_finite(learnt):
+                problem = f"{bad} non-finite at step {copy['step']}, so that step was not saved"
+                raise Diverged(f"training diverged: {problem}. {ADVICE}")
             flush_to_disk(self.run_folder / "metrics.jsonl")  # the checkpoint counts on its rows
             checkpoint.save_checkpoint(copy, self.directory, is_best, self.keep)
             when_saved()
 
-        if is_main_process():
-            self.saver.save(state, write)
+        held, self._held = self._held, None
+        if held is not None:
+            self.saver.submit(held, write)
+
+    def save(self, extra: State, is_best: bool, when_saved: Callable[[], None]) -> None:
+        """Returns once the state is copied."""
+        self.hold(extra)
+        self.write_held(is_best, when_saved)
+
+    def _newly_non_finite(self, state: State) -> str:
+        bad = [name for name in non_finite(state) if name not in self._infinite_by_design]
+        return ", ".join(bad[:3])
+
+    def non_finite_weights(self) -> str:
+        """The names of some, on rank 0. Weights are modules' and tensors that need a gradient."""
+        weights = {
+            name: self._tracked[name].state_dict()
+            for name, owner in self.owners.items()
+            if isinstance(owner, nn.Module) or getattr(owner, "requires_grad", False)
+        }
+        return self._newly_non_finite(weights)
 
     def wait(self) -> None:
         on_main(self.saver.wait)
 
     def load_model(self, step: int) -> None:
+        """Into the one named `model`, or else into every tracked module."""
         state = checkpoint.load_checkpoint(checkpoint.checkpoint_path(self.directory, step))
-        checkpoint.restore(state, model=self.owners["model"])
+        modules = [name for name, owner in self.owners.items() if isinstance(owner, nn.Module)]
+        names = ["model"] if "model" in self.owners else modules
+        checkpoint.restore(state, **{name: self._tracked[name] for name in names})
 
 
 def _step_in(path: Path) -> int | None:

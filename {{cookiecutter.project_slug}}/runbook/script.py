@@ -1,0 +1,43 @@
+"""What eval.py and predict.py need from the script that made a run.
+
+Training needs none of it. train.py has all four functions, and is the example to follow:
+
+load_data(cfg, holdout, fitted) -> Data
+build_model(cfg, info, device) -> (model, task)       `info` is the data's, as it was saved
+make_batches(cfg, data, task, device) -> {split: Batches}
+evaluate(cfg, model, task, batches, device) -> {name: score}
+
+The script must also have given that info to `run.plan`, and tracked that model as `model`.
+For predict.py, the task needs `predict(model, inputs)`, and the info needs `read_inputs`.
+"""
+
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from utils.errors import require
+from utils.files import ROOT
+from utils.records import RunRecord
+from utils.records.record import script_of
+
+NEEDS = {
+    "eval.py": ("load_data", "build_model", "make_batches", "evaluate"),
+    "predict.py": ("build_model",),
+}
+
+
+def import_script(run: RunRecord, command: str) -> ModuleType:
+    """Call this only once the command runs from the snapshot: today's script may not even load."""
+    name = Path(script_of(run.sound_attempt))
+    require((ROOT / name).is_file(), f"this run was made by {name}, which is not in {ROOT}")
+    sys.path.insert(0, str((ROOT / name).parent))  # as when it was started
+    script = importlib.import_module(".".join(name.with_suffix("").parts))
+    lacking = [f"{function}()" for function in NEEDS[command] if not hasattr(script, function)]
+    lacking += [] if lacking or "steps_per_epoch" in run.data else ["run.plan()"]
+    require(
+        not lacking,
+        f"{command} cannot use this run: its script, {name}, has no {', '.join(lacking)}. "
+        "runbook/script.py says what is needed; the checkpoints also open with torch.load.",
+    )
+    return script

@@ -1,0 +1,155 @@
+"""One table of what the machinery knows about each setting, and what makes two runs the same."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from utils.errors import UserError, require
+from utils.files import ROOT
+from utils.text import detect_encoding
+
+Rule = tuple[str, Callable[[Any], bool]]
+
+
+def whole(least: int) -> Rule:
+    return f"a whole number, {least} or more", lambda value: type(value) is int and value >= least
+
+
+def one_of(*choices: str) -> Rule:
+    return f"one of {', '.join(choices)}", lambda value: value in choices
+
+
+def optional(rule: Rule) -> Rule:
+    return f"{rule[0]}, or null", lambda value: value is None or rule[1](value)
+
+
+def _is_folder_name(value: Any) -> bool:
+    return bool(value) and ".." not in Path(str(value)).parts and str(value)[0] != "/"
+
+
+ANYTHING: Rule = "anything", lambda value: True
+POSITIVE: Rule = "above 0", lambda value: type(value) in (int, float) and 0 < value < math.inf
+SHARE: Rule = "at least 0 and below 1", lambda value: type(value) in (int, float) and 0 <= value < 1
+SWITCH: Rule = "true or false", lambda value: type(value) is bool
+TEXT: Rule = "text", lambda value: type(value) is str
+
+
+@dataclass(frozen=True)
+class Setting:
+    rule: Rule = ANYTHING
+    resume: str = "fixed"  # or free, or grows: what may happen to it when a run is continued
+    changes_bits: bool = False  # it is free, but the run then differs from a straight one
+    before: Any = None  # stands for it in a run or config from before it existed
+    is_text: bool = False  # on the command line, 007 is not 7
+    is_fitted: bool = False  # settled in training, so eval.py and predict.py cannot change it
+
+
+# The keys of configs/base.yaml. An entry also covers the keys below it, such as tracker.mode.
+CORE = {
+    "name": Setting(("usable as a folder name", _is_folder_name), "free", is_text=True),
+    "seed": Setting(whole(0), before=0),
+    "max_steps": Setting(optional(whole(1)), "grows"),
+    "best.metric": Setting(optional(TEXT)),
+    "best.mode": Setting(optional(one_of("max", "min"))),
+    "device": Setting(resume="free", before="auto"),
+    "deterministic": Setting(SWITCH, "free", changes_bits=True, before=True),
+    "log_every": Setting(whole(1), "free", before=50),
+    "profile": Setting(SWITCH, "free", before=False),
+    "stop_at_step": Setting(optional(whole(1)), "free"),
+    "checkpoint.every_steps": Setting(optional(whole(1)), "free"),
+    "checkpoint.every_minutes": Setting(optional(POSITIVE), "free"),
+    "checkpoint.keep": Setting(optional(whole(1)), "free"),
+    "tracker": Setting(resume="free"),
+}
+# The keys that configs/train.yaml adds, for a loop in rounds.
+ROUNDS = {
+    "epochs": Setting(whole(1), "grows"),
+    "batch_size": Setting(whole(1)),
+    "drop_last": Setting(SWITCH, before=False),
+    "clip_norm": Setting(optional(POSITIVE)),
+    "precision": Setting(one_of("fp32", "bf16", "fp16"), before="fp32"),
+    "init_from": Setting(optional(("a run or a file", TEXT[1]))),
+    "freeze": Setting(("a list, such as [body]", lambda value: type(value) is list), before=[]),
+    "holdout.val": Setting(
+        ("above 0 and below 1", lambda v: SHARE[1](v) and v > 0), is_fitted=True
+    ),
+    "holdout.test": Setting(SHARE, is_fitted=True),
+    "holdout.seed": Setting(whole(0), is_fitted=True),
+    "eval_every": Setting(optional(whole(1))),
+    "patience": Setting(optional(whole(1))),
+    "workers": Setting(whole(0), "free", before=0),
+    "accumulate": Setting(whole(1), "free", changes_bits=True, before=1),
+    "parallel": Setting(one_of("ddp", "fsdp"), "free", changes_bits=True, before="ddp"),
+    "compile": Setting(resume="free", changes_bits=True, before=False),
+}
+LENGTH = ("epochs", "max_steps")
+# A released view of the table above.
+HARMLESS = {key.partition(".")[0] for key, one in (CORE | ROUNDS).items() if one.resume == "free"}
+
+
+@cache
+def table() -> dict[str, Setting]:
+    """The entries above, and the project's own from configs/keys.yaml."""
+    file = ROOT / "configs" / "keys.yaml"
+    names = [field.name for field in fields(Setting) if field.name != "rule"]
+    try:
+        entries = yaml.safe_load(file.read_text(detect_encoding(file))) if file.exists() else None
+        own = {key: Setting(**entry) for key, entry in (entries or {}).items()}
+    except (yaml.YAMLError, TypeError, AttributeError) as error:
+        fix = f"each line is like `key: {{resume: free}}`, with any of {', '.join(names)}"
+        raise UserError(f"cannot read {file} ({error}); {fix}") from error
+    for key, entry in own.items():
+        is_known = entry.resume in ("fixed", "free", "grows")
+        require(is_known, f"{file}: the resume of {key} must be fixed, free or grows")
+    return own | CORE | ROUNDS
+
+
+@cache
+def about(key: str) -> Setting:
+    """The entry for a key, or for the nearest key above it."""
+    if key in table():
+        return table()[key]
+    return about(key.rpartition(".")[0]) if "." in key else Setting()
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def ruled(settings: Mapping[str, Any]) -> dict[str, Setting]:
+    """The entries that bind a config. One of your own may mean anything by `precision`."""
+    extends_train_yaml = "target_kind" in settings
+    return CORE | ROUNDS if extends_train_yaml else CORE
+
+
+def absent(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What stands for the keys that these settings are too old to have."""
+    flat = flatten(settings)
+    present = {*settings, *flat, *(key.rpartition(".")[0] for key in flat)}
+    return {key: entry.before for key, entry in ruled(settings).items() if key not in present}
+
+
+def identity(settings: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[str, Any]:
+    """What makes an experiment: its settings that are not free, and its files wherever they lie."""
+    flat = flatten(settings) | absent(settings)
+    for key, value in flat.items():
+        if key in inputs:
+            flat[key] = f"contents {inputs[key]}"
+        elif isinstance(value, list):
+            flat[key] = [inputs.get(f"{key}.{index}", item) for index, item in enumerate(value)]
+    return {
+        key: value
+        for key, value in flat.items()
+        if about(key).resume != "free" and (value != about(key).before or key == "seed")
+    }

@@ -1,0 +1,226 @@
+"""State without a state_dict(), in a form that loads with `weights_only=True`, and back again."""
+
+import copy
+import io
+import pickle
+import pkgutil
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from utils.errors import UserError, require
+from utils.parallel import full_state, load_full_state
+
+KIND = "__kind__"  # the key of a dict that stands for something else
+SMALL_ARRAY = 64  # up to so many values go in a list: each tensor is a file in the checkpoint
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+CONTAINERS = (dict, list, deque, set, np.ndarray, Tensor)
+Place = tuple[Any, ...]  # the keys that lead to a value
+
+
+def has_own_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") or isinstance(value, GENERATORS)
+
+
+class Tracked:
+    """One tracked value. Whatever in it is still the object it was at first is restored in place.
+
+    So `buffer = state["buffer"]` stays valid, and an entry that the loop has replaced is replaced
+    again, without writing into whatever stood there first.
+    """
+
+    def __init__(self, name: str, value: Any, device: torch.device) -> None:
+        self.name, self.value, self.device = name, value, device
+        self._first = dict(_parts(value, ()))
+        fix = f'put it in a dict, as in state={{"{name}": ...}}, and change it there'
+        require(self._first, f"{name} is a {type(value).__name__}, which cannot be restored; {fix}")
+        self.replaced: dict[Place, str] = {}  # with the type of the device that each was on
+
+    def state_dict(self) -> Any:
+        self.replaced = {}
+        return self._encode(self.value, ())
+
+    def load_state_dict(self, state: Any) -> None:
+        self._restore(self.value, state, ())
+
+    def _encode(self, value: Any, place: Place | None) -> Any:
+        """`place` is None inside a state_dict(), whose owner does its own restoring."""
+        if type(value) in (int, float, str, bool, type(None)):
+            return value
+        if place is not None and has_own_state(value):
+            fix = "make it before the loop starts, or keep its state_dict() there instead"
+            require(place in self._first, f"{self._label(place)} was added in the loop; {fix}")
+            return self._encode(_get_state(value), None)
+        if place is not None and self._first.get(place) is not value:
+            device = value.device.type if isinstance(value, Tensor) else "cpu"
+            if place in self._first or device != "cpu":
+                self.replaced[place] = device
+        if isinstance(value, Tensor):
+            return value
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
+            return _encode_array(value)
+        if isinstance(value, dict):
+            encoded = copy.copy(value) if type(value) in (OrderedDict, Counter) else {}
+            encoded.clear()  # the copy is for a module's _metadata
+            for key, item in value.items():
+                key = _plain_key(key)
+                self._check(key, place)
+                encoded[key] = self._encode(item, _below(place, key))
+            return encoded
+        if isinstance(value, list | tuple | deque | set) and not isinstance(value, torch.Size):
+            items = sorted(value, key=repr) if isinstance(value, set) else value
+            parts = [self._encode(item, _below(place, i)) for i, item in enumerate(items)]
+            if type(value) in (list, tuple):
+                return type(value)(parts)
+            kind = f"{type(value).__module__}:{type(value).__qualname__}"
+            fix = "define its class at the top level of a module, under its own name"
+            require(_named(kind) is type(value), f"cannot save {self._label(place)}; {fix}")
+            return {KIND: kind, "items": parts, "maxlen": getattr(value, "maxlen", None)}
+        self._check(value, place)
+        return value
+
+    def _check(self, value: Any, place: Place | None) -> None:
+        if type(value) in (int, str) or _loads_safely(value):
+            return
+        raise UserError(
+            f"cannot save {self._label(place)}: it holds a {type(value).__name__}. Keep to "
+            "numbers, strings, arrays, tensors, and lists and dicts of them, or give the object "
+            "state_dict() and load_state_dict()."
+        )
+
+    def _label(self, place: Place | None) -> str:
+        if place is None:
+            return f"the state_dict() in {self.name}"
+        return self.name + "".join(f"[{key!r}]" for key in place)
+
+    def _restore(self, current: Any, saved: Any, place: Place | None) -> Any:
+        if has_own_state(current):
+            _set_state(current, self._restore(None, saved, None))
+            return current
+        value = self._rebuild(current, saved, place)
+        if place in self.replaced:
+            return value if self.replaced[place] == "cpu" else value.to(self.device)
+        if place not in self._first or not isinstance(current, CONTAINERS):
+            return value
+        _fill(current, value)
+        return current
+
+    def _rebuild(self, current: Any, saved: Any, place: Place | None) -> Any:
+        """A new value like `saved`, whose parts are restored from those of `current`."""
+        kind = saved.get(KIND) if isinstance(saved, dict) else None
+        if kind in ("array", "scalar"):
+            array = np.array(np.asarray(saved["values"]), saved["dtype"]).reshape(saved["shape"])
+            return array if kind == "array" else array[()]
+        if isinstance(saved, dict) and kind is None:
+            value = copy.copy(current if isinstance(current, dict) else saved)  # keeps its type
+            value.clear()
+            for key, item in saved.items():
+                value[key] = self._restore(_part(current, key), item, _below(place, key))
+            return value
+        if kind is None and type(saved) not in (list, tuple):
+            return saved
+        parts = list(current) if isinstance(current, list | tuple | deque) else []
+        items = [
+            self._restore(parts[i] if i < len(parts) else None, item, _below(place, i))
+            for i, item in enumerate(saved["items"] if kind else saved)
+        ]
+        cls = _named(kind) if kind else type(saved)
+        require(cls, f"{self._label(place)} was saved as a {kind}, which this code does not have")
+        if issubclass(cls, deque):
+            return cls(items, saved["maxlen"])
+        return cls(*items) if hasattr(cls, "_fields") else cls(items)
+
+
+def _below(place: Place | None, key: Any) -> Place | None:
+    return None if place is None else (*place, key)
+
+
+def _parts(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """All that can be restored in place."""
+    if has_own_state(value) or isinstance(value, CONTAINERS):
+        yield place, value
+    if isinstance(value, dict | list | tuple | deque) and not has_own_state(value):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _parts(item, (*place, key))
+
+
+def _part(current: Any, key: Any) -> Any:
+    if isinstance(current, defaultdict) and current.default_factory and key not in current:
+        return current.default_factory()  # so that a nested one comes back as what it was
+    return current.get(key) if isinstance(current, dict) else None
+
+
+def _fill(current: Any, value: Any) -> None:
+    if isinstance(current, Tensor | np.ndarray):
+        if current.shape != value.shape:
+            raise ValueError(f"a shape of {list(value.shape)} has become {list(current.shape)}.")
+        if isinstance(current, Tensor):
+            current.detach().copy_(value)
+        elif current.flags.writeable:
+            current[...] = value
+        return
+    current.clear()
+    (current.update if isinstance(current, dict | set) else current.extend)(value)
+
+
+def _plain_key(key: Any) -> Any:
+    """NumPy's numbers hash as Python's do."""
+    if isinstance(key, tuple):
+        return tuple(map(_plain_key, key))
+    return key.item() if isinstance(key, np.generic) else key
+
+
+def _encode_array(value: np.ndarray | np.generic) -> dict[str, Any]:
+    is_small = value.size <= SMALL_ARRAY or value.dtype.kind == "U"
+    values = value.tolist() if is_small else torch.from_numpy(np.require(value, None, ["C", "W"]))
+    kind = "array" if isinstance(value, np.ndarray) else "scalar"
+    return {KIND: kind, "dtype": value.dtype.str, "shape": value.shape, "values": values}
+
+
+@cache
+def _named(kind: str) -> Any:
+    """The container class of that name, or None."""
+    with suppress(ImportError, AttributeError, ValueError, TypeError):
+        cls = pkgutil.resolve_name(kind)
+        return cls if issubclass(cls, list | tuple | deque | set) else None
+    return None
+
+
+def _loads_safely(value: Any) -> bool:
+    if type(value) is tuple and all(type(item) in (int, float, str, bool) for item in value):
+        return True
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return False
+    buffer.seek(0)
+    return not torch.serialization.get_unsafe_globals_in_checkpoint(buffer)
+
+
+def _get_state(owner: Any) -> Any:
+    if isinstance(owner, np.random.Generator):
+        return owner.bit_generator.state
+    if isinstance(owner, random.Random):
+        return owner.getstate()
+    if isinstance(owner, torch.Generator | np.random.RandomState):
+        return owner.get_state()
+    return full_state(owner)
+
+
+def _set_state(owner: Any, state: Any) -> None:
+    if isinstance(owner, np.random.Generator):
+        owner.bit_generator.state = state
+    elif isinstance(owner, random.Random):
+        owner.setstate(state)
+    elif isinstance(owner, torch.Generator | np.random.RandomState):
+        owner.set_state(state)
+    else:
+        load_full_state(owner, state)
