@@ -4,93 +4,102 @@ import argparse
 import os
 import random
 import signal
-import subprocess
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-import torch
+from common import REPO, fresh_project
 
-from common import REPO, fresh_project, seconds_to_run
+sys.path.append(str(REPO / "tests"))
+from helpers import Project, assert_same_state, free_port
 
-COMMON = ["data._target_=faults.Noisy", "+data.size=600", "log_every=7", "checkpoint.every_steps=5"]
-NET = ["model=net", "batch_size=16"]
+NOISY = ["train.py", "experiment=noisy", "data.size=600", "batch_size=16", "accumulate=1"]
+OFTEN = ["log_every=7", "checkpoint.every_steps=5"]
+# Each with its number of ranks.
 VARIANTS = [
-    [*NET, "epochs=60"],
-    [*NET, "epochs=40", "accumulate=3", "optimizer=sgd", "clip_norm=1"],
-    [*NET, "epochs=50", "precision=fp16", "patience=40"],
-    ["model.hidden=[1024,1024]", "model.dropout=0.2", "epochs=40"],  # 13 MB a checkpoint
+    (1, [*NOISY, "epochs=40"]),
+    (1, [*NOISY[:-1], "epochs=25", "accumulate=3", "optimizer=sgd", "clip_norm=1"]),
+    (1, [*NOISY, "epochs=30", "precision=fp16", "patience=40"]),
+    (1, ["train.py", "model.hidden=[1024,1024]", "model.dropout=0.2", "epochs=25"]),  # 13 MB a save
+    (1, ["examples/gan.py", "max_steps=500", "sample_every=20", "width=16"]),
+    (1, ["examples/ppo.py", "max_steps=250", "rollout=32"]),
+    (3, [*NOISY, "epochs=8"]),
+    (2, [*NOISY, "epochs=8", "parallel=fsdp"]),
+    (2, ["examples/ppo.py", "max_steps=120", "rollout=32"]),
 ]
 
 
-def wait(process: "subprocess.Popen[bytes]", condition: Callable[[], object]) -> None:
-    while process.poll() is None and not condition():
-        time.sleep(0.0005)
+def start(project: Any, ranks: int, command: list[str]) -> list[Any]:
+    """As torchrun would, but forked from a process that has imported torch, to save time."""
+    if ranks == 1:
+        return [project.start(*command)]
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    return [project.start(*command, env=env | {"RANK": str(rank)}) for rank in range(ranks)]
 
 
-def attempt(folder: Path, args: list[str], aim: str, chance: random.Random) -> str | None:
-    """Start the run and kill it. Returns where the kill landed, or None if the run finished."""
+def kill(folder: Path, processes: list[Any], since: int, chance: random.Random) -> str | None:
+    """Returns where the kill landed, or None if the run finished first."""
 
-    def stamp(name: str) -> int:
-        return (folder / name).stat().st_mtime_ns if (folder / name).exists() else 0
+    def is_new(name: str) -> bool:
+        return (folder / name).exists() and (folder / name).stat().st_mtime_ns > since
 
-    def saving() -> bool:
+    def is_saving() -> bool:
         return any(folder.glob("checkpoints/.step_*.tmp"))
 
-    started = time.time_ns()
-    command = [sys.executable, "train.py", *args, f"workers={chance.choice([0, 0, 2])}"]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
-    wait(process, lambda: stamp("train.log" if stamp("run.json") else ".lock") > started)
-    if aim != "start":
-        wait(process, lambda: stamp("metrics.jsonl") > started)
-    time.sleep(chance.uniform(0, 1.0))
+    def wait(condition: Callable[[], bool]) -> None:
+        while processes[0].running and not condition():
+            time.sleep(0.001)
+
+    aim = chance.choice(["start", "any", "any", "any", "save", "save"])
+    wait(lambda: is_new("run.json" if aim == "start" else "metrics.jsonl"))
+    time.sleep(chance.uniform(0, 0.1 if aim == "start" else 0.3))
     if aim == "save":
-        wait(process, saving)
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    if process.wait() == 0:
+        wait(is_saving)
+    if not processes[0].running:
+        for process in processes:
+            process.wait()
         return None
-    assert process.returncode == -signal.SIGKILL, f"{folder} failed by itself"
-    if stamp("metrics.jsonl") < started:
+    for process in chance.sample(processes, len(processes)):
+        with suppress(ProcessLookupError):
+            process.signal_group(signal.SIGKILL)
+    for process in processes:
+        process.wait(...).end()
+    if not is_new("metrics.jsonl"):
         return "while starting"
-    return "inside a save" if saving() else "while training"
-
-
-def assert_identical(first: Path, second: Path) -> None:
-    assert (first / "metrics.jsonl").read_bytes() == (second / "metrics.jsonl").read_bytes()
-    for name in ("best.pt", "last.pt"):
-        a, b = (torch.load(folder / "checkpoints" / name) for folder in (first, second))
-        assert all(a[key] == b[key] for key in ("step", "scheduler", "scaler", "best"))
-        tensors = ([state["model"], state["optimizer"]["state"]] for state in (a, b))
-        torch.testing.assert_close(*tensors, rtol=0, atol=0)
+    return "inside a save" if is_saving() else "elsewhere"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     chance, landed, runs = random.Random(options.seed), Counter[str](), 0
     os.environ["OMP_NUM_THREADS"] = "1"
     with fresh_project() as root:
-        (root / "faults.py").write_bytes((REPO / "tests/faults.py").read_bytes())
-        (root / "configs/model/net.yaml").write_text("_target_: faults.Net\nplain: false\n")
+        project = Project(root).with_faults()
         while landed.total() < options.kills or runs < len(VARIANTS):
-            args = [*COMMON, *VARIANTS[runs % len(VARIANTS)], f"seed={runs}"]
+            ranks, command = VARIANTS[runs % len(VARIANTS)]
+            command = [*command, *OFTEN, f"seed={runs}"]
             straight, killed = root / f"outputs/straight{runs}", root / f"outputs/killed{runs}"
-            seconds_to_run("train.py", *args, f"hydra.run.dir={straight}")
-            args.append(f"hydra.run.dir={killed}")
+            for process in start(project, ranks, [*command, f"hydra.run.dir={straight}"]):
+                process.wait()
             before = landed.total()
-            while where := attempt(
-                killed, args, chance.choice(["start", "any", "any", "save"]), chance
-            ):
+            while True:
+                workers = [f"workers={chance.choice([0, 0, 2])}"] * (command[0] == "train.py")
+                since = time.time_ns()
+                processes = start(project, ranks, [*command, *workers, f"hydra.run.dir={killed}"])
+                if not (where := kill(killed, processes, since, chance)):
+                    break
                 landed[where] += 1
-            assert_identical(straight, killed)
+            assert_same_state(straight, killed)
             runs += 1
-            print(f"run {runs}: identical after {landed.total() - before} kills", flush=True)
+            kills = landed.total() - before
+            print(f"{command[0]} on {ranks} rank(s): identical after {kills} kills", flush=True)
     print(f"{runs} of {runs} runs identical after {landed.total()} kills: {dict(landed)}")
 
 

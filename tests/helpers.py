@@ -87,11 +87,11 @@ class Process:
         return self._process.is_alive()
 
     def wait(self, status=0, timeout=240):
-        """`status=None` accepts any failure."""
+        """`status=None` accepts any failure, and `...` any end at all."""
         self._process.join(timeout)
         code = self._process.exitcode
         assert code is not None, f"still running:\n{self.text}"
-        assert code != 0 if status is None else code == status, f"exit {code}:\n{self.text}"
+        assert code != 0 if status is None else status in (code, ...), f"exit {code}:\n{self.text}"
         return self
 
     def until(self, condition, timeout=120):
@@ -248,7 +248,7 @@ def assert_same_run(first, second):
 
 
 def assert_same_state(first, second):
-    """For any loop: the rows, the media and every entry of the last checkpoint."""
+    """For any loop: the rows, the media and every entry of the best and last checkpoints."""
     from utils.records.checkpoint_file import differing_entries, read_checkpoint
 
     for key in ("status", "step", "metrics", "best"):
@@ -258,8 +258,9 @@ def assert_same_state(first, second):
         for run in (first, second)
     )
     assert next(files) == next(files)
-    states = (read_checkpoint(run / "checkpoints/last.pt") for run in (first, second))
-    assert list(differing_entries(*states)) == []
+    for name in ("last.pt", *["best.pt"] * bool(record(first)["best"]["step"])):
+        states = (read_checkpoint(run / "checkpoints" / name) for run in (first, second))
+        assert list(differing_entries(*states)) == []
 
 
 def contents(folder):

@@ -307,7 +307,8 @@ def test_an_extension_follows_the_longer_schedule(noisy, scheduler):
 def test_edited_code_and_changed_data_are_said_and_recorded(project):
     lines = [f"{i % 7},{i % 5},{'ab'[i % 2]}\n" for i in range(60)]
     project.write("t.csv", "x,z,y\n" + "".join(lines))
-    args = ["data=table", "data.target=y", "epochs=6"]
+    project.write("own.csv", "x,z,y\n1,1,a\n2,2,b\n")
+    args = ["data=table", "data.target=y", "epochs=6", "data.val_path=own.csv", "holdout.test=0"]
     project.train("run", *args, "data.path=t.csv", "stop_at_step=2", status=143)
     (project / "t.csv").rename(project / "moved.csv")
     assert (

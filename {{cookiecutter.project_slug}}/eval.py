@@ -15,12 +15,15 @@ import zlib
 from contextlib import redirect_stdout
 from typing import Any
 
+from omegaconf import OmegaConf
+
+from runbook.recheck import compare_with_record
 from runbook.script import import_script
 from utils.errors import UserError, plain_errors, require
 from utils.files import write_json
-from utils.launch.config import resolve
 from utils.launch.restart import checkpoint_file, enter_run, run_parser, stored_config
 from utils.records import RunRecord, logs
+from utils.records.changes import changed_outside_code, changes_around, check_holdout
 from utils.records.inputs import fingerprints
 from utils.records.metrics_file import finite
 from utils.records.redact import scrub
@@ -41,21 +44,29 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
 
     cfg = stored_config(run, args.overrides)
     saved = load_checkpoint(checkpoint_file(run, args.checkpoint))
-    inputs = fingerprints({"data": resolve(cfg)["data"]})
+    inputs = fingerprints(OmegaConf.to_container(cfg), own_folder=run.path)  # type: ignore[arg-type]
     recorded = run.sound_attempt["inputs"]
-    changed = [key for key in inputs if inputs[key] != recorded.get(key)]
-    asked = {text.lstrip("+").partition("=")[0]: text for text in args.overrides}
-    for key in changed - asked.keys():
-        log.warning(f"the data at {key} has changed since the run; the score may differ")
+    changed = [key for key in inputs if key[:5] == "data." and inputs[key] != recorded.get(key)]
+    asked = {text.lstrip("+").partition("=")[0]: text for text in scrub(args.overrides)}
+    is_new_reader = "data" in asked
+    changed = [key for key in changed if key in asked or key in recorded]
     is_other_data = any(key in asked and not re.search("val|test", key) for key in changed)
+    as_asked = inputs | {key: recorded[key] for key in recorded if key in asked or is_new_reader}
 
     set_deterministic(cfg.deterministic)
     device = get_device(cfg.device)
     data = train.load_data(cfg, Holdout(**cfg.holdout, whole=is_other_data), saved["data"])
     is_edited = data.info.get("fingerprint") != saved["data"].get("fingerprint")
-    if is_edited and not changed and not any(key.startswith("data") for key in asked):
-        log.warning("the dataset's items have changed since the run; the score may differ")
+    is_same_reader = not args.current_code and not any(key.startswith("data") for key in asked)
+    if is_other_data:
+        log.info("other data is scored as it is given; nothing checks it for training examples")
+    elif args.split != "train":
+        is_same_code = is_same_reader and not changed_outside_code(run)
+        check_holdout(run, as_asked, saved["data"], data.info, is_same_code)
+    notes = ["the dataset's items have changed"] * (is_edited and is_same_reader)
     model, task = train.build_model(cfg, data.info, device)
+    for change in notes + changes_around(run, as_asked):
+        log.warning(f"since the run, {change}; the score may differ")
     restore(saved, model=model)
     splits = train.make_batches(cfg, data, task, device)
     split = args.split or ("test" if "test" in splits else "val")
@@ -69,6 +80,8 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
 
     # Another question gets another folder, so that no answer replaces a different one.
     question = [asked[key] for key in asked if about(key).resume != "free"]
+    question = [text for text in question if "${oc.env:" not in text]
+    is_on_record = not question or all(inputs.get(k, 0) == recorded.get(k) for k in asked)
     question += [inputs[key] for key in changed] + ["current code"] * args.current_code
     question += [data.info["fingerprint"]] if is_edited else []
     suffix = f"_{zlib.crc32(repr(question).encode()):08x}" if question else ""
@@ -77,6 +90,9 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     result |= finite(scores)
     log.info(f"{split}, {len(batches.dataset):,} examples, step {saved['step']}")
     log.info(f"  {format_scores(scores)}")
+    if is_on_record:
+        notes += ["this is today's code"] * args.current_code + list(asked.values())
+        result["matches_record"] = compare_with_record(run, result, scores, as_asked, notes)
     try:
         write_json(folder / "scores.json", result | {"overrides": scrub(args.overrides)})
         if hasattr(task, "write_report"):

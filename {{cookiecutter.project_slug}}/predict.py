@@ -6,24 +6,33 @@ python predict.py RUN "ROMEO:" task.length=500       a prompt to continue
 """
 
 import argparse
+import glob
+import logging
 import os
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from runbook.script import import_script
 from utils.build import build
 from utils.errors import UserError, plain_errors, require
 from utils.files import write_text
-from utils.launch.config import resolve
 from utils.launch.overrides import parse_override
 from utils.launch.restart import checkpoint_file, enter_run, run_parser, stored_config
 from utils.records import OUR_FILES, RunRecord, logs
-from utils.records.inputs import input_paths
+from utils.records.changes import changes_around
+from utils.records.inputs import fingerprints, input_paths
 from utils.text import format_csv, format_table, printable
+
+log = logging.getLogger(__name__)
+
+
+def _settings(cfg: DictConfig) -> Any:
+    """Unresolved, so that no secret is needed."""
+    return OmegaConf.to_container(cfg)
 
 
 def predictions(run: RunRecord, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -41,6 +50,12 @@ def predictions(run: RunRecord, args: argparse.Namespace) -> Iterator[dict[str, 
     set_deterministic(cfg.deterministic)
     model, task = train.build_model(cfg, info, device)
     restore(saved, model=model)
+    unread = {
+        key: value for key, value in run.sound_attempt["inputs"].items() if key[:5] == "data."
+    }
+    others = fingerprints({key: value for key, value in _settings(cfg).items() if key != "data"})
+    for change in changes_around(run, others | unread):
+        log.warning(f"since the run, {change}; the answers may differ")
     if not hasattr(task, "predict"):
         raise UserError(f"{type(task).__name__} has no predict() method")
     require(
@@ -68,11 +83,14 @@ def check_output(output: Path, source: str, run: RunRecord) -> None:
         return
     protected = {
         "input": [Path(source)],
-        "run's data": list(input_paths(resolve(stored_config(run, []))).values()),
+        "run's data": list(input_paths(_settings(stored_config(run, []))).values()),
         "run's record": [run.path / name for name in (*OUR_FILES, "train.log", "memory.csv")],
     }
     for what, paths in protected.items():
-        is_it = any(os.path.exists(path) and output.samefile(path) for path in paths)
+        files = (
+            file for path in paths for file in [str(path), *glob.glob(str(path), recursive=True)]
+        )
+        is_it = any(os.path.exists(file) and output.samefile(file) for file in files)
         require(not is_it, f"-o names the {what}; choose another file")
 
 

@@ -1,4 +1,7 @@
-"""List, compare, continue and check runs. RUN is a run's folder, or `latest`."""
+"""List, compare, continue and check runs. RUN is a run's folder, or `latest`.
+
+resume and reproduce run the code in a folder. The other commands only read it.
+"""
 
 import argparse
 import signal
@@ -8,6 +11,7 @@ from pathlib import Path
 
 from runbook import inspection, listing, relaunch, report
 from utils.errors import plain_errors
+from utils.launch.replay import TRUST
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -58,7 +62,11 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--current-code", action="store_true", help="today's code, after a bug fix")
     sub.add_argument("--processes", type=int, metavar="N", help="instead of the recorded number")
 
+    sub.epilog = TRUST
+
     sub = command("reproduce", relaunch.reproduce)
+    sub.epilog = TRUST
+    sub.add_argument("--quick", action="store_true", help="only from an earlier checkpoint on")
     sub.add_argument("name", metavar="RUN")
     sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as a moved data.path")
 

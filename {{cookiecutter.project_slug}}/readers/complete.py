@@ -44,6 +44,7 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
     require(data.train is not None and len(data.train), "the training data is empty")
     if "target_kind" not in data.info:
         _complete(data, holdout, fitted, target_kind)
+    data.info = data.info | {"cut": holdout.cut}
     kind = data.info["target_kind"]
     require(
         target_kind in (None, kind),
@@ -75,6 +76,8 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
     labels: Any = targets if by_class else np.zeros(len(dataset))
     given = tuple(name for name in ("val", "test") if getattr(data, name) is not None)
     splits = holdout.split(np.reshape(labels, (len(dataset), -1))[:, 0], given)
+    if holdout.cut and targets is not None:
+        holdout.note_cut(targets)
     for name, indices in splits.items():
         setattr(data, name, Subset(dataset, indices.tolist()))
     info: Info = {"target_kind": kind}

@@ -1,5 +1,6 @@
 """What every reader returns, and how data without splits of its own gets them."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -41,6 +42,12 @@ class Holdout:
     test: float = 0.1
     seed: int = 0
     whole: bool = False  # for scoring other data: every split is all of it
+    cut: str = field(default="", init=False)  # stands for whatever splits were cut from
+
+    def note_cut(self, labels: Any) -> None:
+        """A run refuses to go on once this has changed, as held-out examples could be others."""
+        digest = hashlib.sha256(self.cut.encode() + np.asarray(labels).tobytes())
+        self.cut = digest.hexdigest()[:16]
 
     def split(self, labels: Any, given: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
         """Indices for "train" and the splits not `given`, with each label in proportion."""
@@ -49,6 +56,8 @@ class Holdout:
         shares = {name: share for name, share in shares.items() if name not in given}
         if self.whole:
             return dict.fromkeys(["train", *shares], np.arange(len(groups)))
+        if any(shares.values()):
+            self.note_cut(groups)
         # Spread each class evenly over 0..1, then cut that line. RandomState's stream is frozen.
         random = np.random.RandomState(self.seed % 2**32)
         order = np.lexsort((random.permutation(len(groups)), groups))

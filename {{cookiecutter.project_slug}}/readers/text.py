@@ -70,6 +70,8 @@ def read(
     tokens, done = np.empty(length, np.min_scalar_type(len(alphabet))), 0
     for chunk in _chunks(file, encoding):
         tokens[done : done + len(chunk)], done = points.searchsorted(chunk), done + len(chunk)
+    if not holdout.whole and holdout.val + holdout.test:
+        holdout.note_cut(length)
     cuts = [int(length * (1 - share)) for share in (holdout.val + holdout.test, holdout.test)]
     train, val, test = [tokens] * 3 if holdout.whole else np.split(tokens, cuts)
     require(min(len(train), len(val)) > 1, f"{path} has {length} characters: too few to split")

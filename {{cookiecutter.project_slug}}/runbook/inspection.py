@@ -10,6 +10,8 @@ from utils.files import MANIFEST
 from utils.launch.replay import resume_line
 from utils.plots import plot_curves
 from utils.records import Row, RunRecord, default_outputs, find_run, flatten
+from utils.records.changes import changed_outside_code, outside_code
+from utils.records.mending import config_was_edited
 from utils.records.provenance import differences, recorded_packages
 from utils.records.snapshot import tampering
 from utils.records.summary import (
@@ -53,6 +55,8 @@ def show(name: str) -> None:
     facts += [("step", f"{data['step']} of {data.get('total_steps', '?')}")]
     facts += [("best step", data["best"]["step"])] if data["best"].get("step") else []
     facts += describe_scores(run).items()
+    facts += [("since then", change) for change in changed_outside_code(run)]
+    facts += [("since then", "config.yaml was edited")] * config_was_edited(run)
     facts += [("command", command_of(run.path))]
     if run.status in ("interrupted", "failed"):
         facts += [("continue", resume_line(run.path))]
@@ -60,6 +64,7 @@ def show(name: str) -> None:
     for number, attempt in enumerate(data["attempts"], start=1):
         git = attempt["git"]
         problems = tampering(run.path / attempt["source"], attempt["source_digest"])
+        problems += [f"not the {name} that ran" for name in attempt.get("strayed", ())]
         commit = f"commit {git['commit'][:10]} on {git['branch']}" if git else "no git"
         duration, devices = format_duration(attempt["seconds"]), ", ".join(attempt["devices"])
         lines = [
@@ -68,6 +73,7 @@ def show(name: str) -> None:
             f"{attempt['source']}/ ({'; '.join(problems) or 'intact'}), {commit}"
             + (", with uncommitted changes" if git and git["dirty"] else ""),
             *(f"not in the snapshot: {name} ({why})" for name, why in attempt["skipped"].items()),
+            *(f"imported from {entry['file']}" for entry in attempt.get("outside", {}).values()),
         ]
         lines += attempt["changes"] + ([attempt["error"]] if "error" in attempt else [])
         _section(
@@ -121,7 +127,10 @@ def circumstances(first: RunRecord, second: RunRecord) -> dict[str, list[str]]:
         "data": (first.attempt["inputs"], second.attempt["inputs"]),
         "hardware": (hardware_of(first), hardware_of(second)),
     }
-    return {title: list(differences(*pair).values()) for title, pair in pairs.items()}
+    found = {title: list(differences(*pair).values()) for title, pair in pairs.items()}
+    old, new = outside_code(first), outside_code(second)
+    edited = [name for name in old if name in new and old[name]["digest"] != new[name]["digest"]]
+    return found | {"outside code": [f"{new[name]['file']} has changed" for name in edited]}
 
 
 def diff(first: str, second: str) -> None:

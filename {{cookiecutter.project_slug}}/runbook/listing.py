@@ -75,7 +75,11 @@ def _over_seeds(runs: Sequence[Summary]) -> list[dict[str, Any]]:
     for run in runs:
         if run.status == "finished":
             key = identity(run.settings, {})
-            groups[repr(key | {"seed": None}), run.settings["name"], run.origin].append(run)
+            groups[
+                repr({k: v for k, v in key.items() if k != "seed"}),
+                run.settings["name"],
+                run.origin,
+            ].append(run)
     rows = []
     firsts = differing_settings([members[0] for members in groups.values()])
     for members, settings in zip(groups.values(), firsts, strict=True):

@@ -7,6 +7,9 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
+import yaml
+
+from runbook.branching import copy_until
 from runbook.inspection import circumstances, readable_run
 from runbook.verdict import first_difference, stored_step
 from utils.errors import require
@@ -22,13 +25,17 @@ from utils.records import (
     may_be_path,
     read_record,
 )
+from utils.records.changes import changed_outside_code, changed_training_data, recut_message
+from utils.records.inputs import fingerprints
+from utils.records.mending import mend
+from utils.records.provenance import changed_packages, differences
 from utils.records.record import config_of
-from utils.records.settings import table
+from utils.records.settings import about, flatten, table
 from utils.text import printable, short_path
 
 
 def _quoted(overrides: list[str]) -> list[str]:
-    from utils.launch.overrides import quote_override  # late: `list` need not wait for Hydra
+    from utils.launch.overrides import prepare_arguments  # late: `list` need not wait for Hydra
 
     quoted = []
     for override in overrides:
@@ -36,8 +43,29 @@ def _quoted(overrides: list[str]) -> list[str]:
         require(equals, f"cannot read {override!r}; give settings as key=value")
         if may_be_path(key, value) and os.path.exists(value):  # we are about to change directory
             value = os.path.abspath(value)
-        quoted.append(quote_override(f"{key}={value}"))
-    return quoted
+        quoted.append(f"{key}={value}")
+    return prepare_arguments(quoted, sweep=False)
+
+
+def _replayable(run: RunRecord, attempt: Attempt) -> Attempt:
+    """An attempt from before settings were pinned has them worked out from the folder."""
+    from utils.launch.surroundings import pinned
+
+    file = run.path / ".hydra" / "config.yaml"
+    if "pinned" in attempt or not file.exists():
+        return attempt
+    raw = yaml.safe_load(file.read_bytes())
+    return attempt | {"pinned": pinned(raw, run.config, str(run.path))}
+
+
+def _check_old_snapshot(run: RunRecord, overrides: list[str]) -> None:
+    """One from before held-out splits were guarded would cut them anew without a word."""
+    if "pinned" not in run.attempt and run.checkpoint_steps():
+        inputs = fingerprints(run.config, replay.working_directory(run.attempt))
+        for key, _, value in (override.partition("=") for override in overrides):
+            inputs |= fingerprints({key: value})
+        changed = changed_training_data(run, inputs)
+        require(not changed, f"{recut_message(changed)} If it has those, add --current-code.")
 
 
 def _folder_override(key: str, folder: Path) -> str:
@@ -68,7 +96,10 @@ def resume(name: str, overrides: list[str], current_code: bool, processes: int |
         attempt = attempts[-1]
     else:
         run = readable_run(name)
-        folder, attempt = run.path, run.sound_attempt
+        folder, attempt = run.path, _replayable(run, run.sound_attempt)
+        mend(run)
+        if not current_code:
+            _check_old_snapshot(run, overrides)
     overrides = [*_quoted(overrides), _folder_override("sweep" if is_sweep else "run", folder)]
     overrides += _gained_settings(folder, attempt) if current_code else []
     if processes is not None:  # and so another share of the threads
@@ -101,44 +132,82 @@ def _manner(attempt: Attempt) -> tuple[object, ...]:
     return attempt["source_digest"], attempt["settings"], attempt["processes"], attempt["threads"]
 
 
-def reproduce(name: str, overrides: list[str]) -> None:
+def _recent_checkpoint(run: RunRecord, after: int) -> int:
+    """The newest before the last, or 0. One that the run was itself resumed from proves less."""
+    earlier = [step for step in run.checkpoint_steps()[:-1] if step >= after]
+    resumed_at = {attempt["start_step"] for attempt in run.sound_attempts}
+    return max(earlier, key=lambda step: (step not in resumed_at, step), default=0)
+
+
+def reproduce(name: str, overrides: list[str], quick: bool = False) -> None:
     """Train again from the snapshot, and say whether the bits are the same.
 
     Exits 0 only if they are. A run that was extended or edited on the way is replayed that way.
     """
     run = readable_run(name)
     require(run.status != "running", f"{run.path} is still running; reproduce it afterwards")
-    stretches = _stretches(run, stored_step(run))
+    last = stored_step(run)
+    stretches = _stretches(run, last)
     for attempt, _ in stretches:
         replay.verified_source(run.path, attempt)
+    start = _recent_checkpoint(run, [0, *(until for _, until in stretches)][-2]) if quick else 0
+    if quick and not start:
+        print("there is no earlier checkpoint to start from, so this trains from the start")
     stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
     folder = claim_folder(default_outputs() / REPRODUCTIONS / stamp)
+    if start:
+        copy_until(run, start, folder)
+    again = _train_again(run, stretches[-1:] if start else stretches, overrides, folder)
+    covered = f"steps {start + 1:,} to {last:,}, {(last - start) / last:.0%} of the run"
+    difference, outside = first_difference(run, again), changed_outside_code(run)
+    if difference is None:
+        lines = [f"\nIDENTICAL: {short_path(folder)} has the same bits as {short_path(run.path)}"]
+        print(printable("\n  ".join([*lines, f"trained again: {covered}", *outside])))
+        return
+    lines = [f"\nDIFFERENT: {difference}", f"  trained again: {covered}"]
+    for title, changes in _known_differences(run, again).items():
+        lines.append(f"  {title}: {'; '.join(changes) or 'the same'}")
+    lines += [f"  on the way: {text}" for a in run.sound_attempts for text in a["changes"]]
+    print(printable("\n".join([*lines, f"  the new run is in {short_path(folder)}"])))
+    sys.exit(1)
+
+
+def _train_again(
+    run: RunRecord, stretches: list[tuple[Attempt, int]], overrides: list[str], folder: Path
+) -> RunRecord:
     for attempt, until in stretches:
         is_end = run.status == "finished" and attempt is stretches[-1][0]
         own = [f"stop_at_step={'null' if is_end else until}", _folder_override("run", folder)]
+        attempt = _replayable(run, attempt)
         untracked = attempt | {"args": [a for a in attempt["args"] if not a.startswith("tracker")]}
         command = replay.attempt_command(run.path, untracked, [*_quoted(overrides), *own])
         if attempt["nodes"] > 1:
-            folder.rmdir()
             advice = replay.multi_node_advice(command.script, command.args, attempt)
             sys.exit(f"{advice}\nThen compare the two with `runs.py diff`.")
+        before = _attempts_in(folder)
         _train(command)
-        require((folder / "run.json").exists(), "NOT REPRODUCED: the snapshot did not start")
+        require(_attempts_in(folder) != before, "NOT REPRODUCED: the snapshot did not start")
         again = RunRecord.read(folder)
-        stopped_short = again.status == "interrupted" and (is_end or again.data["step"] < until)
-        require(not stopped_short, "no verdict: the new run was interrupted")
-        if again.status != "interrupted":
+        if again.status != "interrupted" or "error" in again.data["attempts"][-1]:
             break
-    difference = first_difference(run, again)
-    if difference is None:
-        print(f"\nIDENTICAL: {short_path(folder)} has the same bits as {short_path(run.path)}")
-        return
-    lines = [f"\nDIFFERENT: {difference}"]
-    for title, changes in circumstances(run, again).items():
-        lines.append(f"  {title}: {'; '.join(changes) or 'the same'}")
-    lines += [f"  on the way: {text}" for a in run.data["attempts"] for text in a["changes"]]
-    print(printable("\n".join([*lines, f"  the new run is in {short_path(folder)}"])))
-    sys.exit(1)
+        is_short = is_end or again.data["step"] < until
+        require(not is_short, "no verdict: the new run was interrupted")
+    return again
+
+
+def _attempts_in(folder: Path) -> int:
+    return len(RunRecord.read(folder).data["attempts"]) if (folder / "run.json").exists() else 0
+
+
+def _known_differences(run: RunRecord, again: RunRecord) -> dict[str, list[str]]:
+    settings = differences(flatten(run.config), flatten(again.config))
+    config = [text for key, text in settings.items() if about(key).resume != "free"]
+    config = [text for text in config if str(again.path) not in text]
+    last = again.data["attempts"][-1]  # even if it trained no step
+    known = circumstances(run, RunRecord(again.path, again.data | {"attempts": [last]}))
+    known["packages"] = changed_packages(run.path)
+    known["outside code"] = known["outside code"] or changed_outside_code(run)
+    return {"config": config, **known}
 
 
 def _train(command: replay.Command) -> None:

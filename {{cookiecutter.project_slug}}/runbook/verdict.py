@@ -1,12 +1,11 @@
 """Whether two runs are the same to the bit, judged without torch."""
 
-import hashlib
-import zipfile
 from itertools import zip_longest
-from pathlib import Path
 
-from utils.errors import UserError, require
+from utils.errors import require
 from utils.records import Row, RunRecord, flatten
+from utils.records.changes import file_digest
+from utils.records.checkpoint_file import differing_entries, read_checkpoint
 from utils.records.provenance import differences
 from utils.records.settings import identity
 
@@ -18,28 +17,44 @@ def stored_step(run: RunRecord) -> int:
     return max(steps)
 
 
-def _tensor_hashes(path: Path) -> list[bytes]:
-    """A checkpoint is a zip with each tensor's bytes in a member of its own."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = [name for name in archive.namelist() if "/data/" in name]
-            return [hashlib.sha256(archive.read(name)).digest() for name in members]
-    except (OSError, zipfile.BadZipFile) as error:
-        raise UserError(f"NOT REPRODUCED: {path} is damaged or missing ({error})") from error
-
-
 def first_difference(run: RunRecord, again: RunRecord) -> str | None:
     step, finished = stored_step(run), run.status == "finished"
-    if difference := _differing_row(_rows(run, step, finished), _rows(again, step, finished)):
-        return difference + (
-            f"; the new run failed: {again.data['error']}" if "error" in again.data else ""
-        )
-    links = ["last.pt", "best.pt"] if run.data["best"].get("step") else ["last.pt"]
-    for name in [f"step_{step:08d}.pt", *(links if finished else ())]:
-        if len({tuple(_tensor_hashes(x.path / "checkpoints" / name)) for x in (run, again)}) > 1:
-            return f"the logged scores agree, but checkpoints/{name} differs"
-    wrong = differences(_claims(run), _claims(again)).values() if finished else ()
+    failure = again.data["attempts"][-1].get("error") or again.data.get("error")
+    if failure and again.data["attempts"][-1].get("false_start"):
+        return f"the new run did not train: {failure}"
+    score = _differing_row(_rows(run, step, finished), _rows(again, step, finished))
+    tensor = _differing_checkpoint(run, again, step, finished)
+    if score:
+        return "; ".join(filter(None, [score, tensor, failure and f"it failed: {failure}"]))
+    if tensor:
+        return f"the logged scores agree, but {tensor}"
+    if media := _differing_media(run, again) if finished else None:
+        return f"the logged scores agree, but media/{media} differs"
+    wrong = differences(_claims(run, again), _claims(again, run)).values() if finished else ()
     return f"training agrees, but the records do not: {'; '.join(wrong)}" if wrong else None
+
+
+def _differing_checkpoint(
+    run: RunRecord, again: RunRecord, step: int, finished: bool
+) -> str | None:
+    """One that a stop left may be from just before a validation, so only its tensors count."""
+    pairs = [(run.step_file(step), again.step_file(step))]
+    for which in ("best", "last") if finished else ():
+        old, new = run.checkpoint(which), again.checkpoint(which)
+        pairs += [(old, new)] if old and new else []
+    for old, new in pairs:
+        if not new.exists():
+            return f"the new run has no checkpoints/{new.name}"
+        states = read_checkpoint(old), read_checkpoint(new)
+        tensors = list(differing_entries(*states, only_tensors=True))
+        if names := tensors or (list(differing_entries(*states)) if finished else []):
+            return f"checkpoints/{old.name} differs, first in {names[0]}"
+    return None
+
+
+def _differing_media(run: RunRecord, again: RunRecord) -> str | None:
+    old, new = ({f.name: file_digest(f) for f in x.path.glob("media/*")} for x in (run, again))
+    return min(differences(old, new), default=None)
 
 
 def _rows(run: RunRecord, step: int, finished: bool) -> list[Row]:
@@ -65,6 +80,9 @@ def _differing_row(recorded: list[Row], fresh: list[Row]) -> str | None:
     return None
 
 
-def _claims(run: RunRecord) -> dict[str, object]:
+def _claims(run: RunRecord, other: RunRecord) -> dict[str, object]:
+    """A file counts by its contents only if both runs had it for an input."""
+    inputs = {k: v for k, v in run.attempt["inputs"].items() if k in other.attempt["inputs"]}
     results = {"step": run.data["step"], "best": run.data["best"], "metrics": run.data["metrics"]}
-    return flatten(results, "run.json ") | identity(run.config, run.attempt["inputs"])
+    where = {"inputs": inputs, "folder": run.attempt.get("folder", str(run.path))}
+    return flatten(results, "run.json ") | identity(run.config, where)

@@ -4,6 +4,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -128,11 +129,10 @@ class Batches:
         return self.__dict__ | {"_epoch_loader": None, "count_targets": None}
 
     def _deliver(self, steps: range, loader: Any) -> Generator[list[MicroBatch], None, None]:
-        for step, fetched in zip(steps, loader, strict=True):
-            if isinstance(fetched, UserError):
-                raise fetched
-            counts = [self.count_targets(batch) if real else 0 for batch, real in fetched]
-            (total,) = distributed.reduce([sum(counts)], "SUM")
+        with signals.dead_workers_noticed_late() if self.workers else nullcontext():
+            loaded = iter(loader)
+        for step in steps:
+            fetched, counts, total = self._take(loaded)
             weight = self.ranks / max(total, 1)  # the ranks' gradients are averaged
             batches = [batch for batch, _ in fetched]
             if self.device.type == "cuda":  # only a copy from pinned memory runs in the background
@@ -142,6 +142,19 @@ class Batches:
             seed_everything(self.device, self.seed, "model", step, self.rank)  # for dropout
             pairs = zip(batches, counts, strict=True)
             yield [MicroBatch(batch, count, weight if count else 0.0) for batch, count in pairs]
+
+    def _take(self, loaded: Iterator[Any]) -> tuple[Any, list[int], int]:
+        """If any rank fails to load its share then all fail, so that they can save together."""
+        try:
+            if isinstance(fetched := next(loaded), UserError):
+                raise fetched
+            counts = [self.count_targets(batch) if real else 0 for batch, real in fetched]
+        except Exception:
+            distributed.reduce([0, 1], "SUM")
+            raise
+        total, failures = distributed.reduce([sum(counts), 0], "SUM")
+        require(not failures, "another rank failed to load its batch; see train.log")
+        return fetched, counts, total
 
     def steps(self, start: int, stop: int) -> Generator[list[MicroBatch], None, None]:
         """Each step's micro-batches, across epochs, from one set of workers."""

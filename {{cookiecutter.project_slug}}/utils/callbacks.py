@@ -21,6 +21,7 @@ from utils.launch import sweep
 from utils.launch.config import check_config, config_folder, more_config_folders
 from utils.launch.entry import config_named_in, name_in_project, started_script
 from utils.launch.overrides import escape
+from utils.launch.surroundings import pinned, search_path
 from utils.records import logs
 from utils.records.snapshot import place_of
 
@@ -116,6 +117,7 @@ class RecordRun(Callback):
 
         path = Path(config.hydra.runtime.output_dir)
         sweep.check_job(config, path)
+        settings = check_config(config)
         whole: Any = OmegaConf.to_container(config)
         overrides = whole["hydra"]["overrides"]["task"]
         groups = whole["hydra"]["runtime"]["choices"]
@@ -127,7 +129,10 @@ class RecordRun(Callback):
             "cwd": config.hydra.runtime.cwd,
             "script": name_in_project(self.script),
             "config": (place_of(configs) / name).as_posix(),
+            "folder": str(path),
             "args": args,
+            "pinned": pinned(whole, settings, str(path)),
+            "environment": search_path(),
             "choices": {group: choice for group, choice in groups.items() if group in config},
             "processes": distributed.get_world_size(),
             "nodes": distributed.count_nodes(),
@@ -136,4 +141,4 @@ class RecordRun(Callback):
         files = {"hydra.yaml": {"hydra": whole.pop("hydra")}, "overrides.yaml": overrides}
         files["config.yaml"] = whole
         launch = Launch(facts, files, configs, more_config_folders(config))
-        return open_run(path, check_config(config), launch)
+        return open_run(path, settings, launch)

@@ -3,10 +3,8 @@
 import errno
 import filecmp
 import logging
-import os
 import pickle
 import re
-import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,9 @@ import torch
 
 from utils.distributed import is_main_process
 from utils.errors import UserError, require
-from utils.files import atomic_open, flush_to_disk, temporary_name, writing
+from utils.files import atomic_open, flush_to_disk, writing
+from utils.files import make_symlink as make_symlink
+from utils.files import point_at as point_at
 from utils.parallel import load_full_state
 
 log = logging.getLogger(__name__)
@@ -84,38 +84,6 @@ def _stands_for(link: Path, path: Path) -> bool:
     if link.is_symlink():
         return link.resolve() == path.resolve()
     return link.exists() and filecmp.cmp(link, path, shallow=False)
-
-
-def make_symlink(src: str | Path, dst: str | Path, overwrite: bool = False) -> None:
-    """Make `dst` a relative link to `src`, atomically. A real file is never replaced."""
-    src, dst = Path(src), Path(dst)
-    target = os.path.relpath(src.parent.resolve() / src.name, dst.parent.resolve())
-    if dst.is_symlink() and dst.resolve() == src.resolve():
-        return
-    if os.path.lexists(dst) and not (overwrite and dst.is_symlink()):
-        kind = "a link; pass overwrite=True" if dst.is_symlink() else "not a link"
-        raise FileExistsError(f"{dst} exists and is {kind}")
-    temporary = temporary_name(dst)
-    temporary.unlink(missing_ok=True)
-    temporary.symlink_to(target, target_is_directory=src.is_dir())
-    temporary.replace(dst)
-
-
-def point_at(path: Path, name: str) -> None:
-    """A symbolic link; where those are not allowed, a hard link or a copy."""
-    link, staged = path.with_name(name), temporary_name(path.with_name(name))
-    with writing(link):
-        staged.unlink(missing_ok=True)
-        try:
-            make_symlink(path, staged)
-        except OSError:
-            try:
-                os.link(path, staged)
-            except OSError:
-                with path.open("rb") as source, atomic_open(staged) as copy:
-                    shutil.copyfileobj(source, copy)
-        staged.replace(link)
-        staged.unlink(missing_ok=True)  # renaming a hard link onto its twin leaves both
 
 
 def _check_crcs(path: Path) -> None:

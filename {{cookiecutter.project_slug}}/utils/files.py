@@ -1,8 +1,9 @@
-"""Writes that are whole or absent, and locks that die with their process."""
+"""Writes and links that are whole or absent, and locks that die with their process."""
 
 import errno
 import json
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -85,6 +86,38 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+def make_symlink(src: str | Path, dst: str | Path, overwrite: bool = False) -> None:
+    """Make `dst` a relative link to `src`, atomically. A real file is never replaced."""
+    src, dst = Path(src), Path(dst)
+    target = os.path.relpath(src.parent.resolve() / src.name, dst.parent.resolve())
+    if dst.is_symlink() and dst.resolve() == src.resolve():
+        return
+    if os.path.lexists(dst) and not (overwrite and dst.is_symlink()):
+        kind = "a link; pass overwrite=True" if dst.is_symlink() else "not a link"
+        raise FileExistsError(f"{dst} exists and is {kind}")
+    temporary = temporary_name(dst)
+    temporary.unlink(missing_ok=True)
+    temporary.symlink_to(target, target_is_directory=src.is_dir())
+    temporary.replace(dst)
+
+
+def point_at(path: Path, name: str) -> None:
+    """A symbolic link; where those are not allowed, a hard link or a copy."""
+    link, staged = path.with_name(name), temporary_name(path.with_name(name))
+    with writing(link):
+        staged.unlink(missing_ok=True)
+        try:
+            make_symlink(path, staged)
+        except OSError:
+            try:
+                os.link(path, staged)
+            except OSError:
+                with path.open("rb") as source, atomic_open(staged) as copy:
+                    shutil.copyfileobj(source, copy)
+        staged.replace(link)
+        staged.unlink(missing_ok=True)  # renaming a hard link onto its twin leaves both
 
 
 def claim_folder(wanted: Path) -> Path:

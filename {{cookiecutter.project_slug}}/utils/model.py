@@ -110,7 +110,7 @@ def load_matching_weights(
 
 def _is_a_list_of_names(key: str, value: Any) -> bool:
     """Such as classes, whose order gives the weights their meaning; not sizes or statistics."""
-    is_listed = isinstance(value, list | str) and key != "fingerprint"
+    is_listed = isinstance(value, list | str) and key not in ("fingerprint", "cut")
     return is_listed and not all(isinstance(item, int | float) for item in value)
 
 

@@ -71,7 +71,7 @@ def plot_curves(runs: Mapping[str, Sequence[Row]], path: Path) -> None:
                     (line,) = axes.plot(
                         [row["step"] for row in points],
                         [row[name] for row in points],
-                        color=f"C{number if len(runs) > 1 else max(0, shade - 1)}",
+                        color=f"C{number if len(runs) > 1 else shade}",
                         alpha=0.35 if split == "train" and name in scored else 1,
                         linestyle="--" if shade > 1 and len(runs) > 1 else "-",
                         marker="." if len(points) < 40 else "",

@@ -14,10 +14,13 @@ def derive_seed(*parts: object) -> int:
 
 
 def seed_host(*parts: object) -> None:
-    """Seed Python, NumPy and torch's CPU generator. Safe in a loader's worker."""
+    """Seed Python, NumPy and torch's CPU generator. Safe in a loader's worker.
+
+    All three are Mersenne Twisters, so with one seed they would flip the same coins.
+    """
     seed = derive_seed(*parts)
-    random.seed(seed)
-    np.random.seed(seed)
+    random.seed(seed)  # which spreads it over the state in a way of its own
+    np.random.seed(derive_seed(*parts, "numpy"))
     torch.default_generator.manual_seed(seed)  # 200 times quicker than torch.manual_seed
 
 

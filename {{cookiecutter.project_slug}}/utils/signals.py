@@ -5,15 +5,20 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import psutil
 
-NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
-STOP_SIGNALS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
+NAMES = ("SIGHUP", "SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
+STOP_SIGNALS = [
+    getattr(signal, name)
+    for name in NAMES
+    if hasattr(signal, name)
+    if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as under nohup
+]
 received: list[int] = []  # never cleared: a sweep's worker must not start another job
 _previous: dict[int, Any] = {}
 _is_urgent = False
@@ -100,6 +105,16 @@ def end_with(parent_pid: int) -> None:
 def workers_needed() -> Any:
     """A flag shared with loader workers, raised while a run may still have to finish a step."""
     return multiprocessing.RawValue("b", False)
+
+
+@contextmanager
+def dead_workers_noticed_late() -> Iterator[None]:
+    """Around a loader's start. torch would raise in mid-step; without that, the next fetch does."""
+    is_ours = hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
+    previous = signal.getsignal(signal.SIGCHLD) if is_ours else None
+    yield
+    if previous is not None:
+        signal.signal(signal.SIGCHLD, previous)
 
 
 def shield_worker(needed: Any, _worker_id: int) -> None:

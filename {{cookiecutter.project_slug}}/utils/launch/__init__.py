@@ -5,6 +5,7 @@ main           runs that script's Hydra function, with errors in plain words
 overrides      quotes what a person types
 config_source  reads the YAML files
 config         checks the composed settings
+surroundings   pins the settings that came from the environment
 heap           makes the imports quicker
 sweep          freezes a sweep, and ends it
 replay         the command that runs a stored attempt again

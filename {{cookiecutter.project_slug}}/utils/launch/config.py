@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from utils.errors import UserError, did_you_mean, require
 from utils.files import MANIFEST, ROOT, project_of
 from utils.launch.config_source import TextConfigSource
+from utils.records.redact import is_secret
 from utils.records.settings import absent, flatten, ruled
 from utils.records.settings import one_of as one_of
 from utils.records.settings import optional as optional
@@ -47,7 +48,9 @@ def resolve(cfg: DictConfig) -> dict[str, Any]:
     try:
         values: Any = OmegaConf.to_container(OmegaConf.masked_copy(cfg, keys), resolve=True)
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        key, problem = str(error.full_key), str(error).splitlines()[0]
+        fix = f". Secrets are not stored: set that variable, or give {key}=..."
+        raise UserError(f"{key}: {problem}" + fix * is_secret(key, "any")) from error
     return values
 
 

@@ -13,6 +13,7 @@ from hydra.errors import HydraException
 from utils.errors import UserError, require
 from utils.records import RUN_FILE, RunRecord, find_run, is_path_key
 from utils.records.inputs import may_be_path
+from utils.records.redact import is_secret, stand_in
 from utils.records.settings import about
 from utils.text import short_path
 
@@ -91,6 +92,15 @@ def parse_override(argument: str) -> tuple[str, Any]:
     return override.key_or_group, value.text if isinstance(value, QuotedString) else value
 
 
+def _without_secret(argument: str) -> str:
+    """Hydra and its launchers store the command line, so they must never see one."""
+    typed, _, text = argument.partition("=")
+    if not is_secret(typed.lstrip("+"), text.strip("'\"")):
+        return argument
+    secret = str(parse_override(argument)[1]) if text[0] in "'\"" else text
+    return f"{typed}={stand_in(typed.lstrip('+'), secret)}"
+
+
 def prepare_arguments(arguments: list[str], sweep: bool) -> list[str]:
     quoted: list[str] = []
     for argument in arguments:
@@ -99,6 +109,7 @@ def prepare_arguments(arguments: list[str], sweep: bool) -> list[str]:
         else:
             flag, equals, value = argument.partition("=")
             quoted.append(quote_override(FLAGS.get(flag, flag) + equals + value, sweep))
+    quoted = [_without_secret(argument) for argument in quoted]
     if "init_from=latest" in quoted:  # pinned now, before this run is the latest
         folders = [Path(parse_override(a)[1]) for a in quoted if a.startswith("hydra.run.dir=")]
         runs = [RunRecord.read(folder) for folder in folders if (folder / RUN_FILE).exists()]

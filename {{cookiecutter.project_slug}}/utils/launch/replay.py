@@ -16,6 +16,7 @@ from utils.records.snapshot import tampering
 from utils.text import shell_line, short_path
 
 NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # running a snapshot must not change it
+TRUST = "This runs code that the run's folder holds or names. Use it only on folders you trust."
 
 
 class Command(NamedTuple):
@@ -44,12 +45,13 @@ def attempt_command(
     script = code / script_of(attempt)
     where = "the project" if current_code else "its snapshot"
     require(script.is_file(), f"{folder} was made by {script_of(attempt)}, which is not in {where}")
-    changed = {_key(override): override for override in overrides}
+    changed = {_key(override): override for override in [*attempt.get("pinned", ()), *overrides]}
     args = [_replaced(arg, changed) for arg in attempt["args"]]
     args = with_overrides(args, *changed.values())
     if current_code or "config" in attempt:
         args.insert(0, f"--config-path={folder / attempt['source'] / config_of(attempt).parent}")
-    env = environment(attempt) | import_path(script)
+    env = environment(attempt)
+    env |= import_path(script, env)
     return Command(script, args, attempt.get("processes", 1), working_directory(attempt), env)
 
 
@@ -64,12 +66,12 @@ def _replaced(argument: str, changed: dict[str, str]) -> str:
     return argument.partition("=")[0] + "=" + changed.pop(_key(argument)).partition("=")[2]
 
 
-def import_path(script: Path) -> dict[str, str]:
+def import_path(script: Path, env: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The environment in which a script in a subfolder finds its own project's modules."""
     project = project_of(script) or ROOT
     if script.resolve().parent == project:
         return {}
-    folders = [str(script.parent), str(project), os.environ.get("PYTHONPATH")]
+    folders = [str(script.parent), str(project), env.get("PYTHONPATH")]
     return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
@@ -86,7 +88,7 @@ def with_overrides(args: list[str], *overrides: str) -> list[str]:
 
 def write_command(folder: Path, command: Sequence[str], cwd: str | None = None) -> None:
     script = Path(next((word for word in command if word.endswith(".py")), ROOT / "any.py"))
-    env = [f"{name}={value}" for name, value in import_path(script).items()]
+    env = [f"{name}={value}" for name, value in import_path(script, {}).items()]
     words = ["env", *env, *command] if env else command
     line = f"{shlex.join(['cd', cwd or os.getcwd()])} && {shlex.join(words)}"
     write_text(folder / "command.sh", f"#!/bin/sh\n{line}\n")
@@ -128,9 +130,14 @@ def working_directory(attempt: Mapping[str, Any]) -> Path:
 
 
 def environment(attempt: Mapping[str, Any]) -> dict[str, str]:
-    """The number of threads decides the order of sums, and so the bits."""
-    threads = {"OMP_NUM_THREADS": str(attempt["threads"])} if "threads" in attempt else {}
-    return {**os.environ, **threads, **NO_BYTECODE}
+    """Today's, with what the attempt recorded. The threads decide the order of sums."""
+    recorded = dict(attempt.get("environment", {}))
+    if "PYTHONPATH" in recorded and os.environ.get("PYTHONPATH"):  # in case that code has moved
+        recorded["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
+    if "threads" in attempt:
+        recorded["OMP_NUM_THREADS"] = str(attempt["threads"])
+    merged = {**os.environ, **recorded, **NO_BYTECODE}
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:

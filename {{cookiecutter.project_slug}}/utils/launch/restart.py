@@ -8,23 +8,26 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from utils.errors import did_you_mean, require
+from utils.errors import UserError, did_you_mean, require
 from utils.files import ROOT
 from utils.launch import replay
-from utils.launch.config import check_values, fill_in, gained_since, resolve
+from utils.launch.config import check_values, fill_in, gained_since
 from utils.launch.config_source import TextConfigSource
 from utils.launch.overrides import escape, parse_override
 from utils.records import RunRecord, find_run, flatten
 from utils.records.inputs import input_paths
+from utils.records.mending import mend, trust_the_record
 from utils.records.record import config_of
+from utils.records.redact import scrub
 from utils.records.settings import about
 
 CHOSEN_RUN = "STORED_RUN"  # environment variable: tells the snapshot which run `latest` was
 
 
 def run_parser(description: str | None) -> argparse.ArgumentParser:
+    layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, epilog=replay.TRUST, formatter_class=layout
     )
     parser.add_argument("run", metavar="RUN", help="a run's folder, or latest")
     parser.add_argument("--checkpoint", choices=("best", "last"), default="best")
@@ -35,8 +38,11 @@ def run_parser(description: str | None) -> argparse.ArgumentParser:
 def enter_run(args: argparse.Namespace, script: str) -> RunRecord:
     """Find the run, and restart this command from its snapshot unless that is where we are."""
     if chosen := os.environ.pop(CHOSEN_RUN, None):
-        return find_run(chosen)
+        run = find_run(chosen)
+        trust_the_record(run)
+        return run
     run = find_run(args.run)
+    mend(run)
     source = ROOT if args.current_code else replay.verified_source(run.path, run.sound_attempt)
     require((source / script).exists(), f"the run's snapshot has no {script}; add --current-code")
     command = [sys.executable, str(source / script), *sys.argv[1:]]
@@ -52,6 +58,7 @@ def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:
     for key, path in input_paths(run.config, replay.working_directory(attempt)).items():
         OmegaConf.update(cfg, key, escape(str(path)))
     fill_in(cfg, gained_since(run.config, ROOT / config_of(attempt)))
+    scrub(overrides)  # notes any secret among them, for the log
     cfg.device = "cpu" if attempt["devices"][:1] == ["cpu"] else "auto"
     if "accumulate" in cfg:
         cfg.accumulate *= attempt["processes"]  # the same micro-batches, and so the same bits
@@ -65,13 +72,15 @@ def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:
         require(key in known or is_new, f"the run has no setting {key}{did_you_mean(key, known)}")
         require(not about(key).is_fitted, f"{key} was settled in training, and cannot change")
         OmegaConf.update(cfg, key, value)
-    check_values(resolve(cfg))
+    unresolved: Any = OmegaConf.to_container(cfg)  # a secret is asked for only where it is used
+    check_values(unresolved)
     return cfg
 
 
 def checkpoint_file(run: RunRecord, which: str) -> Path:
     """A run that picks no best checkpoint has its last in that place."""
     which = which if run.data["best"].get("step") else "last"
-    file = run.path / "checkpoints" / f"{which}.pt"
-    require(file.exists(), f"{run.path} has no {which} checkpoint; the run is {run.status}")
+    file = run.checkpoint(which)
+    if file is None:
+        raise UserError(f"{run.path} has no {which} checkpoint; the run is {run.status}")
     return file

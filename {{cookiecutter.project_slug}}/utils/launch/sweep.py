@@ -18,6 +18,7 @@ from utils.launch import replay
 from utils.launch.config import config_folder, more_config_folders
 from utils.launch.entry import name_in_project, started_script
 from utils.launch.overrides import literal
+from utils.launch.surroundings import search_path, variables_in
 from utils.records import (
     FORMAT,
     LOCK_FILE,
@@ -34,7 +35,7 @@ from utils.records.logs import say
 from utils.records.record import script_of
 from utils.records.redact import scrub
 from utils.records.settings import LENGTH, about
-from utils.records.snapshot import place_of, read_snapshot
+from utils.records.snapshot import place_of, read_snapshot, stored_form
 from utils.records.summary import rank_runs, summarize
 from utils.text import short_path
 
@@ -112,7 +113,7 @@ def _check_same_sweep(
     frozen = folder / earlier["source"] / place_of(configs)
     for file in sorted(frozen.rglob("*.yaml")):
         today = configs / file.relative_to(frozen)
-        if today.exists() and today.read_bytes() != file.read_bytes():
+        if today.exists() and stored_form(today) != stored_form(file):
             changes.append(f"{short_path(today)} was edited")
     require(
         not changes,
@@ -140,6 +141,7 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
         require(not (folder / "source").exists(), f"{folder} is not a sweep's; choose another")
     attempts = record["attempts"]
     settings = _known_settings(config)
+    scrub(settings)  # so that each secret's variable is named after its whole key
     length = {key: settings.get(key) for key in LENGTH}
     inputs = cache(partial(fingerprints, settings))  # slow, so a new sweep is frozen first
     if attempts:
@@ -149,10 +151,14 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
     typed = [Path(arg.partition("=")[2].strip("'")) for arg in args if arg.startswith("data.")]
     data, configs = [*typed, *input_paths(settings).values()], config_folder(config)
     snapshot = read_snapshot(ROOT, data, configs, more_config_folders(config))
+    texts = [
+        data.decode(errors="replace") for n, data in snapshot.files.items() if n[-5:] == ".yaml"
+    ]
     attempt = provenance.describe_start() | {
         "script": name_in_project(started_script()),
         "config": (place_of(configs) / config.hydra.job.config_name).as_posix(),
         "args": args,
+        "environment": variables_in([*texts, *args]) | search_path(),
         "length": length,
         **snapshot.store(folder, attempts),
         "inputs": inputs(),

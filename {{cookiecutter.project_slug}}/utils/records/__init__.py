@@ -6,6 +6,8 @@ metrics_file  metrics.jsonl
 checkpoint_file  a checkpoint, read without torch
 snapshot      source/, from the files that code_files picks, with what git knows
 inputs        the files that a config names, and their fingerprints
+changes       what differs from those today
+mending       puts back lost links and files
 provenance    packages and machine
 redact        keeps secrets out of all of these
 logs          train.log and the screen

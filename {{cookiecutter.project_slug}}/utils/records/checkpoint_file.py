@@ -49,13 +49,17 @@ def read_checkpoint(path: Path, hash_tensors: bool = True) -> dict[str, Any]:
         raise UserError(f"{path} is damaged or missing ({error})") from error
 
 
-def differing_entries(first: Any, second: Any, name: str = "") -> Iterator[str]:
+def differing_entries(
+    first: Any, second: Any, name: str = "", only_tensors: bool = False
+) -> Iterator[str]:
     """The dotted names at which two results of `read_checkpoint` differ."""
     if type(first) is type(second) is list and len(first) == len(second):
         first, second = dict(enumerate(first)), dict(enumerate(second))
     if isinstance(first, dict) and isinstance(second, dict):
         for key in {**first, **second}:
             inner = f"{name}.{key}" if name else str(key)
-            yield from differing_entries(first.get(key), second.get(key), inner)
+            yield from differing_entries(first.get(key), second.get(key), inner, only_tensors)
+    elif only_tensors and not isinstance(first, Opaque):
+        return
     elif repr(first) != repr(second):  # unlike ==, this takes one NaN for another
         yield name

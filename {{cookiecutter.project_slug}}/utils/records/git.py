@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from utils.records.redact import scrub
+from utils.records.redact import scrub, scrub_yaml
 
 
 def _git(root: Path, *arguments: str) -> str | None:
@@ -44,6 +44,8 @@ def git_state(root: Path, snapshot: Container[str]) -> dict[str, Any] | None:
     untracked = _git(root, "ls-files", "-z", "--others", "--exclude-standard") or ""
     added = [name for name in untracked.split("\0") if name in snapshot]
     shown = [name for name in changed if name in snapshot]
+    patches = (_git(root, *diff, "--no-textconv", "--", *shown) if shown else None) or ""
+    by_file = re.split(r"^(?=diff --git )", patches, flags=re.MULTILINE)
     remote = _git(root, "remote", "get-url", "origin")
     return {
         "commit": commit.strip(),
@@ -51,5 +53,5 @@ def git_state(root: Path, snapshot: Container[str]) -> dict[str, Any] | None:
         "remote": remote and re.sub(r"(?<=://).*@|^[^/]*:[^/]*@|[?#].*", "", remote.strip()),
         "dirty": bool(changed or added),
         "changed": changed + added,
-        "diff": scrub(_git(root, *diff, "--no-textconv", "--", *shown) if shown else ""),
+        "diff": scrub("".join(scrub_yaml(p) if re.match(r".*\.yaml", p) else p for p in by_file)),
     }

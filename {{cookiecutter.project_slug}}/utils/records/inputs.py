@@ -67,7 +67,8 @@ def input_paths(settings: Mapping[str, Any], start: Path = Path()) -> dict[str, 
     for key, value in flatten(settings).items():
         if key == "init_from" and isinstance(value, str):
             with suppress(UserError):  # reported if and when the weights are needed
-                paths[key] = weights_file(start / os.path.expanduser(value))
+                named = value if value == "latest" else start / os.path.expanduser(value)
+                paths[key] = weights_file(named)
         elif about(key).resume != "free":
             for leaf, setting, single in _leaves(key, value):
                 if path := path_in(setting, single, start):
@@ -116,5 +117,12 @@ def fingerprint(path: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def fingerprints(settings: Mapping[str, Any], start: Path = Path()) -> dict[str, str]:
-    return {key: fingerprint(path) for key, path in input_paths(settings, start).items()}
+def fingerprints(
+    settings: Mapping[str, Any], start: Path = Path(), own_folder: Path | None = None
+) -> dict[str, str]:
+    """What lies in the run's own folder is no input."""
+    return {
+        key: fingerprint(path)
+        for key, path in input_paths(settings, start).items()
+        if not (own_folder and path.resolve().is_relative_to(own_folder.resolve()))
+    }

@@ -36,8 +36,7 @@ class _Screen(logging.Handler):
 class _Format(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         record.level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        text = super().format(record)
-        return printable(scrub(text) if record.levelno >= logging.WARNING else text)
+        return printable(scrub(super().format(record), shortest=4))
 
 
 @contextmanager

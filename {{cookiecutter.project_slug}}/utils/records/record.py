@@ -17,6 +17,7 @@ from utils.files import ROOT, is_locked
 
 FORMAT = 1
 RUN_FILE, SWEEP_FILE, LOCK_FILE = "run.json", "sweep.json", ".lock"
+SPARE_RUN_FILE = ".run.json.spare"
 OUR_FILES = ["config.yaml", "command.sh", "source", "requirements.txt", "metrics.jsonl"]
 OUR_FILES += ["checkpoints", "data.json", SWEEP_FILE]
 REPRODUCTIONS = "reproductions"  # a folder in outputs/
@@ -34,7 +35,13 @@ class Attempt(TypedDict, total=False):
     argv: list[str]
     script: str  # the entry point, within the snapshot
     config: str  # its primary config, likewise, without .yaml
+    config_yaml: str  # the resolved settings; kept for the run's own attempt only
+    folder: str  # where the run was then
     args: list[str]  # what replays it
+    pinned: list[str]  # overrides for the settings that came from its surroundings
+    environment: dict[str, str | None]  # variables that a replay needs as they were
+    outside: dict[str, dict[str, str]]  # by module, code from beyond the project and its packages
+    strayed: list[str]  # files that were imported after an edit, and so unlike their snapshot
     choices: dict[str, Any]  # of config groups
     settings: dict[str, Any]  # those that can differ between attempts and show in the results
     length: dict[str, Any]  # a sweep's epochs and max_steps
@@ -84,25 +91,31 @@ def config_of(attempt: Mapping[str, Any]) -> Path:
     return Path(attempt.get("config", f"configs/{flags[0] if flags else 'train'}"))
 
 
+class Damaged(UserError):
+    pass
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} is damaged or missing ({error})") from error
+        raise Damaged(f"{path} is damaged or missing ({error})") from error
 
 
 def read_record(path: Path, **shape: type) -> dict[str, Any]:
     """A run.json or sweep.json that has the keys and types in `shape`."""
     record = read_json(path)
     ours = isinstance(record, dict) and type(record.get("format")) is int
-    require(ours, f"{path} was not written by this template")
+    if not ours:
+        raise Damaged(f"{path} was not written by this template")
     require(
         record["format"] <= FORMAT,
         f"{path} has format {record['format']}, newer than this code's {FORMAT}; "
         "use the run's own snapshot, or update the template",
     )
     for key, kind in shape.items():
-        require(isinstance(record.get(key), kind), f"{path} is damaged (no valid {key!r})")
+        if not isinstance(record.get(key), kind):
+            raise Damaged(f"{path} is damaged (no valid {key!r})")
     return record
 
 
@@ -114,7 +127,15 @@ class RunRecord:
     @classmethod
     def read(cls, path: Path) -> "RunRecord":
         shape = {"status": str, "step": int, "metrics": dict, "attempts": list, "best": dict}
-        return cls(path, cast(RunData, read_record(path / RUN_FILE, **shape)))
+        try:
+            return cls(path, cast(RunData, read_record(path / RUN_FILE, **shape)))
+        except Damaged as error:
+            if (path / SPARE_RUN_FILE).exists():
+                return cls(path, cast(RunData, read_record(path / SPARE_RUN_FILE, **shape)))
+            if steps := sorted(path.glob("checkpoints/step_*.pt")):
+                fix = f"Restore it from a copy, or start a run with init_from={steps[-1]}"
+                raise Damaged(f"{error}. {fix}") from error
+            raise
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -159,6 +180,17 @@ class RunRecord:
     @property
     def score(self) -> float | None:
         return self.data["metrics"].get("val", {}).get(self.data["best"]["metric"])
+
+    def step_file(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step_{step:08d}.pt"
+
+    def checkpoint(self, which: str) -> Path | None:
+        """best.pt or last.pt, or the file that it stood for if a copy has lost the link."""
+        step = (
+            self.data["best"].get("step") if which == "best" else max([0, *self.checkpoint_steps()])
+        )
+        files = self.path / "checkpoints" / f"{which}.pt", self.step_file(step or 0)
+        return next((file for file in files if file.exists()), None)
 
     def checkpoint_steps(self) -> list[int]:
         """Those that have a file, in order."""
@@ -219,5 +251,8 @@ def weights_file(name: str | Path) -> Path:
     """What `init_from` means: the file itself, or a run's best checkpoint, else its last."""
     if Path(name).is_file():
         return Path(name)
-    checkpoints = find_run(name).path / "checkpoints"
-    return checkpoints / ("best.pt" if (checkpoints / "best.pt").exists() else "last.pt")
+    run = find_run(name)
+    file = run.checkpoint("best") or run.checkpoint("last")
+    if file is None:
+        raise UserError(f"init_from: {run.path} has no checkpoint; the run is {run.status}")
+    return file

@@ -11,6 +11,7 @@ import yaml
 
 from utils.errors import UserError, require
 from utils.files import ROOT
+from utils.records.redact import is_secret
 from utils.text import detect_encoding
 
 Rule = tuple[str, Callable[[Any], bool]]
@@ -140,16 +141,25 @@ def absent(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: entry.before for key, entry in ruled(settings).items() if key not in present}
 
 
-def identity(settings: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[str, Any]:
-    """What makes an experiment: its settings that are not free, and its files wherever they lie."""
-    flat = flatten(settings) | absent(settings)
-    for key, value in flat.items():
+def identity(settings: Mapping[str, Any], attempt: Mapping[str, Any]) -> dict[str, Any]:
+    """What makes an experiment: its settings that are not free, and its files wherever they lie.
+
+    Secrets are no part of it, and nor is the place of the run's own folder.
+    """
+    inputs, folder = attempt.get("inputs", {}), attempt.get("folder")
+
+    def placeless(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [placeless(f"{key}.{index}", item) for index, item in enumerate(value)]
+        if isinstance(value, dict):
+            return {name: placeless(f"{key}.{name}", item) for name, item in value.items()}
         if key in inputs:
-            flat[key] = f"contents {inputs[key]}"
-        elif isinstance(value, list):
-            flat[key] = [inputs.get(f"{key}.{index}", item) for index, item in enumerate(value)]
+            return f"contents {inputs[key]}"
+        return value.replace(folder, "RUN") if folder and isinstance(value, str) else value
+
     return {
-        key: value
-        for key, value in flat.items()
-        if about(key).resume != "free" and (value != about(key).before or key == "seed")
+        key: placeless(key, value)
+        for key, value in flatten(settings).items()
+        if about(key).resume != "free" and value != about(key).before
+        if not is_secret(key, value) and not str(value).startswith("${oc.env:")
     }

@@ -17,6 +17,7 @@ from utils.records import provenance
 from utils.records.code_files import all_files, code_files, may_hold_secrets
 from utils.records.git import git_state
 from utils.records.record import read_json
+from utils.records.redact import scrub_yaml
 
 MAX_TOTAL_BYTES = 200 << 20
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
@@ -101,10 +102,18 @@ def read_snapshot(
 def _yaml_files(folder: Path, place: Path) -> dict[str, bytes]:
     names = (name for name in all_files(folder) if name.endswith(".yaml"))
     return {
-        (place / name).as_posix(): (folder / name).read_bytes()
+        (place / name).as_posix(): stored_form(folder / name)
         for name in names
         if not may_hold_secrets(name)
     }
+
+
+def stored_form(file: Path) -> bytes:
+    """A file's bytes, less any secret that is written into a config."""
+    data = file.read_bytes()
+    if file.suffix != ".yaml":
+        return data
+    return scrub_yaml(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _read_project(root: Path, leave_out: Iterable[Path]) -> Snapshot:
@@ -128,7 +137,7 @@ def _read_project(root: Path, leave_out: Iterable[Path]) -> Snapshot:
 
 def _add(snapshot: Snapshot, root: Path, name: str) -> int:
     try:
-        data = (root / name).read_bytes()
+        data = stored_form(root / name)
     except OSError as error:
         raise UserError(
             f"the code snapshot failed at {root / name}: {error.strerror}. "

@@ -10,6 +10,7 @@ from typing import Any
 
 from utils.errors import UserError
 from utils.records.record import RunRecord, script_of
+from utils.records.redact import is_secret, scrub
 from utils.records.settings import absent, flatten
 from utils.text import format_scores, format_table, format_value, printable, short_path
 
@@ -28,6 +29,7 @@ class Summary:
     test: float | None = None
     origin: str | None = None  # the same for runs with the same code and data
     settings: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)  # fingerprints
 
     @property
     def rank(self) -> tuple[bool, bool, str, float]:
@@ -43,7 +45,8 @@ def summarize(folder: Path) -> Summary:
         settings = run.attempt["choices"] | flatten(run.config) | absent(run.config)
         settings.setdefault("script", script_of(run.attempt))
         test = run.data["metrics"].get("test", {}).get(best["metric"])
-        made_from = repr((run.attempt["code_digest"], run.attempt["inputs"]))
+        outside = sorted(entry["digest"] for entry in run.attempt.get("outside", {}).values())
+        made_from = repr((run.attempt["code_digest"], run.attempt["inputs"], *outside))
         return Summary(
             path=str(folder),
             status=run.status,
@@ -56,7 +59,10 @@ def summarize(folder: Path) -> Summary:
             score=None if run.score is None else float(run.score),
             test=None if test is None else float(test),
             origin=f"{zlib.crc32(made_from.encode()):08x}",
-            settings=settings,
+            settings=scrub(settings)
+            if any(map(is_secret, settings, settings.values()))
+            else settings,
+            inputs=run.attempt["inputs"],
         )
     except UserError as error:
         return Summary(str(folder), "damaged", str(error).replace(f"{folder}/", ""))
@@ -102,6 +108,16 @@ def format_settings(settings: dict[str, Any]) -> str:
     return " ".join(f"{key}={show(value)}" for key, value in settings.items())
 
 
+def mixed_data(runs: Sequence[Summary]) -> list[str]:
+    """The inputs that were named alike, but whose contents differed from one run to the next."""
+    seen: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for run in runs:
+        named = repr({k: v for k, v in run.settings.items() if k.startswith(("data", "holdout"))})
+        for key, fingerprint in run.inputs.items():
+            seen[key, repr(run.settings.get(key, named))].add(fingerprint)
+    return sorted({key for (key, _), fingerprints in seen.items() if len(fingerprints) > 1})
+
+
 def rank_runs(folders: Sequence[Path]) -> tuple[str, bool]:
     """A ranked table that names the winner, and whether every run finished."""
     runs = sorted(map(summarize, folders), key=lambda run: run.rank)
@@ -115,7 +131,9 @@ def rank_runs(folders: Sequence[Path]) -> tuple[str, bool]:
         result = (place, run.score, run.test) if run in ranked else (None, None, None)
         table.append((result[0], Path(run.path).name, run.status, *result[1:], text))
     verdict = "No job has a score to rank it by." if finished else "No job finished."
-    if ranked:
+    if mixed := mixed_data(ranked):
+        verdict = f"No winner: the data changed between these jobs ({', '.join(mixed)})."
+    elif ranked:
         winner = short_path(Path(runs[0].path))
         verdict = f"Winner: {winner}  val {metric} {format_value(runs[0].score)}  {settings[0]}"
     return f"{format_table(table)}\n{printable(verdict)}", 0 < len(finished) == len(runs)

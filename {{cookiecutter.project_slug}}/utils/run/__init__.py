@@ -12,6 +12,7 @@ divergence   notices what is not finite
 journal      rows, images and text: to the folder, the tracker and the screen
 media        makes a PNG of a batch
 code_watch   holds what is imported against the snapshot
+file_watch   tells the files that a run writes from its inputs
 progress     the bar and its lines; profiling traces a few steps
 attempts     whether a start in a folder may go ahead; sameness, whether it is the same experiment
 live_folder  the one owner of run.json

@@ -18,11 +18,14 @@ from utils.files import ROOT, try_lock, write_json, write_text, writing
 from utils.launch.entry import config_named_in
 from utils.launch.replay import train_command, write_command
 from utils.records import FORMAT, LOCK_FILE, OUR_FILES, RUN_FILE, Attempt, RunRecord, provenance
+from utils.records.changes import changes_around
 from utils.records.inputs import fingerprints, input_paths
+from utils.records.mending import mend, trust_the_record
 from utils.records.record import RunData, script_of
 from utils.records.redact import scrub
 from utils.records.settings import about, absent, flatten
 from utils.records.snapshot import Snapshot, changed_files, read_snapshot
+from utils.run.file_watch import FileWatch
 from utils.run.live_folder import RunFolder
 from utils.run.sameness import check_same_experiment
 
@@ -53,7 +56,9 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
         raise UserError(f"{path} is in use by a running process; stop it or choose another folder")
     try:
         attempt = cast(Attempt, provenance.describe_start() | scrub(launch.facts))
-        attempt |= {"inputs": fingerprints(settings, Path(attempt["cwd"])), "changes": []}
+        start = Path(attempt["cwd"])
+        attempt |= {"inputs": fingerprints(settings, start, path), "changes": []}
+        paths = {k: v for k, v in input_paths(settings, start).items() if k in attempt["inputs"]}
         settings = scrub(settings)
         earlier = RunRecord.read(path) if (path / RUN_FILE).exists() else None
         if earlier is None or earlier.never_trained:
@@ -62,12 +67,15 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
             attempt["start_step"] = 0
         else:
             run = RunFolder(path, earlier.data, lock, launch.configs)
+            trust_the_record(earlier)
             goes_further, attempt["changes"] = check_same_experiment(earlier, settings, attempt)
             if run.data["status"] == "finished" and not goes_further:
-                _warn_of_changes_since_finishing(run, attempt, _todays_code(settings, launch))
+                mend(earlier)
+                _warn_of_changes_since_finishing(earlier, attempt, _todays_code(settings, launch))
                 return run
             attempt["start_step"] = _newest_step(run)
         _record_attempt(run, settings, launch, attempt)
+        run.files = FileWatch(paths)
     except BaseException:
         lock.close()
         raise
@@ -76,7 +84,7 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
 
 def _todays_code(settings: dict[str, Any], launch: Launch) -> Snapshot:
     """Only once run.json is there: it keeps the snapshot out of the folder, and off its lock."""
-    data = input_paths({"data": settings.get("data")}).values()
+    data = [path for key, path in input_paths(settings).items() if key.startswith(("data", "init"))]
     return read_snapshot(ROOT, data, launch.configs, launch.more_configs)
 
 
@@ -103,35 +111,26 @@ def _newest_step(run: RunFolder) -> int:
 
 
 def _warn_of_changes_since_finishing(run: RunRecord, new: Attempt, snapshot: Snapshot) -> None:
-    changes = _describe_inputs(run, new)
+    changes = changes_around(run, new["inputs"])
     if snapshot.digest != run.sound_attempt["source_digest"]:
         changes.append("the code has changed; the scores are those of its snapshot")
-    kept = "best.pt" if run.data["best"].get("step") else "last.pt"
+    kept = "best" if run.data["best"].get("step") else "last"
     try:
         if run.data.get("saved_step"):
-            checkpoint.load_checkpoint(run.path / "checkpoints" / kept)
+            checkpoint.load_checkpoint(run.checkpoint(kept) or run.path / f"checkpoints/{kept}.pt")
     except UserError as error:
         changes.append(f"{error}; `runs.py reproduce` makes it again")
     for change in changes:
         log.warning(f"since this run finished, {change}")
 
 
-def _describe_inputs(run: RunRecord, new: Attempt) -> list[str]:
-    changed = provenance.differences(run.sound_attempt["inputs"], new["inputs"])
-    keys = changed.keys() - {"init_from", "items"}  # the items are compared once they are loaded
-    return [f"the data has changed ({', '.join(sorted(keys))}, from {new['cwd']})"] if keys else []
-
-
 def _describe_changes(run: RunRecord, new: Attempt) -> list[str]:
     """What makes this attempt differ from a run that was never stopped."""
-    old, changes = run.sound_attempt, _describe_inputs(run, new)
+    old, changes = run.sound_attempt, changes_around(run, new["inputs"])
     if new["source_digest"] != old["source_digest"]:
         files = ", ".join(changed_files(run.path / old["source"], run.path / new["source"])[:5])
         changes.append(f"the code has changed ({files}; this attempt's is in {new['source']}/)")
     changes += provenance.differences(_deciding_bits(old), _deciding_bits(new)).values()
-    packages = provenance.recorded_packages(run.path), provenance.installed_packages()
-    if differing := provenance.differences(*packages):
-        changes.append(f"packages differ ({'; '.join(differing.values())})")
     return changes
 
 
@@ -167,7 +166,8 @@ def _record_attempt(
     else:
         _describe_origin(run.path, launch, attempt)
     files = {f".hydra/{n}": OmegaConf.to_yaml(scrub(c)) for n, c in launch.hydra_files.items()}
-    files["config.yaml"] = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    attempt["config_yaml"] = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    files["config.yaml"] = attempt["config_yaml"]
     run.add_attempt(attempt, files)
 
 
@@ -180,5 +180,4 @@ def _describe_origin(folder: Path, launch: Launch, attempt: Attempt) -> None:
     flags += [f"--config-dir={more}" for more in launch.more_configs[:1]]
     command = train_command(script, [*flags, *attempt["args"]], attempt["processes"])
     write_command(folder, command, attempt["cwd"])
-    packages = provenance.installed_packages().items()
-    write_text(folder / "requirements.txt", "".join(f"{n}=={v}\n" for n, v in packages))
+    write_text(folder / "requirements.txt", provenance.requirements(str(torch.__version__)))

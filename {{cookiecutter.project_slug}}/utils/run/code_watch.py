@@ -1,6 +1,7 @@
 """The code that a run really imports, early or late, held against its snapshot."""
 
 import logging
+import os
 import sys
 import time
 from pathlib import Path
@@ -8,40 +9,62 @@ from typing import TYPE_CHECKING
 
 from utils.files import IMPORTED_AT, ROOT, project_of
 from utils.launch import config_source
+from utils.records.changes import file_digest, outside_code
 
 if TYPE_CHECKING:
     from utils.run.live_folder import RunFolder
 
 log = logging.getLogger(__name__)
+GENERATED = ("torch.", "triton", "_remote_module", "__m")  # by torch, or else __main__ again
 
 
 class CodeWatch:
     def __init__(self, folder: "RunFolder") -> None:
         self._folder = folder
-        self._modules = 0
+        self._count = 0
         self._seen: set[str] = set()
 
     def look(self) -> None:
         """Cheap enough for every step, unless there are new modules."""
-        if len(sys.modules) == self._modules or not self._folder.lock:
+        if len(sys.modules) == self._count or not self._folder.lock:
             return
-        self._modules = len(sys.modules)
-        modules = (module for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
-        names = {str(vars(module).get("__file__")) for module in modules}
-        names |= {str(file) for file in config_source.files_read}
-        for name in sorted(names - self._seen):
-            if name.startswith(str(ROOT)) and "site-packages" not in name:
-                self._check(Path(name))
-        self._seen |= names
+        modules, self._count = dict(sys.modules), len(sys.modules)
+        files = {n: str(getattr(modules[n], "__dict__", {}).get("__file__")) for n in modules}
+        files |= {str(file): str(file) for file in config_source.files_read}
+        for name, file in sorted(files.items()):
+            if file not in self._seen and os.path.isabs(file) and not _is_installed(file):
+                self._seen.add(file)
+                self._check(name, Path(file))
 
-    def _check(self, file: Path) -> None:
-        if not file.is_relative_to(ROOT) or project_of(file) != ROOT:
-            return
-        name, source = file.relative_to(ROOT), self._folder.path / self._folder.attempt["source"]
-        if not (source / name).exists():
+    def _check(self, module: str, file: Path) -> None:
+        if file.is_relative_to(ROOT) and project_of(file.parent) in (ROOT, None):
+            self._check_own(file, file.relative_to(ROOT))
+        elif file.suffix != ".yaml" and not module.startswith(GENERATED):
+            self._record_outside(module, file)
+
+    def _check_own(self, file: Path, name: Path) -> None:
+        stored = self._folder.path / self._folder.attempt["source"] / name
+        if not stored.exists():
             log.warning(
                 f"{name} is in use but not in the snapshot; see .gitignore. Evaluating, sweeping "
                 "and reproducing all run the snapshot."
             )
+        elif file.suffix == ".py" and file_digest(file) != file_digest(stored):
+            self._folder.note_strayed(name.as_posix())
         elif file.exists() and IMPORTED_AT < file.stat().st_mtime < time.time():
             log.warning(f"{name} was edited during start-up; the snapshot may not match")
+
+    def _record_outside(self, module: str, file: Path) -> None:
+        if (digest := file_digest(file)) is None:
+            return
+        earlier = outside_code(self._folder).get(module, {"digest": digest, "file": file})
+        if earlier["digest"] != digest and earlier["file"] != str(file):  # else it has been said
+            self._folder.note_change(f"{module} now comes from {file}, which differs")
+        self._folder.note_outside(module, {"file": str(file), "digest": digest})
+
+
+def _is_installed(file: str) -> bool:
+    standard_library = os.path.dirname(os.__file__)
+    programs = (os.path.dirname(sys.executable), os.path.join(sys.base_prefix, "DLLs"))
+    is_ours = file.startswith(str(ROOT))
+    return "-packages" in file or (not is_ours and file.startswith((standard_library, *programs)))

@@ -12,7 +12,9 @@ from typing import Any, BinaryIO, cast
 from utils.errors import UserError
 from utils.files import ROOT, write_json, write_text
 from utils.records import RUN_FILE, Attempt, RunRecord
+from utils.records.record import SPARE_RUN_FILE
 from utils.run.code_watch import CodeWatch
+from utils.run.file_watch import FileWatch
 
 log = logging.getLogger(__name__)
 MAY_DIFFER = "from here the run may not match a straight one bit for bit"
@@ -28,9 +30,10 @@ class RunFolder(RunRecord):
     opened: float = field(default_factory=time.time)
     is_training: bool = False  # or else the run was finished already
     unwritten: dict[str, str] = field(default_factory=dict)  # config.yaml and Hydra's files
+    files: FileWatch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"lock": None}  # for the other ranks
+        return self.__dict__ | {"lock": None, "files": None}  # for the other ranks
 
     @property
     def attempt(self) -> Attempt:
@@ -46,7 +49,10 @@ class RunFolder(RunRecord):
             self._take_over()
 
     def adopt(self) -> None:
+        for earlier in self.data["attempts"][:-1]:
+            earlier.pop("config_yaml", None)
         self.attempt["false_start"] = False
+        self.attempt["inputs"] |= self.files.prepared() if self.files else {}
         self._take_over()
 
     def _take_over(self) -> None:
@@ -63,8 +69,12 @@ class RunFolder(RunRecord):
         with _writing:
             cast(dict[str, Any], self.data).update(fields)
             self.attempt["seconds"] = round(time.time() - self.opened, 3)
+            for key in self.files.outputs() if self.files else ():
+                self.attempt["inputs"].pop(key, None)
             if self.lock:
                 write_json(self.path / RUN_FILE, self.data)
+            if self.lock and "status" in fields:
+                write_json(self.path / SPARE_RUN_FILE, self.data)
 
     def note_step(self, step: int) -> None:
         """For the next write."""
@@ -107,6 +117,19 @@ class RunFolder(RunRecord):
     def note_change(self, change: str) -> None:
         self.attempt["changes"].append(change)
         log.warning(f"{change}; {MAY_DIFFER}")
+
+    def note_outside(self, module: str, entry: dict[str, str]) -> None:
+        """For the next write, which comes no later than the next checkpoint."""
+        with _writing:
+            self.attempt.setdefault("outside", {})[module] = entry
+
+    def note_strayed(self, name: str) -> None:
+        with _writing:
+            self.attempt.setdefault("strayed", []).append(name)
+        self.note_change(
+            f"{name} was edited before it was imported, so the snapshot is not what ran"
+        )
+        self.update()
 
     def warn_of_gaps(self) -> None:
         """A released name: a run does this itself, whenever it has imported more."""

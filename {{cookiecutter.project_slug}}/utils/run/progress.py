@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from utils.meters import AverageMeter, ProgressMeter
@@ -89,7 +90,8 @@ class Progress:
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):  # the terminal has hung up
+                self._bar.stop()
             self._bar = None
 
 

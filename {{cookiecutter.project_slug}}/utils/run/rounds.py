@@ -13,7 +13,9 @@ from utils.batches import Batches, MicroBatch
 from utils.checkpoint import State
 from utils.errors import require
 from utils.files import write_json
-from utils.records.record import Row, Scores, read_json
+from utils.records.changes import check_holdout
+from utils.records.mending import fitted_info
+from utils.records.record import Row, Scores
 from utils.run.live_folder import RunFolder
 from utils.run.loop import Loop
 
@@ -31,19 +33,23 @@ class Run(Loop):
         super().__init__(cfg, folder, show_bar)
         # What was fitted to the data at the first start holds for the whole run.
         has_fitted = self.resumed and "steps_per_epoch" in folder.data
-        self.data_info = read_json(folder.path / "data.json") if has_fitted else None
+        self.data_info = fitted_info(folder, self.step) if has_fitted else None
         self._batches: Batches | None = None
         self._summarize: Callable[[Scores], Scores] = dict
         self._rates: Scores = {}
 
     def plan(self, batches: Batches, data_info: dict[str, Any]) -> int:
         """Returns the length of the run in steps."""
+        if self.data_info is not None:
+            attempt, own = self.folder.attempt, self.folder.sound_attempt
+            is_same_code = attempt["code_digest"] == own["code_digest"]
+            check_holdout(self.folder, attempt["inputs"], self.data_info, data_info, is_same_code)
         self._set_length(self.cfg.max_steps or self.cfg.epochs * batches.per_epoch)
         self._batches, self.data_info = batches, data_info
         self.folder.note_items(data_info.get("fingerprint"))
         if not self.resumed:
             self.folder.update(steps_per_epoch=batches.per_epoch, total_steps=self.total_steps)
-        if not self.resumed and not self._rank:
+        if not self._rank and not (self.resumed and (self.path / "data.json").exists()):
             write_json(self.path / "data.json", data_info)
         self.mark("data")
         return self.total_steps

@@ -15,7 +15,7 @@ def check_same_experiment(
     """Refuse a different experiment. Returns whether the run now goes further, and what to say."""
     old = run.sound_attempt
     before, now = (flatten(side) | absent(side) for side in (run.config, settings))
-    identities = identity(run.config, old["inputs"]), identity(settings, new["inputs"])
+    identities = identity(run.config, old), identity(settings, new)
     as_typed = differences(before, now)  # a file that changed where it lies is not among these
     changed = {key: as_typed[key] for key in differences(*identities) if key in as_typed}
     typed = {arg.partition("=")[0].removeprefix("+") for arg in new["args"]}

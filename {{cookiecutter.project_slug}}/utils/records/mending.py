@@ -1,0 +1,56 @@
+"""Putting back what a copy or a slip has cost a run's folder, from what is left in it."""
+
+import logging
+from contextlib import suppress
+
+import yaml
+
+from utils.errors import UserError
+from utils.files import point_at, write_json
+from utils.records.checkpoint_file import read_checkpoint
+from utils.records.record import RunRecord, read_json
+
+log = logging.getLogger(__name__)
+
+
+def config_was_edited(run: RunRecord) -> bool:
+    file, recorded = run.path / "config.yaml", run.sound_attempt.get("config_yaml")
+    with suppress(OSError, yaml.YAMLError):
+        return recorded is not None and yaml.safe_dump(yaml.safe_load(file.read_bytes())) != (
+            yaml.safe_dump(yaml.safe_load(recorded))
+        )
+    return recorded is not None
+
+
+def trust_the_record(run: RunRecord) -> None:
+    """From here on, `run.config` is what the run had."""
+    if config_was_edited(run):
+        log.warning(
+            f"{run.path / 'config.yaml'} is not what the run had, so it is passed over. "
+            "To change a setting, give key=value."
+        )
+        run.config = yaml.safe_load(run.sound_attempt["config_yaml"])
+
+
+def mend(run: RunRecord) -> None:
+    """The links and data.json, which the snapshot of an earlier release cannot do without."""
+    if run.status == "running" or not run.checkpoint_steps():
+        return
+    with suppress(UserError):  # someone else's folder, say
+        for which in ("best", "last"):
+            file = run.checkpoint(which)
+            if file and file.name != f"{which}.pt":
+                point_at(file, f"{which}.pt")
+        if "steps_per_epoch" in run.data and not _has_data_json(run):
+            write_json(run.path / "data.json", fitted_info(run, run.checkpoint_steps()[-1]))
+
+
+def _has_data_json(run: RunRecord) -> bool:
+    with suppress(UserError):
+        return isinstance(read_json(run.path / "data.json"), dict)
+    return False
+
+
+def fitted_info(run: RunRecord, step: int) -> dict[str, object]:
+    state = read_checkpoint(run.step_file(step), hash_tensors=False)
+    return state.get("run.data", state["data"])

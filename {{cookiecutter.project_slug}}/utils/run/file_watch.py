@@ -1,0 +1,65 @@
+"""Which of the files that a config names are written by the run, and so are not its inputs."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from utils.records.inputs import fingerprint
+
+_opened: dict[str, set[str]] = {}  # a watched path -> "read" and "write", as far as seen
+
+
+def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and isinstance(arguments[0], str | os.PathLike):
+        name, how = arguments[0], "write" if arguments[2] & (os.O_WRONLY | os.O_RDWR) else "read"
+    elif event == "os.rename":
+        name, how = arguments[1], "write"
+    else:
+        return
+    name = os.path.abspath(os.fsdecode(name)) + os.sep
+    for path, seen in _opened.items():
+        if name.startswith(path):
+            seen.add(how)
+
+
+@cache
+def _start_listening() -> None:
+    sys.addaudithook(_note_open)
+
+
+class FileWatch:
+    def __init__(self, paths: Mapping[str, Path]) -> None:
+        global _opened
+        self._paths, self._since = dict(paths), time.time()
+        _opened = {os.path.abspath(path) + os.sep: set() for path in paths.values()}
+        self._seen = {key: _opened[os.path.abspath(path) + os.sep] for key, path in paths.items()}
+        if paths:
+            _start_listening()
+
+    def _has_changed(self, path: Path) -> bool:
+        with suppress(OSError):
+            inner = [Path(e) for e in os.scandir(path) if e.is_dir()] if path.is_dir() else []
+            return any(self._since <= p.stat().st_mtime <= time.time() for p in [path, *inner])
+        return False
+
+    def prepared(self) -> dict[str, str]:
+        """New fingerprints for what the set-up has added to, as a download or a cache does."""
+        return {
+            key: fingerprint(path)
+            for key, path in self._paths.items()
+            if "write" in self._seen[key] or (path.is_dir() and self._has_changed(path))
+        }
+
+    def outputs(self) -> list[str]:
+        """torch.save writes unseen, so a file that has changed without being read counts too."""
+        return [
+            key
+            for key, path in self._paths.items()
+            if not (key.startswith("data.") and (path.is_dir() or "write" not in self._seen[key]))
+            if "write" in self._seen[key] or (not self._seen[key] and self._has_changed(path))
+        ]
