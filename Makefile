@@ -2,7 +2,7 @@ PYTHON ?= python3
 TEMPLATE := {{cookiecutter.project_slug}}
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip install --quiet --constraint "$(CURDIR)/constraints.txt"
-EXTRAS := dev,joblib,optuna,slurm,tensorboard,wandb,parquet,rl
+EXTRAS := dev,joblib,optuna,slurm,tensorboard,wandb,parquet,rl,hub
 # The tools run inside the template folder, and must leave nothing there.
 export RUFF_CACHE_DIR := $(CURDIR)/.ruff_cache
 

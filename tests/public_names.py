@@ -39,7 +39,8 @@ def describe(name):
     try:
         parameters = inspect.signature(found).parameters.values()
     except (TypeError, ValueError):
-        return [[p.name, p.kind.name, default_of(p)] for p in parameters]
+        return []
+    return [[p.name, p.kind.name, default_of(p)] for p in parameters]
 
 
 def default_of(parameter):

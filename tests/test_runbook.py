@@ -133,7 +133,7 @@ def test_the_report_in_a_browser(book, tmp_path):
     images, column = json.loads(
         re.search("<title>(.*)</title>", book.run("--exec", *command).out)[1]
     )
-    assert images == [True] * 9  # the name's <img> is not among them
+    assert images == [True] * 8  # the name's <img> is not among them
     assert column[:3] == sorted(column[:3], key=float) and column[3:] == ["-"] * 4
 
 

@@ -29,7 +29,8 @@ def start_early(config: Path) -> None:
     """Called while an entry script is at its first import."""
     signals.exit_at_once()
     main, package = sys.modules["__main__"], Path(name_in_project(started_script())).parts[:-1]
-    main.__package__ = main.__package__ or ".".join(package)  # a replay names it by its file
+    if not getattr(main, "__package__", None):  # a replay names the script by its file
+        main.__package__ = ".".join(package)
     if not _is_sweep():
         heap.pause_collector()
     elif sweep.frozen_folder() is None and "utils.callbacks" not in sys.modules:

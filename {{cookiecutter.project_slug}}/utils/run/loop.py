@@ -4,6 +4,7 @@ import logging
 import math
 import signal
 import time
+from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
@@ -310,30 +311,34 @@ class Loop:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         signals.stop_at_once(False)
-        succeeded = False
-        try:
-            if error is None:
-                self._end_loop()
-                self._journal.open()
+        is_abandoned = isinstance(error, KeyboardInterrupt | BdbQuit)  # which waits for nothing
+        with ExitStack() as last:
+            if not is_abandoned:
+                last.callback(lambda: self._journal.close(self.folder.data["status"] == "finished"))
+            try:
+                if error is None:
+                    self._end_loop()
+                    self._journal.open()
+                elif self._state and error and not is_abandoned:
+                    self._keep_the_work(self._state, error)
+            finally:
+                signals.workers_needed().value = False
+                self.folder.note_step(self.step - self._in_step)
                 self._code.look()
+                self.mark("end")
+                self._cleanup.close()
+            if not is_abandoned:
+                self._draw()
+            if error is None:
+                self._log_speed()
                 self.folder.update(status="finished", **self._outcome())
-                succeeded = True
-            elif self._state and not isinstance(error, KeyboardInterrupt):
-                self._keep_the_work(self._state, error)
-        finally:
-            signals.workers_needed().value = False
-            self.folder.note_step(self.step - self._in_step)
-            self.mark("end")
-            self._cleanup.close()
-            if not isinstance(error, KeyboardInterrupt):  # a second Ctrl-C waits for nothing
-                self._journal.close(succeeded)
-        if self._memory and self._journal.is_open and not isinstance(error, KeyboardInterrupt):
+
+    def _draw(self) -> None:
+        if self._memory and self._journal.is_open:
             with suppress(UserError):  # pictures are not worth failing for
                 self._memory.plot()
                 if rows := self.folder.history():
                     plot_curves({"": rows}, self.path / "curves.png")
-        if succeeded:
-            self._log_speed()
 
     def _keep_the_work(self, state: TrackedState, error: BaseException) -> None:
         """After a failure, the first error is the one to report."""

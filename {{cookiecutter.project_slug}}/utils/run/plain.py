@@ -5,7 +5,7 @@ import io
 import pickle
 import pkgutil
 import random
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -80,9 +80,10 @@ class Tracked:
             if type(value) in (list, tuple):
                 return type(value)(parts)
             kind = f"{type(value).__module__}:{type(value).__qualname__}"
+            fields, maxlen = getattr(value, "_fields", None), getattr(value, "maxlen", None)
             fix = "define its class at the top level of a module, under its own name"
-            require(_named(kind) is type(value), f"cannot save {self._label(place)}; {fix}")
-            return {KIND: kind, "items": parts, "maxlen": getattr(value, "maxlen", None)}
+            require(fields or _named(kind), f"cannot save {self._label(place)}; {fix}")
+            return {KIND: kind, "items": parts, "fields": fields, "maxlen": maxlen}
         self._check(value, place)
         return value
 
@@ -131,7 +132,7 @@ class Tracked:
             self._restore(parts[i] if i < len(parts) else None, item, _below(place, i))
             for i, item in enumerate(saved["items"] if kind else saved)
         ]
-        cls = _named(kind) if kind else type(saved)
+        cls = _named(kind, saved["fields"]) if kind else type(saved)
         require(cls, f"{self._label(place)} was saved as a {kind}, which this code does not have")
         if issubclass(cls, deque):
             return cls(items, saved["maxlen"])
@@ -185,12 +186,13 @@ def _encode_array(value: np.ndarray | np.generic) -> dict[str, Any]:
 
 
 @cache
-def _named(kind: str) -> Any:
-    """The container class of that name, or None."""
+def _named(kind: str, fields: tuple[str, ...] | None = None) -> Any:
+    """The container class of that name. A named tuple's is made anew if it cannot be imported."""
     with suppress(ImportError, AttributeError, ValueError, TypeError):
         cls = pkgutil.resolve_name(kind)
         return cls if issubclass(cls, list | tuple | deque | set) else None
-    return None
+    module, _, name = kind.partition(":")
+    return namedtuple(name.rpartition(".")[2], fields, module=module) if fields else None
 
 
 def _loads_safely(value: Any) -> bool:
