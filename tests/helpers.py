@@ -40,6 +40,7 @@ def need(*programs):
 
 def _child(argv, cwd, env, log):
     os.setsid()  # a group of its own, as a terminal gives a command
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
@@ -50,6 +51,7 @@ def _child(argv, cwd, env, log):
     sys.argv = argv
     sys.path[:] = [
         str(Path(argv[0]).resolve().parent),
+        *filter(None, env.get("PYTHONPATH", "").split(os.pathsep)),
         *(p for p in sys.path if p != str(TEMPLATE)),
     ]
     assert "utils" not in sys.modules

@@ -24,7 +24,7 @@ def may_be_path(key: str, value: object) -> bool:
         return True
     is_number = re.fullmatch(r"[\d.,eE+-]*", value)
     has_a_word = re.search(r"\w", value)  # "/" and "." alone are separators
-    return bool(has_a_word and not is_number and re.search(r"[/\\]|\w\.\w+$", value))
+    return bool(has_a_word and not is_number and re.search(r"[/\\]|[\w*]\.\w+$", value))
 
 
 def is_path_key(key: str) -> bool:
