@@ -121,8 +121,24 @@ def scaling(root: Path) -> None:
         print(f"a table of {count} rows: read in {read:.1f} s, {seconds:.1f} s with one epoch")
 
 
+def tokens(root: Path) -> None:
+    """Sparse files, so they take no room."""
+    args = ["train.py", "data=tokens", "data.vocab_size=256", "model=gpt", "task=language"]
+    for count in (10**5, 10**10):
+        with (root / f"{count}.bin").open("wb") as file:
+            file.truncate(2 * count)
+        own = [*args, f"data.path={count}.bin", "max_steps=1000"]
+        firsts = [seconds_to_run(*own, "stop_at_step=1", status=143) for _ in range(5)]
+        seconds_to_run(*own, "stop_at_step=200", f"hydra.run.dir=outputs/{count}", status=143)
+        peak = max(float(mark["process_mib"]) for mark in memory_marks(root / f"outputs/{count}"))
+        print(
+            f"{count:,} tokens: one step and exit in {spread(firsts)} s; 200 peak at {peak:.0f} MiB"
+        )
+
+
 if __name__ == "__main__":
-    known = {action.__name__: action for action in (startup, saving, snapshot, listing, scaling)}
+    actions = startup, saving, snapshot, listing, scaling, tokens
+    known = {action.__name__: action for action in actions}
     if unknown := set(sys.argv[1:]) - known.keys():
         sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")
     with fresh_project() as project_root:

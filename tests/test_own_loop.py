@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from helpers import REPO, assert_same_run, assert_same_state, load, need, record, rows, torchrun
+from helpers import TEMPLATE, assert_same_run, assert_same_state, load, need, record, rows, torchrun
 
 
 def walk(project, folder, *args, fault=None, status=0, script="walk.py"):
@@ -187,7 +187,7 @@ def test_an_example_is_killed_and_resumed(noisy, example):
 
 
 def test_the_page_takes_a_plain_script_to_both_promises(project):
-    page = (REPO / "docs/own-loop.md").read_text()
+    page = (TEMPLATE / "docs/own-loop.md").read_text()
     (diff,) = re.findall(r"```diff\n(.*?)```", page, re.DOTALL)
     for name, dropped in (("before.py", "+"), ("fit.py", "-")):
         project.write(name, "\n".join(x[1:] for x in diff.splitlines() if x[:1] != dropped))

@@ -171,7 +171,7 @@ def test_a_users_dataset():
     assert data.info["target_mean"] == pytest.approx([np.mean(data.train.indices)])
     with pytest.raises(UserError, match="task=regress"):
         as_data(dataset, Holdout(), None, "class")
-    with pytest.raises(UserError, match="iterable dataset"):
+    with pytest.raises(UserError, match="gives no items"):
         as_data(ChainDataset([]), Holdout(), None, "class")
 
 

@@ -1,16 +1,33 @@
 """Applies each recipe in docs/recipes.md to a fresh project."""
 
 import csv
+import json
 import re
 import shlex
 import sys
 
 import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
 
-from helpers import REPO, assert_same_run, record
+from helpers import TEMPLATE, assert_same_state, load, record, rows
 
-SECTIONS = (REPO / "docs/recipes.md").read_text().split("\n## ")[1:]
-RECIPES = dict(section.split("\n", 1) for section in SECTIONS)
+
+def sections(page):
+    text = (TEMPLATE / "docs" / page).read_text()
+    return dict(section.split("\n", 1) for section in text.split("\n## ")[1:])
+
+
+RECIPES, EXPORTS = sections("recipes.md"), sections("exporting.md")
+STREAM, TEXT = "A streaming pipeline", "A table's text column, with a hub encoder"
+VAE = "A VAE with a KL warm-up"
+
+
+def export(project, title, more=""):
+    code = re.search(r"```python\n(.*?)```", EXPORTS[title], re.DOTALL)[1]
+    project.write("export.py", code + more)
+    return project.run("export.py")
 
 
 def apply(project, title):
@@ -27,13 +44,19 @@ def apply(project, title):
             project.write(text.splitlines()[0].removeprefix("# "), text)
 
 
-@pytest.mark.parametrize("title", RECIPES)
+def train_straight_and_stopped(project, title, stop=19, again=()):
+    args = ["epochs=6", *apply(project, title)]
+    project.train("b", *args, f"stop_at_step={stop}", status=143)
+    resumed = project.train("b", *args, *again)
+    project.train("outputs/a", *args)
+    assert_same_state(project / "outputs/a", project / "b")
+    return resumed
+
+
+@pytest.mark.parametrize("title", [title for title in RECIPES if title not in (STREAM, TEXT, VAE)])
 def test_a_recipe_learns_and_resumes_exactly(project, title):
-    args = [*apply(project, title), "epochs=6"]
-    project.train("a", *args)
-    project.train("b", *args, "stop_at_step=19", status=143)
-    project.train("b", *args)
-    assert_same_run(project / "a", project / "b")
+    train_straight_and_stopped(project, title)
+    (project / "outputs/a").rename(project / "a")
     test = record(project / "a")["metrics"]["test"]
     assert test["acc1"] > 85
     assert f"loss {test['loss']:.5g}" in project.run("eval.py", "a").out
@@ -41,6 +64,64 @@ def test_a_recipe_learns_and_resumes_exactly(project, title):
         with (project / "a/eval/test_best/per_class.csv").open() as file:
             scores = [float(row["f1"]) for row in csv.DictReader(file)]
         assert test["f1"] == pytest.approx(sum(scores) / 10, abs=1e-3)
+
+
+def test_a_hugging_face_stream_keeps_its_shuffle_buffer(project):
+    points = torch.randn(3, 150, 2, generator=torch.Generator().manual_seed(0)).tolist()
+    for name, part in zip(("train-0", "train-1", "val"), points, strict=True):
+        lines = (json.dumps({"x": x, "label": int(x[0] > x[1])}) for x in part)
+        project.write(f"data/{name}.jsonl", "\n".join(lines))
+    resumed = train_straight_and_stopped(project, STREAM, stop=67, again=["workers=2"])
+    assert "so it is replayed" in resumed.text and "warning: the stream" not in resumed.text
+    assert json.loads(project.run("eval.py", "b", "--json").out)["acc1"] > 90
+
+
+def test_a_text_column_through_to_predictions_and_a_pipeline(project):
+    moods = {"good": "lovely great superb fine", "bad": "awful dreadful poor terrible"}
+    things = ["film", "meal that we had", "hotel", "song", "book, I think,", "trip", "day", "show"]
+    lines = [f'"the {t} was {w}",{m}' for m in moods for w in moods[m].split() for t in things]
+    project.write("reviews.csv", "\n".join(["text,label", *lines]))
+    project.write("new.csv", "text\nawful\nwhat a lovely and superb long evening\n")
+    train_straight_and_stopped(project, TEXT, stop=5)
+    answers = project.run("predict.py", "latest", "new.csv").out.splitlines()[-2:]
+    assert [line.split()[-2] for line in answers] == ["bad", "good"]
+    ask = (
+        "import transformers as t\nprint(t.pipeline('text-classification', 'exported')('awful')[0])"
+    )
+    piped = eval(export(project, "save_pretrained", ask).out.splitlines()[-1])
+    assert piped == {
+        "label": "bad",
+        "score": pytest.approx(float(answers[0].split()[-1]), abs=1e-4),
+    }
+
+
+def test_a_vae_reads_the_step_and_samples(project):
+    train_straight_and_stopped(project, VAE)
+    validations = [row for row in rows(project / "b") if row["split"] == "val"]
+    assert [row["beta"] for row in validations] == pytest.approx([0.23, 0.46, 0.69, 0.92, 1, 1])
+    assert validations[-1]["bound"] < validations[0]["bound"]
+    assert json.loads(project.run("eval.py", "b", "--json").out)["matches_record"]
+    project.run("predict.py", "b", "--samples", "4", "-o", "s.png")
+    assert Image.open(project / "s.png").size == (66, 66)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "model=mlp",
+        "model=cnn model.mirror=true",
+        "model=gpt model.layers=1 task=language data=text data.path=LICENSE data.context=8",
+    ],
+    ids=["mlp", "cnn", "gpt"],
+)
+def test_the_bundled_models_export(project, args):
+    project.train("outputs/a", "max_steps=3", *args.split())
+    export(project, "ONNX")
+    export(project, "safetensors")
+    saved = load_file(project / "model.safetensors")
+    torch.testing.assert_close(saved, dict(load(project / "outputs/a")["model"]), rtol=0, atol=0)
+    if "mlp" in args:
+        assert "0.003" in export(project, "In a notebook").out
 
 
 def test_the_projects_own_test_catches_an_untracked_ema(project):

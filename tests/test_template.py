@@ -14,23 +14,30 @@ FILES = {
         train.py""",
     "configs/": "base.yaml keys.yaml train.yaml",
     "examples/": "gan.py gan.yaml ppo.py ppo.yaml",
-    "configs/data/": "digits.yaml folder.yaml idx.yaml table.yaml text.yaml",
-    "configs/experiment/": "debug.yaml fashion_mnist.yaml shakespeare.yaml",
+    "configs/data/": "digits.yaml folder.yaml idx.yaml jsonl.yaml table.yaml text.yaml tokens.yaml",
+    "configs/experiment/": """debug.yaml fashion_mnist.yaml finetune_lm.yaml overfit.yaml
+        shakespeare.yaml""",
+    "configs/groups/": "no_decay.yaml",
+    "configs/order/": "weighted.yaml",
+    "docs/": """data.md exporting.md helpers.md own-loop.md recipes.md resume.md run-folder.md
+        scaling.md sweeps.md training.md updating.md using-a-run.md""",
     "configs/launch/": "joblib.yaml optuna.yaml slurm.yaml",
-    "configs/model/": "cnn.yaml gpt.yaml mlp.yaml",
+    "configs/model/": "cnn.yaml gpt.yaml lora.yaml mlp.yaml",
     "configs/optimizer/": "adamw.yaml muon.yaml sgd.yaml",
     "configs/scheduler/": "constant.yaml cosine.yaml",
     "configs/task/": "classify.yaml language.yaml regress.yaml",
     "configs/tracker/": "tensorboard.yaml wandb.yaml",
-    "models/": "__init__.py cnn.py gpt.py mlp.py",
+    "models/": "__init__.py cnn.py gpt.py lora.py mlp.py",
     "readers/": """__init__.py complete.py data.py digits.csv.gz digits.py folder.py idx.py
-        images.py table.py table_cells.py table_columns.py table_file.py text.py""",
+        images.py jsonl.py orders.py table.py table_cells.py table_columns.py table_file.py text.py
+        tokens.py windows.py""",
     "runbook/": "report.html",
-    "tasks/": "__init__.py classify.py language.py regress.py task.py",
+    "tasks/": "__init__.py classify.py language.py regress.py scores.py task.py",
     "tests/": "test_resume.py",
     "utils/": """__init__.py batches.py build.py callbacks.py checkpoint.py device.py distributed.py
         errors.py files.py gpu_monitor.py job.py memory_recorder.py meters.py model.py muon.py
-        parallel.py plots.py schedules.py seed.py signals.py tensors.py text.py trackers.py""",
+        parallel.py plots.py schedules.py seed.py signals.py tensors.py text.py trackers.py
+        frozen.py hints.py orders.py streams.py""",
 }
 MACHINERY = ("runbook", "utils/launch", "utils/records", "utils/run")
 EXPECTED = {folder + name for folder, names in FILES.items() for name in names.split()}

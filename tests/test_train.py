@@ -182,10 +182,6 @@ def test_wrong_settings_are_named_before_training(project, args, message):
     assert not list(project.root.rglob("metrics.jsonl"))
 
 
-def test_a_reduced_loss_is_refused(project):
-    assert "the loss must be unreduced" in project.refuses("train.py", "+task.loss.reduction=mean")
-
-
 def test_a_folder_whose_setup_failed_can_be_used_again(project):
     project.train("run", "data=idx", "data.path=nowhere", status=1)
     project.train("run", "experiment=debug")

@@ -18,7 +18,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from runbook.recheck import compare_with_record
-from runbook.script import import_script
+from runbook.script import import_script, trained_model
 from utils.errors import UserError, plain_errors, require
 from utils.files import write_json
 from utils.launch.restart import checkpoint_file, enter_run, run_parser, stored_config
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     train = import_script(run, "eval.py")
     from readers.data import Holdout
-    from utils.checkpoint import load_checkpoint, restore
+    from utils.checkpoint import load_checkpoint
     from utils.device import autocast, get_device
     from utils.meters import MetricLogger
     from utils.parallel import evaluating
@@ -64,12 +64,13 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
         is_same_code = is_same_reader and not changed_outside_code(run)
         check_holdout(run, as_asked, saved["data"], data.info, is_same_code)
     notes = ["the dataset's items have changed"] * (is_edited and is_same_reader)
-    model, task = train.build_model(cfg, data.info, device)
-    for change in notes + changes_around(run, as_asked):
-        log.warning(f"since the run, {change}; the score may differ")
-    restore(saved, model=model)
+    try:
+        model, task = trained_model(train, cfg, saved, data.info, device)
+    finally:  # once the model's code is imported, and also if that is why it does not load
+        for change in notes + changes_around(run, as_asked):
+            log.warning(f"since the run, {change}; the score may differ")
     splits = train.make_batches(cfg, data, task, device)
-    split = args.split or ("test" if "test" in splits else "val")
+    split = args.split or next(name for name in ("test", "val", "train") if name in splits)
     require(split in splits, f"this run has no {split} split; choose from {', '.join(splits)}")
     for key in changed & asked.keys() if not is_other_data else ():
         # A split of the user's own takes the place of a held-out one, and the others shift.
@@ -86,9 +87,9 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     question += [data.info["fingerprint"]] if is_edited else []
     suffix = f"_{zlib.crc32(repr(question).encode()):08x}" if question else ""
     folder = run.path / "eval" / f"{split}_{args.checkpoint}{suffix}"
-    result = {"split": split, "step": saved["step"], "examples": len(batches.dataset)}
+    result = {"split": split, "step": saved["step"], "examples": batches.examples}
     result |= finite(scores)
-    log.info(f"{split}, {len(batches.dataset):,} examples, step {saved['step']}")
+    log.info(f"{split}, {batches.examples:,} examples, step {saved['step']}")
     log.info(f"  {format_scores(scores)}")
     if is_on_record:
         notes += ["this is today's code"] * args.current_code + list(asked.values())
@@ -107,7 +108,7 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = run_parser(__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", default=[])
-    parser.add_argument("--split", choices=("train", "val", "test"), help="test, if there is one")
+    parser.add_argument("--split", help="train, val or another; by default test, if there is one")
     parser.add_argument("--json", action="store_true", help="print only the scores, as JSON")
     args = parser.parse_intermixed_args()
     with plain_errors(), logs.to_screen():

@@ -3,23 +3,24 @@
 python predict.py latest new.csv -o answers.csv      a table with the run's columns
 python predict.py RUN photos/ -o answers.csv         an image, or a folder of them
 python predict.py RUN "ROMEO:" task.length=500       a prompt to continue
+python predict.py RUN --samples 16 -o samples.png    no input: what the task's sample() gives
 """
 
 import argparse
 import glob
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 
-from runbook.script import import_script
+from runbook.script import import_script, trained_model
 from utils.build import build
-from utils.errors import UserError, plain_errors, require
-from utils.files import write_text
+from utils.errors import plain_errors, require
+from utils.files import atomic_open, write_text
 from utils.launch.overrides import parse_override
 from utils.launch.restart import checkpoint_file, enter_run, run_parser, stored_config
 from utils.records import OUR_FILES, RunRecord, logs
@@ -35,29 +36,66 @@ def _settings(cfg: DictConfig) -> Any:
     return OmegaConf.to_container(cfg)
 
 
-def predictions(run: RunRecord, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    train = import_script(run, "predict.py")
-    import torch
+class _Trained(NamedTuple):
+    script: Any
+    cfg: DictConfig
+    info: dict[str, Any]
+    device: Any
+    model: Any
+    task: Any
 
-    from utils.checkpoint import load_checkpoint, restore
-    from utils.device import autocast, get_device, move_to_device
-    from utils.parallel import evaluating
+    def ask(self, method: str, *arguments: Any) -> Any:
+        from utils.device import autocast, move_to_device
+        from utils.parallel import evaluating
+
+        with evaluating(self.model), autocast(self.device, self.cfg.precision):
+            return getattr(self.task, method)(self.model, *move_to_device(arguments, self.device))
+
+
+def _load(run: RunRecord, args: argparse.Namespace, method: str) -> _Trained:
+    script = import_script(run, "predict.py")
+    from utils.checkpoint import load_checkpoint
+    from utils.device import get_device
     from utils.seed import set_deterministic
 
     cfg = stored_config(run, args.overrides)
     saved = load_checkpoint(checkpoint_file(run, args.checkpoint))
     info, device = saved["data"], get_device(cfg.device)
     set_deterministic(cfg.deterministic)
-    model, task = train.build_model(cfg, info, device)
-    restore(saved, model=model)
+    model, task = trained_model(script, cfg, saved, info, device)
     unread = {
         key: value for key, value in run.sound_attempt["inputs"].items() if key[:5] == "data."
     }
     others = fingerprints({key: value for key, value in _settings(cfg).items() if key != "data"})
     for change in changes_around(run, others | unread):
         log.warning(f"since the run, {change}; the answers may differ")
-    if not hasattr(task, "predict"):
-        raise UserError(f"{type(task).__name__} has no predict() method")
+    require(hasattr(task, method), f"{type(task).__name__} has no {method}() method")
+    return _Trained(script, cfg, info, device, model, task)
+
+
+def _collator(trained: _Trained) -> Callable[[list[Any]], Any]:
+    """A dataset's own collate function takes whole items, so the inputs borrow a target."""
+    from readers.data import TARGET_KEYS, Holdout, unpack
+    from utils.batches import stack_items
+    from utils.streams import first_items, is_stream
+
+    if not trained.info.get("needs_collate"):
+        return stack_items
+    data = trained.script.load_data(trained.cfg, Holdout(**trained.cfg.holdout), trained.info)
+    example = first_items(data.train, 1)[0] if is_stream(data.train) else data.train[0]
+
+    def as_item(inputs: Any) -> Any:
+        if isinstance(example, Mapping):
+            return {key: example[key] for key in TARGET_KEYS if key in example} | dict(inputs)
+        parts = inputs if isinstance(inputs, tuple) else (inputs,)
+        return (*parts, *example[len(parts) :])
+
+    return lambda chunk: unpack(data.collate([as_item(inputs) for inputs in chunk]))[0]
+
+
+def predictions(run: RunRecord, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    trained = _load(run, args, "predict")
+    cfg, info = trained.cfg, trained.info
     require(
         "read_inputs" in info,
         "this run's dataset does not say how to read new inputs. Give it info['read_inputs']: "
@@ -68,12 +106,31 @@ def predictions(run: RunRecord, args: argparse.Namespace) -> Iterator[dict[str, 
     options = {key.removeprefix("data."): v for key, v in map(parse_override, args.overrides)}
     reader = OmegaConf.create({"reader": {"_target_": info["read_inputs"]}})
     items = iter(build(reader, "reader", **options | {"source": args.input, "info": info}))
+    collate = _collator(trained)
     while chunk := list(islice(items, max(1, cfg.batch_size // cfg.accumulate))):
-        inputs = move_to_device(torch.utils.data.default_collate([x for _, x in chunk]), device)
-        with evaluating(model), autocast(device, cfg.precision):
-            columns = task.predict(model, inputs)
+        columns = trained.ask("predict", collate([inputs for _, inputs in chunk]))
         for index, (origin, _) in enumerate(chunk):
             yield origin | {name: values[index] for name, values in columns.items()}
+
+
+def _write_samples(run: RunRecord, args: argparse.Namespace) -> None:
+    """Texts go to the screen or a CSV file, and images to a PNG."""
+    require(args.samples > 0, "give an INPUT, or --samples N")
+    trained = _load(run, args, "sample")
+    samples, output = trained.ask("sample", args.samples, trained.device), args.output
+    if not isinstance(samples[0], str):
+        from utils.run.media import as_png
+
+        require(output and output.suffix == ".png", "the samples are images; add -o NAME.png")
+        with atomic_open(output) as file:
+            file.write(as_png(samples))
+    elif output:
+        write_text(output, format_csv([["sample"], *([text] for text in samples)]))
+    print(
+        f"wrote {len(samples):,} sample(s) to {output}"
+        if output
+        else printable("\n\n".join(samples))
+    )
 
 
 def check_output(output: Path, source: str, run: RunRecord) -> None:
@@ -96,16 +153,22 @@ def check_output(output: Path, source: str, run: RunRecord) -> None:
 
 def main() -> None:
     parser = run_parser(__doc__)
-    parser.add_argument("input", metavar="INPUT", help="a table, an image, a folder or a prompt")
+    kinds = "a table, an image, a folder or a prompt"
+    parser.add_argument("input", nargs="?", metavar="INPUT", help=kinds)
     parser.add_argument("overrides", nargs="*", metavar="key=value", default=[])
     parser.add_argument("-o", "--output", type=Path, help="a CSV file; without it, the screen")
+    parser.add_argument("--samples", type=int, default=0, metavar="N", help="in place of INPUT")
     args = parser.parse_intermixed_args()
+    if args.samples and args.input:
+        args.input, args.overrides = None, [args.input, *args.overrides]
     with plain_errors(), logs.to_screen():
         run, output = enter_run(args, "predict.py"), args.output
         is_one = all("=" in word for word in args.overrides)
         require(is_one, "give one INPUT; images can be a folder")
         if output:
-            check_output(output, args.input, run)
+            check_output(output, args.input or "", run)
+        if args.input is None:
+            return _write_samples(run, args)
         rows = list(predictions(run, args))
         table = [list(rows[0]), *(list(row.values()) for row in rows)]
         if output:

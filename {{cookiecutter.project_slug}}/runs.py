@@ -1,6 +1,7 @@
 """List, compare, continue and check runs. RUN is a run's folder, or `latest`.
 
 resume and reproduce run the code in a folder. The other commands only read it.
+In a notebook, `from runs import load_run` gives a run's model, config and history.
 """
 
 import argparse
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runbook import inspection, listing, relaunch, report
+from runbook.loading import load_run as load_run
 from utils.errors import plain_errors
 from utils.launch.replay import TRUST
 

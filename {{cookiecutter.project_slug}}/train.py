@@ -19,16 +19,17 @@ from torch import nn
 
 from readers.complete import as_data
 from readers.data import Data, Holdout
-from tasks.task import Task
+from tasks.scores import SplitScores
+from tasks.task import LossShares, Task
 from utils.batches import Batches, MicroBatch
 from utils.build import build
 from utils.checkpoint import load_checkpoint
 from utils.device import autocast
-from utils.errors import require
 from utils.job import execute
-from utils.meters import MetricLogger
 from utils.model import (
+    gradient_norm,
     load_matching_weights,
+    parameter_groups,
     report_num_trainable_parameters,
     set_parameter_requires_grad,
 )
@@ -36,6 +37,7 @@ from utils.parallel import evaluating, parallelize, sync_on_last
 from utils.records import weights_file
 from utils.run import Run
 from utils.seed import seed_everything, seed_host
+from utils.streams import batches_for
 
 
 def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) -> Data:
@@ -57,8 +59,9 @@ def build_model(
 def make_batches(
     cfg: DictConfig, data: Data, task: Task, device: torch.device
 ) -> dict[str, Batches]:
+    order = build(cfg, "order", **data.info, data=data) if cfg.get("order") else None
     return {
-        split: Batches(
+        split: batches_for(dataset)(
             dataset,
             task.count,
             device,
@@ -69,6 +72,8 @@ def make_batches(
             shuffle=split == "train",
             drop_last=split == "train" and cfg.drop_last,
             collate=data.collate,
+            order=order if split == "train" else None,
+            overfit=cfg.overfit,
         )
         for split, dataset in data.splits.items()
     }
@@ -80,30 +85,32 @@ def evaluate(
     task: Task,
     batches: Iterable[MicroBatch],
     device: torch.device,
+    is_trial: bool = False,
 ) -> dict[str, float]:
-    meters = MetricLogger(window_size=1)
+    scores = SplitScores(task)
     with evaluating(model), autocast(device, cfg.precision):
         for batch, targets, _ in batches:
-            meters.update(targets, **task.forward(model, batch))
-    return task.summarize(meters.averages())
+            scores.update(targets, task.forward(model, batch))
+    return scores.compute(is_trial)
 
 
 def train(cfg: DictConfig, run: Run) -> None:
     device, precision, clip_norm = run.device, cfg.precision, cfg.clip_norm
     data = load_data(cfg, Holdout(**cfg.holdout), run.data_info)
-    model, task = build_model(cfg, data.info, device)
-    batches = make_batches(cfg, data, task, device)
+    model, task = build_model(cfg, data.info | {"get_step": run.get_step}, device)
+    batches, shares = make_batches(cfg, data, task, device), LossShares(task, cfg.accumulate)
     total_steps = run.plan(batches["train"], data.info)
-    sample = next(iter(batches["val"]))
+    sample = next(iter(batches.get("val", batches["train"])))
     seed_everything(device, cfg.seed, "setup")  # for lazy layers, and whatever is built below
-    run.check_metric(evaluate(cfg, model, task, [sample], device))
+    run.check_metric(evaluate(cfg, model, task, [sample], device, is_trial=True))
 
     set_parameter_requires_grad(model, False, cfg.freeze)
-    if cfg.init_from and not run.resumed:
+    if cfg.init_from and (cfg.checkpoint.trainable_only or not run.resumed):
         load_matching_weights(model, load_checkpoint(weights_file(cfg.init_from)), data.info)
     report_num_trainable_parameters(model)
     net = parallelize(model, device, cfg.parallel, cfg.compile)  # `model` itself, on one process
-    optimizer = build(cfg, "optimizer", params=list(model.parameters()))
+    groups = parameter_groups(model, cfg.get("groups"), cfg.optimizer)
+    optimizer = build(cfg, "optimizer", params=groups)
     scheduler = build(cfg, "scheduler", optimizer=optimizer, total_steps=total_steps)
     scaler = torch.GradScaler(device.type, enabled=precision == "fp16")
     # Whatever carries over from one step to the next must be listed here, or a resume loses it.
@@ -114,9 +121,10 @@ def train(cfg: DictConfig, run: Run) -> None:
             for batch, targets, weight in sync_on_last(net, micro_batches):
                 with autocast(device, precision):
                     metrics = task.forward(net, batch)
-                require(metrics["loss"].ndim, "the loss must be unreduced: one value per target")
-                scaler.scale(metrics["loss"].sum() * weight).backward()
+                scaler.scale(metrics["loss"]).backward(shares(metrics["loss"], targets, weight))
                 run.meters.update(targets, **metrics)
+            if run.is_logging:
+                run.log(grad_norm=gradient_norm(model) / scaler.get_scale())
             if clip_norm:
                 scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
@@ -124,11 +132,12 @@ def train(cfg: DictConfig, run: Run) -> None:
             scaler.update()
             optimizer.zero_grad()
             scheduler.step()
-        run.report("val", evaluate(cfg, model, task, run.watch(batches["val"]), device))
+        for split in data.validated:
+            run.report(split, evaluate(cfg, model, task, run.watch(batches[split]), device))
 
     run.restore_best()
-    if "test" in batches:
-        run.report("test", evaluate(cfg, model, task, run.watch(batches["test"]), device))
+    for split in data.tested:
+        run.report(split, evaluate(cfg, model, task, run.watch(batches[split]), device))
 
 
 @hydra.main(config_path="configs", config_name="train", version_base="1.3")

@@ -22,6 +22,7 @@ checkpoint: # one is also saved at each new best, on a signal and at the end
   every_steps: null
   every_minutes: 5
   keep: 3 # the newest so many, and the best; null keeps all
+  trainable_only: false # leave frozen parameters out; they are built again, and checked
 
 hydra:
   run:

@@ -9,3 +9,4 @@ data.decimal: {is_text: true}
 data.size: {is_fitted: true}
 data.ignore: {is_fitted: true}
 data.categorical: {is_fitted: true}
+model.revision: {is_text: true}

@@ -7,6 +7,8 @@ defaults:
   - task: classify
   - optimizer: adamw
   - scheduler: cosine
+  - groups: null # parameters with optimizer settings of their own, such as no_decay
+  - order: null # in place of the shuffle, such as weighted
   - experiment: null # a file of settings that go together
 
 name: default # runs go to outputs/<name>/
@@ -19,6 +21,7 @@ clip_norm: null
 precision: fp32 # or bf16, fp16
 init_from: null # a run or a file whose weights to start from
 freeze: [] # names of layers or parameters; * matches anything
+overfit: false # train on the first batch alone
 
 holdout: # shares of the data, where it has no splits of its own
   val: 0.1

@@ -29,4 +29,4 @@ class MLP(nn.Module):
         self.head = nn.Linear(sizes[-1], num_outputs)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.head(self.body(inputs.reshape(len(inputs), -1).float()))
+        return self.head(self.body(inputs.reshape(inputs.shape[0], -1).float()))

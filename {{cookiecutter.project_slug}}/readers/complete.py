@@ -2,21 +2,25 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, Subset
+from torch.utils.data import Dataset, Subset
 
-from readers.data import Data, Holdout, Info, class_info, unpack, value_info
+from readers.data import PADDING, TARGET_KEYS, Data, Holdout, Info, class_info, unpack, value_info
 from utils.batches import stack_items
 from utils.errors import require
 from utils.seed import seed_host
-from utils.tensors import map_tensors
+from utils.streams import first_items, is_stream
+from utils.tensors import as_bytes, map_tensors
+from utils.text import with_progress
 
 log = logging.getLogger(__name__)
 TASKS = {"class": "task=classify", "value": "task=regress", "token": "task=language model=gpt"}
+SAMPLE = 1000  # the items that stand for a stream or a huge dataset
+MAX_ITEMS = 500_000_000  # in one that is split, and shuffled by a list of its indices
 
 
 def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str | None) -> Data:
@@ -28,20 +32,19 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
         'the data is several datasets; say which is which, as in {"train": ..., "val": ...}',
     )
     if isinstance(read, dict):
-        require(
-            "train" in read and read.keys() <= {"train", "val", "test"},
-            f"the data has the parts {list(read)}; name them train, val and test",
-        )
-        read = Data(**read)
+        require("train" in read, f"the data has the parts {list(read)}; name one of them train")
+        others = {"val" if n in ("valid", "validation") else str(n): d for n, d in read.items()}
+        usual = [others.pop(name, None) for name in ("train", "val", "test")]
+        read = Data(usual[0], usual[1], usual[2], others=others)
     data = read if isinstance(read, Data) else Data(read)
-    for dataset in (data.train, data.val, data.test):
-        map_style = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+    for dataset in (data.train, data.val, data.test, *data.others.values()):
+        is_map = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
         require(
-            dataset is None or (map_style and hasattr(dataset, "__getitem__")),
-            f"{type(dataset).__name__} is an iterable dataset, or none at all. Exact resume needs "
-            "a map-style one: give it __len__ and __getitem__.",
+            dataset is None or is_map or is_stream(dataset),
+            f"{type(dataset).__name__} is not a dataset; give it __len__ and __getitem__, or make "
+            "it an IterableDataset",
         )
-    require(data.train is not None and len(data.train), "the training data is empty")
+    require("train" in data.splits, "the training data is empty")
     if "target_kind" not in data.info:
         _complete(data, holdout, fitted, target_kind)
     data.info = data.info | {"cut": holdout.cut}
@@ -50,19 +53,52 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
         target_kind in (None, kind),
         f"the task predicts a {target_kind}, but this data has a {kind}; use {TASKS.get(kind)}",
     )
-    require("val" in data.splits, "the validation split is empty; raise holdout.val")
+    if "val" not in data.splits and holdout.val:
+        require(_is_unbounded(data.train), "the validation split is empty; raise holdout.val")
+        log.info("nothing is held out of a stream or a huge dataset; give it a val split")
+    if kind == "token" and (fitted.get("shift_labels") if fitted else _labels_are_inputs(data)):
+        log.info("the labels are the inputs themselves, so each position learns the next one")
+        data.info["shift_labels"] = True
     if not holdout.whole:
-        sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
-        classes = data.info.get("classes", [])
-        names = ", ".join(name[:20] for name in classes[:10]) + ", ..." * (len(classes) > 10)
-        log.info(f"data: {sizes}" + f"; {len(classes)} classes: {names}" * bool(classes))
+        _describe(data)
     return data
 
 
+def _describe(data: Data) -> None:
+    sizes = ", ".join(
+        f"a {name} stream" if is_stream(split) else f"{len(split):,} {name}"
+        for name, split in data.splits.items()
+    )
+    classes = data.info.get("classes", [])
+    names = ", ".join(name[:20] for name in classes[:10]) + ", ..." * (len(classes) > 10)
+    log.info(f"data: {sizes}" + f"; {len(classes)} classes: {names}" * bool(classes))
+
+
+def _is_unbounded(dataset: Any) -> bool:
+    return is_stream(dataset) or getattr(dataset, "is_huge", False)
+
+
+def _sample_of(dataset: Any, size: int = SAMPLE) -> Any:
+    """The dataset itself, unless it is too much to go through."""
+    if is_stream(dataset):
+        items = first_items(dataset, size)
+        require(items, f"{type(dataset).__name__} gives no items")
+        return items
+    if _is_unbounded(dataset):  # not evenly spaced, which could hit the same class each time
+        return Subset(dataset, np.random.RandomState(0).randint(len(dataset), size=size).tolist())
+    return dataset
+
+
 def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | None) -> None:
-    dataset = data.train
+    dataset, is_cut = data.train, not _is_unbounded(data.train)
+    require(
+        not is_cut or len(dataset) <= MAX_ITEMS,
+        f"{type(dataset).__name__} has over {MAX_ITEMS:,} items, too many to read and split. Give "
+        "it the attribute `is_huge = True`, and a val split of its own.",
+    )
     data.collate = data.collate or getattr(dataset, "collate_fn", getattr(dataset, "collate", None))
-    targets = _read_targets(dataset, data) if kind in ("class", "value") else None
+    sample = _sample_of(dataset)
+    targets = read_targets(sample, data) if kind in ("class", "value") else None
     fingerprint = _fingerprint(data, targets)
     by_class = targets is not None and kind == "class" and _are_class_numbers(targets)
     require(
@@ -73,29 +109,63 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
         _check_classes(dataset, targets, fitted)
     elif kind == "class" and targets is not None and not np.allclose(targets.sum(1), 1, atol=0.01):
         log.warning("the targets do not add up to 1; several labels an example need your own task")
-    labels: Any = targets if by_class else np.zeros(len(dataset))
+    rows = _cut(data, holdout, targets, by_class) if is_cut else np.arange(len(sample))
+    info: Info = {"target_kind": kind}
+    if not fitted:
+        info |= _input_info(_batch(data, sample, [0]), kind)
+        info |= {"needs_collate": True} if data.collate else {}
+        if targets is not None and kind == "class":
+            count = int(targets.max()) + 1 if by_class else targets.shape[1]
+            if not is_cut and not _class_names(dataset):
+                log.warning(f"{SAMPLE:,} items show {count} classes; list them all in `classes`")
+            info |= class_info(_class_names(dataset) or [str(number) for number in range(count)])
+        elif targets is not None:
+            info |= value_info(targets[rows])
+    own = getattr(dataset, "info", None)
+    data.info = fitted or info | (own if isinstance(own, dict) else {}) | data.info
+    data.info = data.info | {"fingerprint": fingerprint}
+
+
+def _cut(data: Data, holdout: Holdout, targets: Any, by_class: bool) -> np.ndarray:
+    """Cut the splits that are not given. Returns the rows that are left to train on."""
+    dataset = data.train
+    labels = np.reshape(targets, (len(dataset), -1))[:, 0] if by_class else np.zeros(len(dataset))
     given = tuple(name for name in ("val", "test") if getattr(data, name) is not None)
-    splits = holdout.split(np.reshape(labels, (len(dataset), -1))[:, 0], given)
+    splits = holdout.split(labels, given)
     if holdout.cut and targets is not None:
         holdout.note_cut(targets)
     for name, indices in splits.items():
         setattr(data, name, Subset(dataset, indices.tolist()))
-    info: Info = {"target_kind": kind}
-    if kind and not fitted:
-        inputs, _ = unpack(_batch(data, dataset, [0]))
-        if torch.is_tensor(inputs):
-            info["input_shape"] = list(inputs.shape[1:])
-        else:
-            several = ", ".join(inputs) if isinstance(inputs, dict) else "all but the target"
-            log.info(f"the model gets several inputs ({several}), so there is no input_shape")
-        if targets is not None and kind == "class":
-            count = int(targets.max()) + 1 if by_class else targets.shape[1]
-            info |= class_info(_class_names(dataset) or [str(number) for number in range(count)])
-        elif targets is not None:
-            info |= value_info(targets[splits["train"]])
-    own = getattr(dataset, "info", None)
-    data.info = fitted or info | (own if isinstance(own, dict) else {}) | data.info
-    data.info = data.info | {"fingerprint": fingerprint}
+    return splits["train"]
+
+
+def _input_info(batch: Any, kind: str | None) -> Info:
+    """A task without a kind of target may have items without one, of any form."""
+    if kind or (isinstance(batch, Mapping) and batch.keys() & {*TARGET_KEYS}):
+        inputs = unpack(batch)[0]
+    elif isinstance(batch, Mapping):
+        inputs = unpack({**batch, "target": None})[0]
+    else:
+        inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    if torch.is_tensor(inputs):
+        return {"input_shape": list(inputs.shape[1:])}
+    several = ", ".join(inputs) if isinstance(inputs, dict) else "all but the target"
+    log.info(f"the model gets several inputs ({several}), so there is no input_shape")
+    return {}
+
+
+def _labels_are_inputs(data: Data) -> bool:
+    """Hugging Face's collators give such labels, and leave it to the model to shift them."""
+    sample = _sample_of(data.train, 8)
+    seed_host("look")
+    inputs, labels = unpack(_batch(data, sample, _few(sample)))
+    candidates = inputs.values() if isinstance(inputs, dict) else [inputs]
+    return any(
+        getattr(tokens, "shape", None) == labels.shape
+        and bool(((tokens == labels) | (labels == PADDING)).all())
+        and len(labels[labels != PADDING].unique()) > 1
+        for tokens in (inputs if isinstance(inputs, tuple) else candidates)
+    )
 
 
 def _batch(data: Data, dataset: Any, indices: Iterable[int]) -> Any:
@@ -110,13 +180,11 @@ def _fingerprint(data: Data, targets: np.ndarray | None) -> str:
     """Of the sizes, the targets and a few items: the config need not say where they come from."""
     digest = hashlib.sha256(b"" if targets is None else targets.tobytes())
 
-    def add(tensor: torch.Tensor) -> None:
-        digest.update(tensor.to_dense().flatten().contiguous().view(torch.uint8).cpu().numpy().data)
-
+    samples = [_sample_of(split, 8) for split in data.splits.values()]
     seed_host("fingerprint")  # for their augmentation
-    for dataset in data.splits.values():
-        digest.update(str(len(dataset)).encode())
-        map_tensors(add, _batch(data, dataset, _few(dataset)))
+    for sample in samples:
+        digest.update(str(len(sample)).encode())
+        map_tensors(lambda t: digest.update(as_bytes(t).data), _batch(data, sample, _few(sample)))
     return digest.hexdigest()[:16]
 
 
@@ -145,7 +213,7 @@ def _check_classes(dataset: Any, targets: np.ndarray, fitted: Info | None) -> No
     )
 
 
-def _read_targets(dataset: Any, data: Data) -> np.ndarray:
+def read_targets(dataset: Any, data: Data) -> np.ndarray:
     """A `targets` attribute saves reading every item once, if a few items agree with it."""
 
     def read(indices: range) -> np.ndarray:
@@ -156,9 +224,10 @@ def _read_targets(dataset: Any, data: Data) -> np.ndarray:
     if listed.shape[:1] == (len(dataset),) and np.array_equal(listed[few], read(few)):
         targets = listed
     else:
-        targets = np.concatenate(
-            [read(everything[start : start + 64]) for start in everything[::64]]
+        starts = with_progress(
+            everything[::64], "reading targets (a `targets` attribute saves this)"
         )
+        targets = np.concatenate([read(everything[start : start + 64]) for start in starts])
     require(targets.dtype.kind in "iubf", "targets must be numbers; list their names in `classes`")
     gaps = np.argwhere(~np.isfinite(targets))[:5, 0].tolist()
     require(not gaps, f"the targets of the items {gaps} are NaN or infinite; leave those out")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from utils.errors import require
+from utils.streams import is_stream
 from utils.text import detect_encoding
 
 log = logging.getLogger(__name__)
@@ -22,18 +23,35 @@ TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 
 @dataclass
 class Data:
-    """Map-style datasets, and `info`: plain JSON values for the model, the task and predict.py."""
+    """Datasets, and `info`: plain JSON values for the model, the task and predict.py.
+
+    `others` are further splits by name. Those that start with "val" are scored at each validation,
+    and the rest at the end.
+    """
 
     train: Any
     val: Any = None
     test: Any = None
     info: Info = field(default_factory=dict)
     collate: Callable[[list[Any]], Any] | None = None
+    others: dict[str, Any] = field(default_factory=dict)
 
     @property
     def splits(self) -> dict[str, Any]:
-        splits = {"train": self.train, "val": self.val, "test": self.test}
-        return {name: split for name, split in splits.items() if split is not None and len(split)}
+        splits = {"train": self.train, "val": self.val, "test": self.test} | self.others
+        return {
+            name: split
+            for name, split in splits.items()
+            if split is not None and (is_stream(split) or len(split))
+        }
+
+    @property
+    def validated(self) -> list[str]:
+        return [name for name in self.splits if name.startswith("val")]
+
+    @property
+    def tested(self) -> list[str]:
+        return [name for name in self.splits if name not in ("train", *self.validated)]
 
 
 @dataclass

@@ -2,41 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from readers.data import PADDING, Data, Holdout, Info, existing, guess_encoding
+from readers.data import Data, Holdout, Info, existing, guess_encoding
+from readers.windows import Windows
 from utils.errors import UserError, require
 from utils.text import detect_encoding
-
-
-@dataclass
-class Windows:
-    """Consecutive windows in which each character is a target once, or windows moved at random."""
-
-    tokens: np.ndarray
-    context: int
-    is_random: bool = False
-
-    def __len__(self) -> int:
-        return max(0, -(-(len(self.tokens) - 1) // self.context))
-
-    def get_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        starts = indices * self.context
-        if self.is_random:
-            starts += torch.randint(self.context, starts.shape)
-            starts %= max(1, len(self.tokens) - self.context)
-        places = starts[:, None] + torch.arange(self.context + 1)
-        window = torch.from_numpy(self.tokens.take(places.numpy(), mode="clip").astype(np.int64))
-        return window[:, :-1], window[:, 1:].masked_fill(places[:, 1:] >= len(self.tokens), PADDING)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        inputs, targets = self.get_batch(torch.tensor([range(len(self))[index]]))
-        return inputs[0], targets[0]
 
 
 def _chunks(path: Path, encoding: str) -> Iterator[np.ndarray]:
@@ -74,7 +49,8 @@ def read(
         holdout.note_cut(length)
     cuts = [int(length * (1 - share)) for share in (holdout.val + holdout.test, holdout.test)]
     train, val, test = [tokens] * 3 if holdout.whole else np.split(tokens, cuts)
-    require(min(len(train), len(val)) > 1, f"{path} has {length} characters: too few to split")
+    is_enough = len(train) > 1 and (len(val) > 1 or not holdout.val)
+    require(is_enough, f"{path} has {length} characters: too few to split")
     info = fitted or {
         "input_kind": "tokens",
         "target_kind": "token",

@@ -74,6 +74,7 @@ def show(name: str) -> None:
             + (", with uncommitted changes" if git and git["dirty"] else ""),
             *(f"not in the snapshot: {name} ({why})" for name, why in attempt["skipped"].items()),
             *(f"imported from {entry['file']}" for entry in attempt.get("outside", {}).values()),
+            *(f"{name} at revision {commit}" for name, commit in attempt.get("hub", {}).items()),
         ]
         lines += attempt["changes"] + ([attempt["error"]] if "error" in attempt else [])
         _section(
@@ -125,6 +126,7 @@ def circumstances(first: RunRecord, second: RunRecord) -> dict[str, list[str]]:
     pairs: dict[str, tuple[Mapping[str, object], Mapping[str, object]]] = {
         "packages": (recorded_packages(first.path), recorded_packages(second.path)),
         "data": (first.attempt["inputs"], second.attempt["inputs"]),
+        "hub revisions": (first.attempt.get("hub", {}), second.attempt.get("hub", {})),
         "hardware": (hardware_of(first), hardware_of(second)),
     }
     found = {title: list(differences(*pair).values()) for title, pair in pairs.items()}

@@ -8,13 +8,15 @@ make_batches(cfg, data, task, device) -> {split: Batches}
 evaluate(cfg, model, task, batches, device) -> {name: score}
 
 The script must also have given that info to `run.plan`, and tracked that model as `model`.
-For predict.py, the task needs `predict(model, inputs)`, and the info needs `read_inputs`.
+For predict.py, the task needs `predict(model, inputs)`, and the info needs `read_inputs`; or the
+task needs `sample(model, count, device)`. `load_run` needs only `build_model`.
 """
 
 import importlib
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from utils.errors import require
 from utils.files import ROOT
@@ -24,14 +26,15 @@ from utils.records.record import script_of
 NEEDS = {
     "eval.py": ("load_data", "build_model", "make_batches", "evaluate"),
     "predict.py": ("build_model",),
+    "load_run": ("build_model",),
 }
 
 
-def import_script(run: RunRecord, command: str) -> ModuleType:
+def import_script(run: RunRecord, command: str, root: Path = ROOT) -> ModuleType:
     """Call this only once the command runs from the snapshot: today's script may not even load."""
     name = Path(script_of(run.sound_attempt))
-    require((ROOT / name).is_file(), f"this run was made by {name}, which is not in {ROOT}")
-    sys.path.insert(0, str((ROOT / name).parent))  # as when it was started
+    require((root / name).is_file(), f"this run was made by {name}, which is not in {root}")
+    sys.path.insert(0, str((root / name).parent))  # as when it was started
     script = importlib.import_module(".".join(name.with_suffix("").parts))
     lacking = [f"{function}()" for function in NEEDS[command] if not hasattr(script, function)]
     lacking += [] if lacking or "steps_per_epoch" in run.data else ["run.plan()"]
@@ -41,3 +44,18 @@ def import_script(run: RunRecord, command: str) -> ModuleType:
         "runbook/script.py says what is needed; the checkpoints also open with torch.load.",
     )
     return script
+
+
+def trained_model(
+    script: ModuleType, cfg: Any, saved: dict[str, Any], info: dict[str, Any], device: Any
+) -> tuple[Any, Any]:
+    """The model with a checkpoint's weights, and its task."""
+    from utils.checkpoint import load_checkpoint, restore
+    from utils.model import load_matching_weights
+    from utils.records import weights_file
+
+    model, task = script.build_model(cfg, info | {"get_step": lambda: saved["step"]}, device)
+    if cfg.get("init_from") and saved.get("run.frozen", {}).get("model"):
+        load_matching_weights(model, load_checkpoint(weights_file(cfg.init_from)))
+    restore(saved, model=model)
+    return model, task

@@ -1,6 +1,6 @@
 """One class for each example."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +18,34 @@ from utils.text import format_csv
 
 
 class Classify:
-    def __init__(self, loss: nn.Module, classes: Sequence[str], device: torch.device) -> None:
-        self.loss, self.classes = fixed_loss(loss, device), classes
+    split_metrics: Mapping[str, Any] = {}
+
+    def __init__(
+        self,
+        loss: nn.Module,
+        classes: Sequence[str],
+        device: torch.device,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.loss, self.classes, self.split_metrics = (
+            fixed_loss(loss, device),
+            classes,
+            metrics or {},
+        )
 
     def count(self, batch: Any) -> int:
         return len(unpack(batch)[1])
 
-    def forward(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+    def forward(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         inputs, labels = unpack(batch)
         logits = call(model, inputs)
         if logits.ndim != 2 or logits.shape[1] < len(self.classes):
             shape = list(logits.shape)
             raise UserError(f"the model gives {shape}; classify needs [batch, {len(self.classes)}]")
-        return self.measure(logits, _as_labels(labels))
+        labels = _as_labels(labels)
+        if self.split_metrics and not model.training:
+            return self.measure(logits, labels) | {"outputs": (logits.float().softmax(1), labels)}
+        return self.measure(logits, labels)
 
     def measure(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         acc1, acc5 = topk_hits(logits, labels, (1, 5))

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from readers.data import PADDING, unpack
 from tasks.task import call, fixed_loss
+from utils.build import locate
 from utils.errors import UserError, require
 
 
 class Language:
+    shift_labels = False
+
     def __init__(
         self,
         loss: nn.Module,
@@ -21,13 +24,20 @@ class Language:
         input_shape: Sequence[int] = (),
         length: int = 300,
         temperature: float = 0.8,
+        shift_labels: bool = False,  # they are the inputs, so each belongs to the position before
+        end_token: int | None = None,
+        tokenizer: str = "",
+        write_outputs: str = "",  # the dotted name of a function from tokens to text
     ) -> None:
         require(temperature >= 0, f"task.temperature={temperature} must be 0 or more")
         self.loss, self.alphabet, self.input_shape = fixed_loss(loss, device), alphabet, input_shape
         self.length, self.temperature = length, temperature
+        self.shift_labels, self.end_token = shift_labels, end_token
+        self.tokenizer, self.write_outputs = tokenizer, write_outputs
 
     def count(self, batch: Any) -> int:
-        return int(np.count_nonzero(unpack(batch)[1].numpy() != PADDING))
+        labels = unpack(batch)[1].numpy()
+        return int(np.count_nonzero((labels[:, 1:] if self.shift_labels else labels) != PADDING))
 
     def forward(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         tokens, targets = unpack(batch)
@@ -35,6 +45,8 @@ class Language:
         if logits.shape[:-1] != targets.shape:
             shape = list(logits.shape)
             raise UserError(f"the model gives {shape}, not scores for each position; try model=gpt")
+        if self.shift_labels:  # moving the labels spares a copy of the logits
+            targets = nn.functional.pad(targets[:, 1:], (0, 1), value=PADDING)
         logits, targets = logits.flatten(0, -2), targets.flatten()
         return {"loss": self.loss(logits, targets), "acc1": (logits.argmax(1) == targets) * 100}
 
@@ -48,5 +60,16 @@ class Language:
             if self.temperature:  # with this noise, argmax draws from the softmax
                 logits = logits / self.temperature - torch.empty_like(logits).exponential_().log()
             tokens = torch.cat([tokens, logits.argmax(1, keepdim=True)], dim=1)
-        rows = tokens[:, start:].tolist()
-        return {"prediction": ["".join(self.alphabet[token] for token in row) for row in rows]}
+        return {"prediction": [self._text(row) for row in tokens[:, start:].tolist()]}
+
+    def sample(self, model: nn.Module, count: int, device: torch.device) -> list[str]:
+        """Without a prompt: from the end of a text, or of a line."""
+        first = max(0, self.alphabet.find("\n")) if self.end_token is None else self.end_token
+        return self.predict(model, torch.full((count, 1), first, device=device))["prediction"]
+
+    def _text(self, tokens: list[int]) -> str:
+        if self.end_token in tokens:
+            tokens = tokens[: tokens.index(self.end_token)]
+        if self.write_outputs:
+            return locate(self.write_outputs, "write_outputs")(tokens, self.tokenizer)
+        return "".join(self.alphabet[token] if self.alphabet else f" {token}" for token in tokens)

@@ -1,22 +1,60 @@
 """What train.py asks of a task. Any class with these methods will do."""
 
+import logging
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from utils.distributed import get_world_size
 from utils.errors import UserError, require
+
+log = logging.getLogger(__name__)
 
 
 class Task(Protocol):
+    """It may also have `spans_batch`, if each example's loss depends on the others in its batch,
+    `split_metrics` (see scores.py), and for predict.py `predict` or `sample`.
+    """
+
     def count(self, batch: Any) -> int:
         """How many targets (examples or tokens) a batch has. It is still on the CPU here."""
 
     def forward(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """`loss` and any other metrics, each with one value per target, and zero for padding."""
+        """`loss` and other metrics: each one value per target (zero for padding), or their mean."""
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """The scores to report, given the mean of each metric."""
+
+
+class LossShares:
+    """For backward(): what each value of a micro-batch's loss counts for in the step's mean."""
+
+    def __init__(self, task: Task, accumulate: int) -> None:
+        is_split = accumulate * get_world_size() > 1
+        spans_batch = getattr(task, "spans_batch", None)
+        require(
+            not (is_split and spans_batch),
+            f"the loss of {type(task).__name__} spans the batch, and would be another loss on a "
+            "part of it; use accumulate=1 and one process",
+        )
+        self._is_in_doubt = is_split and spans_batch is None
+
+    def __call__(self, loss: Tensor, targets: int, weight: float) -> Tensor:
+        if not loss.ndim and self._is_in_doubt:
+            self._is_in_doubt = False
+            log.warning(
+                "the loss is one number, and is taken for a mean over its part of the batch. Give "
+                "the task `spans_batch = False` if it is, and True if it compares examples."
+            )
+        share = weight if loss.ndim else weight * targets
+        return _constant(loss.shape, share, loss.dtype, loss.device)
+
+
+@lru_cache(maxsize=4)
+def _constant(shape: torch.Size, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=dtype, device=device).expand(shape)
 
 
 def call(model: nn.Module, inputs: Any) -> Tensor:

@@ -3,8 +3,8 @@
 import copy
 import math
 import sys
-from collections.abc import Callable, Generator, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, default_collate
 from utils import distributed, signals
 from utils.device import move_to_device
 from utils.errors import UserError, require
+from utils.orders import draw_batches, shuffled
 from utils.seed import derive_seed, seed_everything, seed_host
 from utils.tensors import map_tensors
 
@@ -26,11 +27,15 @@ class MicroBatch(NamedTuple):
     weight: float  # summed losses times this give the gradient of the whole step's mean loss
 
 
+Steps = Generator[list[MicroBatch], None, None]
+
+
 @dataclass
 class Batches:
     """One split. A step takes `batch_size` examples, shared out over ranks and micro-batches.
 
     A dataset with `get_batch(indices)` is indexed a batch at a time; any other, item by item.
+    One with `is_huge = True` is shuffled without a list of all its indices.
     """
 
     dataset: Any
@@ -43,80 +48,103 @@ class Batches:
     shuffle: bool = False
     drop_last: bool = False
     collate: Callable[[list[Any]], Any] | None = None
+    order: Any = None  # a sampler, in place of the shuffle
+    overfit: bool = False  # every training step gets the first one's batch
 
     def __post_init__(self) -> None:
-        size = len(self.dataset)
-        self.per_epoch = size // self.batch_size if self.drop_last else -(-size // self.batch_size)
-        require(self.per_epoch, f"{size} examples fill no batch; lower batch_size")
         self.ranks = distributed.get_world_size()
         self.rank = distributed.get_rank() % self.ranks
-        self._order = (-1, torch.empty(0))
+        self._order: tuple[int, Any] = (-1, None)  # an epoch, and its order
         self._epoch_loader: Any = None
+        self.examples, self.per_epoch = self._measure()
+
+    def _measure(self) -> tuple[int, int]:
+        """The examples and the steps of an epoch."""
+        size = len(self.dataset)
+        steps = size // self.batch_size if self.drop_last else -(-size // self.batch_size)
+        if self.order is not None:
+            first, again = self._draw(0), self._draw(0)
+            require(
+                len(first) == len(again) and all(map(torch.equal, first, again)),
+                "the order has a generator of its own, which a resume would lose. Draw from the "
+                "global ones, or seed it in set_epoch(epoch).",
+            )
+            size, steps = sum(map(len, first)), len(first)
+        require(steps, f"{size} examples fill no batch; lower batch_size")
+        return size, steps
+
+    def _draw(self, epoch: int) -> list[Tensor]:
+        return draw_batches(self.order, self.batch_size, self.drop_last, self.seed, epoch)
 
     def indices(self, step: int) -> Tensor:
         """The examples of a step, counted from 0."""
         epoch, position = divmod(step, self.per_epoch)
+        start, end = position * self.batch_size, (position + 1) * self.batch_size
+        if self.order is not None:
+            if self._order[0] != epoch:
+                self._order = epoch, self._draw(epoch)
+            found = len(self._order[1])
+            problem = f"the order gives {found} batches in epoch {epoch + 1}, not {self.per_epoch}"
+            require(found == self.per_epoch, f"{problem}; make its epochs equally long")
+            return self._order[1][position]
+        if not self.shuffle or getattr(self.dataset, "is_huge", False):
+            places = torch.arange(start, min(end, self.examples))
+            return shuffled(places, self.examples, self.seed, epoch) if self.shuffle else places
         if self._order[0] != epoch:
-            size = len(self.dataset)
             generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
-            order = (
-                torch.randperm(size, generator=generator) if self.shuffle else torch.arange(size)
-            )
-            self._order = (epoch, order)
-        return self._order[1][position * self.batch_size : (position + 1) * self.batch_size]
+            self._order = epoch, torch.randperm(self.examples, generator=generator)
+        return self._order[1][start:end]
 
     def __getitem__(self, step: int) -> list[tuple[Any, bool]] | UserError:
         """This rank's micro-batches, each with whether it is real. May run in a worker."""
-        threads = torch.get_num_threads()
-        if threads > 1:  # a worker has one thread, and more would round a large sum differently
-            torch.set_num_threads(1)
         try:
-            return self._fetch(step)
+            with one_thread():
+                return self._fetch(step)
         except UserError as error:  # raised in a worker, it would come back with a traceback
             return error
-        finally:
-            if threads > 1:
-                torch.set_num_threads(threads)
 
     def _fetch(self, step: int) -> list[tuple[Any, bool]]:
         indices = self.indices(step)
-        size, whole = len(indices), None
-        if hasattr(self.dataset, "get_batch"):
-            if getattr(self.dataset, "is_random", True):
-                seed_host(self.seed, "batch", step)
-            whole = self.dataset.get_batch(indices)
-            if self.ranks == self.accumulate == 1:
-                return [(whole, True)]
-        # Ranks must make equally many passes, so one that is left without examples gets a filler.
+        if not hasattr(self.dataset, "get_batch"):
+            epoch = step // self.per_epoch
+            # An order may take an example twice, and each time it is augmented anew.
+            moment = epoch if self.order is None else (epoch, step)
+            return self._share_out(len(indices), lambda rows: self._collate(indices[rows], moment))
+        if getattr(self.dataset, "is_random", True):
+            seed_host(self.seed, "batch", step)
+        whole = self.dataset.get_batch(indices)
+        if self.ranks == self.accumulate == 1:
+            return [(whole, True)]
+        return self._share_out(len(indices), lambda rows: map_tensors(lambda t: t[rows], whole))
+
+    def _share_out(self, size: int, make: Callable[[Tensor], Any]) -> list[tuple[Any, bool]]:
+        """`make` turns some rows of the step's batch into a micro-batch."""
         parts = self.ranks * min(self.accumulate, math.ceil(size / self.ranks))
         shares = torch.arange(size).tensor_split(parts)[self.rank :: self.ranks]
-        fetched = []
-        for share in shares:
-            rows = share if len(share) else torch.arange(min(2, size))
-            if whole is None:
-                batch = self._collate(indices[rows].tolist(), step // self.per_epoch)
-            else:
-                batch = map_tensors(partial(torch.index_select, dim=0, index=rows), whole)
-            fetched.append((batch, len(share) > 0))
-        return fetched
+        # Ranks must make equally many passes, so one that is left without examples gets a filler.
+        filler = torch.arange(min(2, size))
+        return [(make(rows if len(rows) else filler), len(rows) > 0) for rows in shares]
 
-    def _collate(self, indices: list[int], epoch: int) -> Any:
+    def _collate(self, indices: Tensor, moment: object) -> Any:
         items = []
-        for index in indices:
-            seed_host(self.seed, "item", epoch, index)
+        for index in indices.tolist():
+            seed_host(self.seed, "item", moment, index)
             items.append(self.dataset[index])
         return (self.collate or stack_items)(items)
 
     def _load(self, steps: range) -> Any:
         if not self.workers:
             return (self[step] for step in steps)
+        # A copy: caught in a cycle, the loader would wait 5 s for each worker to end.
+        return self._in_workers(copy.copy(self), self.workers, sampler=steps)
+
+    def _in_workers(self, source: Any, workers: int, sampler: range | None = None) -> Any:
         return DataLoader(
-            # A copy: caught in a cycle, the loader would wait 5 s for each worker to end.
-            copy.copy(self),  # type: ignore[arg-type]
+            source,
             batch_size=None,
-            sampler=steps,
+            sampler=sampler,
             collate_fn=_unchanged,
-            num_workers=self.workers,
+            num_workers=workers,
             persistent_workers=True,
             pin_memory=self.device.type == "cuda",
             worker_init_fn=partial(signals.shield_worker, signals.workers_needed()),
@@ -128,7 +156,7 @@ class Batches:
         # For the workers' copy. The task may hold tensors on a device, which it could not share.
         return self.__dict__ | {"_epoch_loader": None, "count_targets": None}
 
-    def _deliver(self, steps: range, loader: Any) -> Generator[list[MicroBatch], None, None]:
+    def _deliver(self, steps: Iterable[int], loader: Any) -> Steps:
         with signals.dead_workers_noticed_late() if self.workers else nullcontext():
             loaded = iter(loader)
         for step in steps:
@@ -156,9 +184,13 @@ class Batches:
         require(not failures, "another rank failed to load its batch; see train.log")
         return fetched, counts, total
 
-    def steps(self, start: int, stop: int) -> Generator[list[MicroBatch], None, None]:
+    def steps(self, start: int, stop: int) -> Steps:
         """Each step's micro-batches, across epochs, from one set of workers."""
-        return self._deliver(range(start, stop), self._load(range(start, stop)))
+        steps = range(start, stop)
+        if self.overfit:
+            first = next(iter(self._load(range(1))))
+            return self._deliver(steps, (copy.deepcopy(first) for _ in steps))
+        return self._deliver(steps, self._load(steps))
 
     def __iter__(self) -> Iterator[MicroBatch]:
         """Every example once."""
@@ -167,6 +199,19 @@ class Batches:
             self._epoch_loader = self._load(epoch)
         for micro_batches in self._deliver(epoch, self._epoch_loader):
             yield from micro_batches
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """As a worker has. More would round a large sum differently."""
+    threads = torch.get_num_threads()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
 
 
 def stack_items(items: list[Any]) -> Any:

@@ -56,7 +56,7 @@ def _build(node: Any, key: str, offered: dict[str, Any]) -> Any:
         unfilled = list(signature.parameters)[len(positional) :]
         given = {name: offered[name] for name in unfilled if name in offered} | given
         given |= _tensors_from_lists(signature, given)
-        _check_arguments(signature, key, path, positional, given, is_partial)
+        _check_arguments(signature, key, path, positional, given, is_partial, list(offered))
     if is_partial:
         return partial(target, *positional, **given)
     try:
@@ -108,6 +108,7 @@ def _check_arguments(
     positional: list[Any],
     given: dict[str, Any],
     is_partial: bool,
+    offered: list[str],
 ) -> None:
     parameters = signature.parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -123,9 +124,10 @@ def _check_arguments(
     try:
         (signature.bind_partial if is_partial else signature.bind)(*positional, **given)
     except TypeError as error:
-        raise UserError(
-            f"{key}: {path} is {error}. Set it there, or add `_partial_: true` to pass it uncalled."
-        ) from error
+        fix = f"; only these are filled in by name: {', '.join(offered)}" * bool(offered)
+        if "." in key:  # an argument of another target
+            fix = ", or add `_partial_: true` to pass it uncalled"
+        raise UserError(f"{key}: {path} is {error}. Set it there{fix}.") from error
 
 
 def _fits(value: Any, kind: Any) -> bool:

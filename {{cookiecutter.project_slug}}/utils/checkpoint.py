@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
+from utils import frozen
 from utils.distributed import is_main_process
 from utils.errors import UserError, require
 from utils.files import atomic_open, flush_to_disk, writing
 from utils.files import make_symlink as make_symlink
 from utils.files import point_at as point_at
+from utils.model import get_model_obj
 from utils.parallel import load_full_state
 
 log = logging.getLogger(__name__)
@@ -153,6 +155,9 @@ def restore(state: State, **owners: Any) -> None:
         if name not in state:
             log.warning(f"the checkpoint holds no {name!r}, so it starts afresh")
             continue
+        if hashes := frozen.left_out(state, name):
+            module = owner if isinstance(owner, torch.nn.Module) else owner.value  # if tracked
+            state[name].update(frozen.stand_ins(get_model_obj(module), hashes))
         try:
             load_full_state(owner, state[name])
         except (RuntimeError, ValueError) as error:

@@ -27,6 +27,15 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 @contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the import of an optional package."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(f'this needs {error.name}: pip install -e ".[{extra}]"') from error
+
+
+@contextmanager
 def plain_errors() -> Iterator[None]:
     """Wrap an entry point, so that a UserError ends it with its message alone."""
     try:

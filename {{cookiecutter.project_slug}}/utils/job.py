@@ -17,7 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from utils import distributed, signals
+from utils import distributed, hints, signals
 from utils.callbacks import opened_folder
 from utils.errors import JobEnded, UserError
 from utils.launch import heap
@@ -78,9 +78,11 @@ def execute(train: Train, cfg: DictConfig) -> Any:
                 _log_in_unopened_job(stack, Path(hydra.runtime.output_dir))
             plain = isinstance(error, UserError)
             message = str(error) if plain else f"{type(error).__name__}: {error}"
+            if mistake := "target_kind" in cfg and hints.advice(message, hints.MISTAKES):
+                plain, message = True, f"{mistake} ({error})"
             log.error(message, exc_info=not plain)
-            if "use_deterministic_algorithms" in message:
-                log.error("deterministic=false allows this operation, and gives up exact resume")
+            if hint := hints.advice(message, hints.HINTS):
+                log.error(hint)
             if re.search("Connection (closed|reset) by peer", message) and "gloo" in message:
                 message = "another rank failed or was killed; see train.log"
             if folder is not None:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from utils import frozen
 from utils.errors import require
+from utils.tensors import is_sharded
 from utils.text import format_table
 
 log = logging.getLogger(__name__)
@@ -52,11 +54,7 @@ def set_parameter_requires_grad(
     parameters = dict(model.named_parameters(remove_duplicate=False))
     statistics = [name for name, _ in model.named_buffers() if name.endswith("running_mean")]
     for pattern in patterns:
-        names = [
-            name
-            for name in [*parameters, *statistics]
-            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        ]
+        names = [name for name in [*parameters, *statistics] if _matches(name, pattern)]
         require(names, f"freeze: {pattern!r} matches none of {_some(list(parameters))}")
         for name in names:
             if name in parameters:
@@ -67,6 +65,53 @@ def set_parameter_requires_grad(
                     owner.register_forward_pre_hook(_hold_statistics)
                 owner.statistics_frozen = not requires_grad
                 owner.train(requires_grad and model.training)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def parameter_groups(model: nn.Module, rules: Any, defaults: Mapping[str, Any]) -> list[Any]:
+    """For an optimizer. Each rule picks by `match` or `max_dims`, and replaces some `defaults`.
+
+    Parameters that several rules pick form a group with the settings of all, the last one's on top.
+    """
+    if not rules:
+        return list(model.parameters())
+    parameters = dict(get_model_obj(model).named_parameters())
+    picked = {label: _pick(label, rule, parameters, defaults) for label, rule in rules.items()}
+    groups: dict[tuple[str, ...], dict[str, Any]] = {(): {"params": []}}
+    for name, parameter in parameters.items():
+        labels = tuple(label for label in rules if name in picked[label])
+        if labels not in groups:
+            own = {k: v for label in labels for k, v in rules[label].items() if k in defaults}
+            own = {
+                k: list(v) if isinstance(v, Sequence) and v != str(v) else v for k, v in own.items()
+            }
+            groups[labels] = {"params": [], "name": "+".join(labels), **own}
+        groups[labels]["params"].append(parameter)
+    return [group for group in groups.values() if group["params"]]
+
+
+def _pick(
+    label: str, rule: Any, parameters: dict[str, nn.Parameter], defaults: Mapping[str, Any]
+) -> set[str]:
+    example = "{match: [head], lr: 0.01}"
+    require(isinstance(rule, Mapping), f"groups.{label} must be like {example}")
+    unknown = [key for key in rule if key not in ("match", "max_dims", *defaults)]
+    require(not unknown, f"groups.{label} has {unknown}, which the optimizer's config does not")
+    patterns = rule.get("match", "*")
+    names = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = {name for name in parameters if _matches(name, str(pattern))}
+        require(found, f"groups.{label}: {pattern!r} matches none of {_some(list(parameters))}")
+        names |= found
+    return {name for name in names if parameters[name].ndim <= rule.get("max_dims", 99)}
+
+
+def gradient_norm(model: nn.Module) -> torch.Tensor:
+    norm: Any = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+    return norm.full_tensor() if is_sharded(norm) else norm
 
 
 def _hold_statistics(norm: nn.Module, _inputs: object) -> None:
@@ -80,7 +125,7 @@ def load_matching_weights(
     """Load each tensor of a checkpoint or state dict whose name and shape fit; name the rest."""
     weights = next((saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), dict)), saved)
     own = model.state_dict()
-    offered = without_wrapper_names(weights, own)
+    offered = without_wrapper_names(weights, own) | frozen.stand_ins(model, frozen.left_out(saved))
     fitting = {
         name: value
         for name, value in offered.items()
@@ -93,12 +138,12 @@ def load_matching_weights(
     )
     model.load_state_dict(fitting, strict=False)
     log.info(f"init_from: loaded {len(fitting)} of {len(own)} tensors: {_some(list(fitting))}")
-    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    fixed = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     for name in own:
         if name not in fitting:
             shape = list(getattr(offered[name], "shape", ())) if name in offered else "none"
             log.info(f"  not loaded: {name} needs {list(own[name].shape)}, the file has {shape}")
-            if name in frozen:
+            if name in fixed:
                 log.warning(f"{name} was not loaded but is frozen, so it stays random")
     for key, own_value in (data_info or {}).items():
         theirs = saved.get("data", {}).get(key, own_value)

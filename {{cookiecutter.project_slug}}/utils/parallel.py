@@ -1,6 +1,5 @@
 """One model over several processes (DDP or FSDP2), with state that is the same in any layout."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from utils.distributed import get_world_size, is_main_process
 from utils.errors import require
 from utils.model import get_model_obj, without_wrapper_names
+from utils.tensors import is_sharded as is_sharded
 from utils.tensors import map_tensors
 
 T = TypeVar("T")
@@ -89,11 +89,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def is_sharded(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and FSDP will have
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def full_state(owner: Any) -> Any:
     """`owner.state_dict()` under plain names, whole on rank 0. All ranks must call it."""
 
@@ -114,7 +109,7 @@ def load_full_state(owner: Any, state: Any) -> None:
         own = owner.state_dict()
         state = without_wrapper_names(state, own) if state.keys() != own.keys() else state
         for name, current in own.items():
-            if name in state and is_sharded(current):
+            if name in state and is_sharded(current) and not is_sharded(state[name]):
                 state[name] = _laid_out_like(current, state[name])
     elif isinstance(owner, torch.optim.Optimizer):
         parameters = [parameter for group in owner.param_groups for parameter in group["params"]]

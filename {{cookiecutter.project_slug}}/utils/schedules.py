@@ -63,12 +63,13 @@ def replayer(scheduler: Any) -> Callable[[int], None]:
 
 
 def rates_of(optimizer: Optimizer | None) -> dict[str, float]:
-    """`lr` for the first group, then `lr_1` and so on, or `lr_NAME` where a group has a name."""
+    """`lr` for the first group, then `lr_1` and so on; `lr_NAME` for any that has a name."""
     groups = optimizer.param_groups if optimizer else []
-    return {
-        f"lr_{group.get('name', number)}" if number else "lr": group["lr"]
-        for number, group in enumerate(groups)
-    }
+    rates = {"lr": groups[0]["lr"]} if groups else {}
+    for number, group in enumerate(groups):
+        if label := group.get("name", number):
+            rates[f"lr_{label}"] = group["lr"]
+    return rates
 
 
 def warn_if_meant_for_epochs(scheduler: Any, steps_done: int) -> None:

@@ -2,10 +2,22 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
+
+
+def is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and FSDP will have
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def as_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """For hashing, whatever its type, layout and device."""
+    return tensor.detach().to_dense().flatten().contiguous().view(torch.uint8).cpu().numpy()
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], sample: Any) -> Any:

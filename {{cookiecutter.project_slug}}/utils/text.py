@@ -3,20 +3,25 @@
 import codecs
 import csv
 import io
+import logging
 import math
 import os
 import re
 import shlex
 import subprocess
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from datetime import timedelta
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from charset_normalizer import from_bytes
 from rich.cells import cell_len
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 # Left to choose among all of these, the library takes some short files for UTF-16.
 NARROW, WIDE = ["utf_8", "cp1252"], ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
 
@@ -63,6 +68,18 @@ def format_value(value: object) -> str:
 
 def format_duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def with_progress(items: Iterable[T], doing: str, total: int = 0) -> Iterator[T]:
+    """Silent if it is quick; else a line after five seconds, and ever more seldom from then on."""
+    total = len(items) if isinstance(items, Sized) else total
+    began, due = time.monotonic(), 5.0
+    for done, item in enumerate(items, start=1):
+        yield item
+        if (spent := time.monotonic() - began) > due:
+            left = format_duration(spent * max(0, total - done) / done)
+            log.info(f"{doing}: {done / max(total, done):.0%}, eta {left}")
+            due = spent + min(spent, 60)
 
 
 def format_scores(scores: dict[str, float]) -> str:

@@ -41,6 +41,7 @@ class Attempt(TypedDict, total=False):
     pinned: list[str]  # overrides for the settings that came from its surroundings
     environment: dict[str, str | None]  # variables that a replay needs as they were
     outside: dict[str, dict[str, str]]  # by module, code from beyond the project and its packages
+    hub: dict[str, str]  # the revision of each Hugging Face repository that it read
     strayed: list[str]  # files that were imported after an edit, and so unlike their snapshot
     choices: dict[str, Any]  # of config groups
     settings: dict[str, Any]  # those that can differ between attempts and show in the results

@@ -65,6 +65,7 @@ CORE = {
     "checkpoint.every_steps": Setting(optional(whole(1)), "free"),
     "checkpoint.every_minutes": Setting(optional(POSITIVE), "free"),
     "checkpoint.keep": Setting(optional(whole(1)), "free"),
+    "checkpoint.trainable_only": Setting(SWITCH, "free", before=False),
     "tracker": Setting(resume="free"),
 }
 # The keys that configs/train.yaml adds, for a loop in rounds.
@@ -76,9 +77,8 @@ ROUNDS = {
     "precision": Setting(one_of("fp32", "bf16", "fp16"), before="fp32"),
     "init_from": Setting(optional(("a run or a file", TEXT[1]))),
     "freeze": Setting(("a list, such as [body]", lambda value: type(value) is list), before=[]),
-    "holdout.val": Setting(
-        ("above 0 and below 1", lambda v: SHARE[1](v) and v > 0), is_fitted=True
-    ),
+    "overfit": Setting(SWITCH, before=False),
+    "holdout.val": Setting(SHARE, is_fitted=True),
     "holdout.test": Setting(SHARE, is_fitted=True),
     "holdout.seed": Setting(whole(0), is_fitted=True),
     "eval_every": Setting(optional(whole(1))),

@@ -30,6 +30,7 @@ class Summary:
     origin: str | None = None  # the same for runs with the same code and data
     settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints
+    others: dict[str, float] = field(default_factory=dict)  # the metric on further splits
 
     @property
     def rank(self) -> tuple[bool, bool, str, float]:
@@ -44,8 +45,10 @@ def summarize(folder: Path) -> Summary:
         attempts, best = run.data["attempts"], run.data["best"]
         settings = run.attempt["choices"] | flatten(run.config) | absent(run.config)
         settings.setdefault("script", script_of(run.attempt))
-        test = run.data["metrics"].get("test", {}).get(best["metric"])
+        splits = {split: row.get(best["metric"]) for split, row in run.data["metrics"].items()}
+        test, _ = splits.pop("test", None), splits.pop("val", None)
         outside = sorted(entry["digest"] for entry in run.attempt.get("outside", {}).values())
+        outside += sorted(run.attempt.get("hub", {}).values())
         made_from = repr((run.attempt["code_digest"], run.attempt["inputs"], *outside))
         return Summary(
             path=str(folder),
@@ -63,6 +66,7 @@ def summarize(folder: Path) -> Summary:
             if any(map(is_secret, settings, settings.values()))
             else settings,
             inputs=run.attempt["inputs"],
+            others={split: score for split, score in splits.items() if score is not None},
         )
     except UserError as error:
         return Summary(str(folder), "damaged", str(error).replace(f"{folder}/", ""))

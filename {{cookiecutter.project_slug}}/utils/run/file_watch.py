@@ -1,6 +1,7 @@
-"""Which of the files that a config names are written by the run, and so are not its inputs."""
+"""The files that a run opens: which named ones it writes, and what it takes from a model hub."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from typing import Any
 from utils.records.inputs import fingerprint
 
 _opened: dict[str, set[str]] = {}  # a watched path -> "read" and "write", as far as seen
+hub_revisions: dict[str, str] = {}  # by repository
+HUB_FILE = re.compile(r"(?:models|datasets)--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
 
 
 def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
@@ -22,6 +25,8 @@ def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
     else:
         return
     name = os.path.abspath(os.fsdecode(name)) + os.sep
+    if cached := HUB_FILE.search(name):  # whichever library reads the cache
+        hub_revisions[cached[1].replace("--", "/")] = cached[2]
     for path, seen in _opened.items():
         if name.startswith(path):
             seen.add(how)
@@ -38,8 +43,8 @@ class FileWatch:
         self._paths, self._since = dict(paths), time.time()
         _opened = {os.path.abspath(path) + os.sep: set() for path in paths.values()}
         self._seen = {key: _opened[os.path.abspath(path) + os.sep] for key, path in paths.items()}
-        if paths:
-            _start_listening()
+        hub_revisions.clear()
+        _start_listening()
 
     def _has_changed(self, path: Path) -> bool:
         with suppress(OSError):

@@ -14,7 +14,7 @@ from utils.files import ROOT, write_json, write_text
 from utils.records import RUN_FILE, Attempt, RunRecord
 from utils.records.record import SPARE_RUN_FILE
 from utils.run.code_watch import CodeWatch
-from utils.run.file_watch import FileWatch
+from utils.run.file_watch import FileWatch, hub_revisions
 
 log = logging.getLogger(__name__)
 MAY_DIFFER = "from here the run may not match a straight one bit for bit"
@@ -113,6 +113,14 @@ class RunFolder(RunRecord):
         if next(earlier, fingerprint) != fingerprint:
             self.note_change("the data has changed (its items differ)")
         self.attempt["inputs"]["items"] = fingerprint
+
+    def note_hub_revisions(self) -> None:
+        earlier = next((a["hub"] for a in self.sound_attempts if "hub" in a), {})
+        for name, revision in hub_revisions.items():
+            if earlier.get(name, revision) != revision:
+                self.note_change(f"{name} is at revision {revision}, not {earlier[name]}")
+        if hub_revisions:
+            self.attempt["hub"] = dict(hub_revisions)
 
     def note_change(self, change: str) -> None:
         self.attempt["changes"].append(change)

@@ -48,6 +48,7 @@ class Loop:
         self.step = folder.attempt["start_step"]  # the one clock
         self.total_steps = 0
         self.resumed = self.step > 0
+        self.is_logging = False  # whether the step in progress ends in a training row
         self.meters = StepMeters(self.device)
         self.best = Best(cfg.best.metric, cfg.best.mode)
         self._reports = Reports()
@@ -84,6 +85,10 @@ class Loop:
         """True at each nth step, and at the last."""
         return self.step == self.total_steps or bool(n and self.step % n == 0)
 
+    def get_step(self) -> int:
+        """`step`, or after `restore_best` the step that those weights are from."""
+        return self._restored_step or self.step
+
     def log(self, n: float | None = None, **values: Any) -> None:
         """Add to the next training row. A value is a mean over `n` items, or has one per item."""
         if "step" in values or "split" in values:
@@ -94,7 +99,7 @@ class Loop:
         """Record the scores of any named split. Those of "val" choose best.pt by best.metric."""
         if self._journal.is_muted:
             return
-        step, scores = self._restored_step or self.step, _as_numbers(split, scores)
+        step, scores = self.get_step(), _as_numbers(split, scores)
         if split == "val" and self.step and not self._restored_step:
             self._validate(scores)
         self._reports.latest[split] = step, scores
@@ -141,10 +146,10 @@ class Loop:
         self._journal.is_muted = False
         for step in self._progress.timed(steps):
             self.step = self.meters.step = step
-            self._in_step = True
+            self._in_step, self.is_logging = True, self.every(self._log_every)
             self._reseed("model", step - 1)
             yield step
-            self._end_step(self.every(self._log_every))
+            self._end_step(self.is_logging)
             self._between_steps(save=self.best.step == self.step)
         self._end_loop()
         self._reseed("end")
@@ -162,7 +167,9 @@ class Loop:
 
     def _track(self, owners: dict[str, Any]) -> None:
         require(self._state is None, "a run has one loop; give it everything to be saved at once")
-        self._state = TrackedState(self.path, self.cfg.checkpoint.keep, owners, self.device)
+        keep, trainable_only = self.cfg.checkpoint.keep, self.cfg.checkpoint.get("trainable_only")
+        self._state = TrackedState(self.path, keep, owners, self.device, trainable_only)
+        self.folder.note_hub_revisions()
         self._schedule_replays = [schedules.replayer(owner) for owner in owners.values()]
         if saved := self._restore():
             self._load_own(saved)

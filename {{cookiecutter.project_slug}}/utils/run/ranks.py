@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from utils import distributed
 from utils.checkpoint import State
 from utils.parallel import is_sharded
-from utils.tensors import map_tensors
+from utils.tensors import as_bytes, map_tensors
 
 
 def differences(state: State, owners: dict[str, Any]) -> dict[int, State]:
@@ -56,8 +56,7 @@ def _mark(part: Any, owner: Any) -> str:
         return (tensor if tensor.layout == torch.strided else tensor.to_dense()).sum().item()
 
     def digest(tensor: Tensor) -> str:
-        data = tensor.detach().to_dense().flatten().contiguous().view(torch.uint8).cpu().numpy()
-        return hashlib.sha256(data.data).hexdigest()
+        return hashlib.sha256(as_bytes(tensor).data).hexdigest()
 
     is_large = isinstance(owner, nn.Module | torch.optim.Optimizer)
     return hashlib.sha256(

@@ -44,6 +44,7 @@ class Run(Loop):
             attempt, own = self.folder.attempt, self.folder.sound_attempt
             is_same_code = attempt["code_digest"] == own["code_digest"]
             check_holdout(self.folder, attempt["inputs"], self.data_info, data_info, is_same_code)
+        require(self.cfg.max_steps or batches.per_epoch, "a stream has no epochs; set max_steps")
         self._set_length(self.cfg.max_steps or self.cfg.epochs * batches.per_epoch)
         self._batches, self.data_info = batches, data_info
         self.folder.note_items(data_info.get("fingerprint"))
@@ -56,13 +57,17 @@ class Run(Loop):
 
     def track(self, **owners: Any) -> None:
         """Save these in every checkpoint, as `steps` would; restore them now if resuming."""
-        self._track(owners)
+        self._track(owners | ({"stream": self._batches} if self._is_streaming else {}))
+
+    @property
+    def _is_streaming(self) -> bool:
+        return hasattr(self._batches, "state_dict")
 
     def rounds(self, summarize: Callable[[Scores], Scores]) -> Iterator[Steps]:
         """Each round is the steps up to the next validation; none, if a stop cut that short."""
         assert self._state and self._batches, "call run.plan() and run.track() first"
         cfg, batches, self._summarize = self.cfg, self._batches, summarize
-        every = cfg.get("eval_every") or batches.per_epoch
+        every = cfg.get("eval_every") or batches.per_epoch or self.total_steps
         fetched = self._cleanup.enter_context(closing(batches.steps(self.step, self.total_steps)))
         steps = self._start_loop(self._saving_on_error(fetched), batches.per_epoch)
         while self.best.latest_step < self.total_steps and not self._is_out_of_patience():
@@ -103,11 +108,11 @@ class Run(Loop):
         optimizer, scheduler = (self._state.owners.get(name) for name in ("optimizer", "scheduler"))
         for micro_batches in self._progress.timed(steps):
             self.meters.step = self.step + 1
-            is_logged = self.meters.step % self._log_every == 0 or self.meters.step == end
-            self._rates = schedules.rates_of(optimizer) if is_logged else {}
+            self.is_logging = self.meters.step % self._log_every == 0 or self.meters.step == end
+            self._rates = schedules.rates_of(optimizer) if self.is_logging else {}
             yield micro_batches
             self.step += 1
-            self._end_step(is_logged)
+            self._end_step(self.is_logging)
             if self.step == self.folder.attempt["start_step"] + 1:
                 schedules.warn_if_meant_for_epochs(scheduler, self.step)
             if self.step < end:  # otherwise validation comes first
@@ -121,14 +126,16 @@ class Run(Loop):
             (signum,) = distributed.reduce([signals.pending()], "MAX")
             if signum and not self._in_step:
                 raise signals.Stopped(signum)
-            self._progress.status(f"scoring {number // batches.accumulate + 1}/{batches.per_epoch}")
+            done = number // batches.accumulate + 1
+            self._progress.status(f"scoring {done}/{batches.per_epoch or '?'}")
             yield micro_batch
 
     def _training_scores(self, means: Scores) -> Scores:
         return self._summarize(means) | self._rates
 
     def _row(self, split: str, step: int, scores: Scores) -> Row:
-        epoch = {"epoch": -(-step // self._batches.per_epoch)} if self._batches else {}
+        per_epoch = self._batches.per_epoch if self._batches else 0
+        epoch = {"epoch": -(-step // per_epoch)} if per_epoch else {}
         return {"step": step} | epoch | super()._row(split, step, scores)
 
     def _own_state(self) -> State:
@@ -136,4 +143,7 @@ class Run(Loop):
 
     def _log_speed(self) -> None:
         batches = self._batches
-        self._progress.log_speed(len(batches.dataset) / batches.per_epoch if batches else 0)
+        if batches and batches.per_epoch:
+            self._progress.log_speed(batches.examples / batches.per_epoch)
+        else:
+            self._progress.log_speed(batches.batch_size if batches else 0)

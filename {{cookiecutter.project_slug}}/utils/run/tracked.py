@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from utils import checkpoint
+from utils import checkpoint, frozen
 from utils.checkpoint import State
 from utils.distributed import is_main_process, on_main
 from utils.errors import require
@@ -27,7 +27,12 @@ class TrackedState:
     """All ranks must call each method; rank 0 alone touches the folder."""
 
     def __init__(
-        self, run_folder: Path, keep: int | None, owners: dict[str, Any], device: torch.device = CPU
+        self,
+        run_folder: Path,
+        keep: int | None,
+        owners: dict[str, Any],
+        device: torch.device = CPU,
+        trainable_only: bool = False,
     ) -> None:
         reserved = sorted(owners.keys() & {"format", "step"})
         require(not reserved, f"a checkpoint needs the names {reserved} itself; choose others")
@@ -39,6 +44,7 @@ class TrackedState:
         modules = {name: get_model_obj(o) for name, o in owners.items() if isinstance(o, nn.Module)}
         buffers = {name: dict(module.named_buffers()) for name, module in modules.items()}
         self._infinite_by_design = set(non_finite(buffers))  # attention masks, say
+        self._frozen = {n: frozen.FrozenParameters(m) for n, m in modules.items() if trainable_only}
 
     def _own(self, name: str) -> str:
         """The run's own entries give way to tracked objects of the same name."""
@@ -47,6 +53,10 @@ class TrackedState:
     def _collect(self) -> State:
         state = {name: tracked.state_dict() for name, tracked in self._tracked.items()}
         replaced = {name: t.replaced for name, t in self._tracked.items() if t.replaced}
+        for name, parameters in self._frozen.items():
+            hashes = state.setdefault(frozen.ENTRY, {})[name] = parameters.unchanged()
+            for key in hashes:
+                state[name].pop(key, None)
         return state | {self._own("replaced"): replaced}
 
     def restore(self) -> State | None:
