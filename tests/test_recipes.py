@@ -67,6 +67,7 @@ def test_a_recipe_learns_and_resumes_exactly(project, title):
 
 
 def test_a_hugging_face_stream_keeps_its_shuffle_buffer(project):
+    project.root = project.root.rename(project.root.with_name("plain"))  # it takes [1] for a glob
     points = torch.randn(3, 150, 2, generator=torch.Generator().manual_seed(0)).tolist()
     for name, part in zip(("train-0", "train-1", "val"), points, strict=True):
         lines = (json.dumps({"x": x, "label": int(x[0] > x[1])}) for x in part)
@@ -127,5 +128,6 @@ def test_the_bundled_models_export(project, args):
 def test_the_projects_own_test_catches_an_untracked_ema(project):
     apply(project, "An EMA of the weights")
     project.edit("train.py", "model=ema.module, ema=ema, trained=model", "model=model")
-    result = project.run("--exec", sys.executable, "-m", "pytest", status=1)
+    env = {"TRAIN_ARGS": "train.py"}
+    result = project.run("--exec", sys.executable, "-m", "pytest", env=env, status=1)
     assert "passed to run.track()" in result.out

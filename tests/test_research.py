@@ -34,7 +34,8 @@ def test_a_scalar_loss_gives_the_same_step(project):
     scalar = project.train("mean", *args, "+task.loss.reduction=mean", "accumulate=3")
     assert scalar.err.count("taken for a mean") == 1
     torch.testing.assert_close(*(load(project / name)["model"] for name in ("each", "mean")))
-    assert rows(project / "each")[0] == pytest.approx(rows(project / "mean")[0], rel=1e-5)
+    for key in ("loss", "grad_norm"):
+        assert rows(project / "each")[0][key] == pytest.approx(rows(project / "mean")[0][key], 1e-5)
 
 
 def test_a_loss_that_spans_the_batch_is_not_split():

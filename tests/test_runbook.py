@@ -114,10 +114,22 @@ def test_the_report_in_a_browser(book, tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", page)
     probe = """<script>onload = () => {
-        document.querySelectorAll("th button")[4].click();
-        document.title = JSON.stringify([
-            [...document.images].map(image => image.naturalWidth > 0),
-            [...document.querySelectorAll("tbody tr")].map(row => row.cells[4].textContent)]);
+        const chart = () => document.querySelectorAll("#curves > div")[1];
+        const rows = table => [...document.querySelectorAll(`#${table} tbody tr:not([hidden])`)];
+        const seen = {images: [...document.images].map(image => image.naturalWidth > 0)};
+        seen.fills = chart().data.filter(trace => trace.fill).length;
+        seen.drawn = chart().querySelectorAll(".scatterlayer .trace").length;
+        seen.means = byId("scatter").data[1].x;
+        document.querySelectorAll("#runs th button")[4].click();
+        seen.column = rows("runs").map(row => row.cells[4].textContent);
+        byId("log").click();
+        seen.axis = chart().layout.yaxis.type;
+        boxes[0].click();
+        seen.left = chart().data.length;
+        byId("filter").value = "optimizer.lr=1e-2";
+        byId("filter").dispatchEvent(new Event("input", {bubbles: true}));
+        seen.filtered = [rows("groups").length, rows("runs").length];
+        document.title = JSON.stringify(seen);
     }</script>"""
     (tmp_path / "probe.html").write_text(page + probe)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -130,11 +142,18 @@ def test_the_report_in_a_browser(book, tmp_path):
         f"--user-data-dir={tmp_path}/profile",
         tmp_path / "probe.html",
     ]
-    images, column = json.loads(
-        re.search("<title>(.*)</title>", book.run("--exec", *command).out)[1]
-    )
-    assert images == [True] * 8  # the name's <img> is not among them
+    seen = json.loads(re.search("<title>(.*?)</title>", book.run("--exec", *command).out)[1])
+    assert seen.pop("images") == [True] * 4  # the name's <img> is not among them
+    column = seen.pop("column")
     assert column[:3] == sorted(column[:3], key=float) and column[3:] == ["-"] * 4
+    assert seen == {
+        "fills": 1,
+        "drawn": 4,
+        "means": [0.01, 0.0001],
+        "axis": "log",
+        "left": 1,
+        "filtered": [1, 2],
+    }
 
 
 def test_resume_from_the_folder_alone(noisy, straight, tmp_path):
@@ -173,11 +192,11 @@ def test_reproduce_a_resumed_extended_and_copied_run(noisy):
     assert contents(copy) == before
 
 
-def test_reproduce_after_a_cut_validation_a_new_cadence_and_an_empty_extension(noisy):
+def test_reproduce_after_a_cut_validation_a_new_cadence_and_more_patience(noisy):
     noisy.train("run", NOISY, "patience=2", env={"FAULT": "eval:4:SIGTERM"}, status=143)
     assert "IDENTICAL" in noisy.runs("reproduce", "run").out
     noisy.train("run", NOISY, "patience=2", "log_every=1")
-    noisy.train("run", NOISY, "patience=2", "log_every=1", "epochs=9")
+    noisy.train("run", NOISY, "patience=9", "log_every=1")
     assert [attempt["start_step"] for attempt in record(noisy / "run")["attempts"]] == [0, 10, 15]
     assert "IDENTICAL" in noisy.runs("reproduce", "run").out
 

@@ -21,17 +21,18 @@ FILES = {
     "configs/order/": "weighted.yaml",
     "docs/": """data.md exporting.md helpers.md own-loop.md recipes.md resume.md run-folder.md
         scaling.md sweeps.md training.md updating.md using-a-run.md""",
-    "configs/launch/": "joblib.yaml optuna.yaml slurm.yaml",
+    "configs/launch/": "halving.yaml joblib.yaml optuna.yaml slurm.yaml",
     "configs/model/": "cnn.yaml gpt.yaml lora.yaml mlp.yaml",
     "configs/optimizer/": "adamw.yaml muon.yaml sgd.yaml",
-    "configs/scheduler/": "constant.yaml cosine.yaml",
+    "configs/scheduler/": "constant.yaml cosine.yaml wsd.yaml",
+    "hydra_plugins/": "halving.py",
     "configs/task/": "classify.yaml language.yaml regress.yaml",
     "configs/tracker/": "tensorboard.yaml wandb.yaml",
     "models/": "__init__.py cnn.py gpt.py lora.py mlp.py",
     "readers/": """__init__.py complete.py data.py digits.csv.gz digits.py folder.py idx.py
         images.py jsonl.py orders.py table.py table_cells.py table_columns.py table_file.py text.py
         tokens.py windows.py""",
-    "runbook/": "report.html",
+    "runbook/": "report.html report.js",
     "tasks/": "__init__.py classify.py language.py regress.py scores.py task.py",
     "tests/": "test_resume.py",
     "utils/": """__init__.py batches.py build.py callbacks.py checkpoint.py device.py distributed.py

@@ -1,6 +1,6 @@
-"""List, compare, continue and check runs. RUN is a run's folder, or `latest`.
+"""List, compare, continue and check runs. RUN is a run's folder or short name, or `latest`.
 
-resume and reproduce run the code in a folder. The other commands only read it.
+resume, fork and reproduce run the code in a folder. The other commands only read it.
 In a notebook, `from runs import load_run` gives a run's model, config and history.
 """
 
@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from runbook import inspection, listing, relaunch, report
+from runbook import forking, inspection, listing, relaunch, report
 from runbook.loading import load_run as load_run
 from utils.errors import plain_errors
 from utils.launch.replay import TRUST
@@ -43,9 +43,9 @@ def make_parser() -> argparse.ArgumentParser:
         "--sort", metavar="KEY", help="score or test (best first), seconds, or any setting"
     )
     sub.add_argument("--reverse", action="store_true", help="turn the order round")
-    sub.add_argument("--group", action="store_true", help="mean, deviation and n over seeds")
+    sub.add_argument("--group", action="store_true", help="rank settings over seeds and folds")
     form = sub.add_mutually_exclusive_group()
-    for name in ("json", "csv"):
+    for name in ("json", "csv", "latex", "markdown"):
         form.add_argument(f"--{name}", dest="form", action="store_const", const=name)
 
     command("show", inspection.show).add_argument("name", metavar="RUN")
@@ -58,13 +58,22 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("first", metavar="A")
     sub.add_argument("second", metavar="B")
 
-    sub = command("resume", relaunch.resume)
-    sub.add_argument("name", metavar="RUN", help="a run, or a sweep")
-    sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as epochs=50")
-    sub.add_argument("--current-code", action="store_true", help="today's code, after a bug fix")
-    sub.add_argument("--processes", type=int, metavar="N", help="instead of the recorded number")
+    def continuing(
+        sub: argparse.ArgumentParser, what: str, example: str
+    ) -> argparse.ArgumentParser:
+        sub.epilog = TRUST
+        sub.add_argument("name", metavar="RUN", help=what)
+        sub.add_argument("overrides", nargs="*", metavar="key=value", help=f"such as {example}")
+        sub.add_argument("--current-code", action="store_true", help="today's code, not the run's")
+        sub.add_argument(
+            "--processes", type=int, metavar="N", help="instead of the recorded number"
+        )
+        return sub
 
-    sub.epilog = TRUST
+    continuing(command("resume", relaunch.resume), "a run, or a sweep", "epochs=50")
+
+    sub = continuing(command("fork", forking.fork), "the parent", "optimizer.lr=1e-4")
+    sub.add_argument("--step", type=int, metavar="N", help="of a kept checkpoint (the last)")
 
     sub = command("reproduce", relaunch.reproduce)
     sub.epilog = TRUST

@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - tracker: null # tensorboard or wandb
-  - launch: null # with -m: joblib, optuna or slurm
+  - launch: null # with -m: joblib, optuna, slurm or halving
   - override hydra/job_logging: none
 
 name: default # runs go to outputs/<name>/

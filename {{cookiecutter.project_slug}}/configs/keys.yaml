@@ -6,6 +6,8 @@
 data.target: {is_text: true}
 data.separator: {is_text: true}
 data.decimal: {is_text: true}
+data.group: {is_text: true, is_fitted: true}
+data.time: {is_text: true, is_fitted: true}
 data.size: {is_fitted: true}
 data.ignore: {is_fitted: true}
 data.categorical: {is_fitted: true}

@@ -27,6 +27,8 @@ holdout: # shares of the data, where it has no splits of its own
   val: 0.1
   test: 0.1
   seed: 0 # apart from `seed`, so that every seed is scored on the same examples
+  folds: null # cross-validate: this many folds take the place of val
+  fold: null # the one that validates, from 0
 
 eval_every: null # steps between validations; null is once an epoch
 patience: null # stop after this many validations without a better score

@@ -53,6 +53,8 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
         target_kind in (None, kind),
         f"the task predicts a {target_kind}, but this data has a {kind}; use {TASKS.get(kind)}",
     )
+    is_folded = holdout.has_folded or holdout.whole or not holdout.folds
+    require(is_folded, "this data is not split example by example; leave out holdout.folds")
     if "val" not in data.splits and holdout.val:
         require(_is_unbounded(data.train), "the validation split is empty; raise holdout.val")
         log.info("nothing is held out of a stream or a huge dataset; give it a val split")

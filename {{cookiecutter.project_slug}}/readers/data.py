@@ -60,7 +60,10 @@ class Holdout:
     test: float = 0.1
     seed: int = 0
     whole: bool = False  # for scoring other data: every split is all of it
+    folds: int | None = None
+    fold: int | None = None
     cut: str = field(default="", init=False)  # stands for whatever splits were cut from
+    has_folded: bool = field(default=False, init=False)
 
     def note_cut(self, labels: Any) -> None:
         """A run refuses to go on once this has changed, as held-out examples could be others."""
@@ -74,7 +77,10 @@ class Holdout:
         shares = {name: share for name, share in shares.items() if name not in given}
         if self.whole:
             return dict.fromkeys(["train", *shares], np.arange(len(groups)))
-        if any(shares.values()):
+        if self.folds:
+            require("val" in shares, "holdout.folds makes the validation split; leave yours out")
+            shares["val"] = 0
+        if any(shares.values()) or self.folds:
             self.note_cut(groups)
         # Spread each class evenly over 0..1, then cut that line. RandomState's stream is frozen.
         random = np.random.RandomState(self.seed % 2**32)
@@ -89,7 +95,42 @@ class Holdout:
             count = min(wanted, spare - (name == "test" and "val" in shares))
             require(count >= bool(share), f"{len(groups)} examples are too few for a {name} split")
             splits[name], line, spare = np.sort(line[:count]), line[count:], spare - count
+        if self.folds:  # dealt out class by class, like cards
+            dealt, self.has_folded = order[np.isin(order, line)], True
+            require(len(dealt) >= self.folds, f"{len(dealt)} are too few for {self.folds} folds")
+            splits["val"] = np.sort(dealt[self.fold :: self.folds])
+            line = np.setdiff1d(line, splits["val"])
         return {"train": np.sort(line), **splits}
+
+    def split_groups(
+        self, labels: Any, groups: Any, given: tuple[str, ...] = ()
+    ) -> dict[str, np.ndarray]:
+        """Like `split`, of whole groups. Each counts as one example, of its commonest label."""
+        groups, labels = (np.unique(x, return_inverse=True)[1] for x in (groups, labels))
+        pairs, sizes = np.unique(np.stack([groups, labels], 1), axis=0, return_counts=True)
+        commonest = dict(pairs[sizes.argsort(kind="stable")].tolist())  # the last one stands
+        splits = self.split([commonest[group] for group in range(len(commonest))], given)
+        if self.cut:
+            self.note_cut(groups)
+        return {name: np.flatnonzero(np.isin(groups, own)) for name, own in splits.items()}
+
+    def split_by_time(
+        self, times: np.ndarray, given: tuple[str, ...] = ()
+    ) -> dict[str, np.ndarray]:
+        """The latest test, and those before them validate. Equal times stay together."""
+        require(not self.folds, "folds would train on the future; leave out them or data.time")
+        if self.whole:
+            return self.split(times, given)
+        splits, left = {}, np.arange(len(times))
+        for name in (name for name in ("test", "val") if name not in given):
+            share = getattr(self, name)
+            count = min(len(left), max(1, round(share * len(times)))) if share else 0
+            is_late = times[left] >= (np.sort(times[left])[-count] if count else np.inf)
+            splits[name], left = left[is_late], left[~is_late]
+            require(len(left), f"there are too few different times for a {name} split")
+            if count:
+                self.note_cut(splits[name])
+        return {"train": left, **splits}
 
 
 class Arrays:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from runbook.listing import run_table, select
+from runbook.listing import format_runs, select
 from utils.errors import require
 from utils.files import MANIFEST
 from utils.launch.replay import resume_line
@@ -12,7 +12,9 @@ from utils.plots import plot_curves
 from utils.records import Row, RunRecord, default_outputs, find_run, flatten
 from utils.records.changes import changed_outside_code, outside_code
 from utils.records.mending import config_was_edited
+from utils.records.metrics_file import thinned
 from utils.records.provenance import differences, recorded_packages
+from utils.records.record import describe_fork
 from utils.records.snapshot import tampering
 from utils.records.summary import (
     Summary,
@@ -50,7 +52,10 @@ def show(name: str) -> None:
     """One run: its scores, command, attempts and settings."""
     run = readable_run(name)
     data = run.data
-    facts: list[tuple[str, object]] = [("run", short_path(run.path)), ("status", run.status)]
+    facts: list[tuple[str, object]] = [("run", short_path(run.path)), ("name", run.short_name)]
+    facts += [("status", "dropped by its sweep" if run.was_dropped else run.status)]
+    forks = {attempt["start_step"]: attempt for attempt in data["attempts"] if "fork" in attempt}
+    facts += [("lineage", describe_fork(attempt)) for attempt in forks.values()]
     facts += [("error", data["error"])] if "error" in data else []
     facts += [("step", f"{data['step']} of {data.get('total_steps', '?')}")]
     facts += [("best step", data["best"]["step"])] if data["best"].get("step") else []
@@ -62,6 +67,8 @@ def show(name: str) -> None:
         facts += [("continue", resume_line(run.path))]
     print(format_table(facts))
     for number, attempt in enumerate(data["attempts"], start=1):
+        if attempt.get("fork", {}).get("is_pending"):  # only the announcement of the next
+            continue
         git = attempt["git"]
         problems = tampering(run.path / attempt["source"], attempt["source_digest"])
         problems += [f"not the {name} that ran" for name in attempt.get("strayed", ())]
@@ -89,7 +96,9 @@ def histories(runs: Sequence[Summary]) -> dict[str, list[Row]]:
     for run, settings in zip(runs, differing_settings(runs), strict=True):
         if run.status != "damaged":
             label = f"{short_path(Path(run.path))}  {format_settings(settings)}"
-            labelled[printable(label)] = RunRecord.read(Path(run.path)).history()
+            labelled[printable(label)] = thinned(
+                RunRecord.read(Path(run.path)).rows(), run.step or 0
+            )
     return labelled
 
 
@@ -101,7 +110,7 @@ def compare(places: list[str], output: Path | None) -> None:
     require(
         output.suffix.lower() == ".png", "the picture is a PNG; give -o a name that ends in .png"
     )
-    print(format_table(run_table(runs)))
+    print(format_runs(runs))
     plot_curves(histories(runs), output)
     print(f"curves: {short_path(output)}")
 

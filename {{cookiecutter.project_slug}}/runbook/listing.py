@@ -12,18 +12,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runbook.tables import fitted, paper_table, splits_of
 from utils.errors import UserError, did_you_mean, require
-from utils.records import default_outputs, find_run, run_folders
-from utils.records.settings import identity
+from utils.records import SWEEP_FILE, default_outputs, run_folders
+from utils.records.intervals import half_width
+from utils.records.ranking import Group, best_first, group_runs, verdict
+from utils.records.record import find_folder
 from utils.records.summary import Summary, differing_settings, format_settings, summarize
-from utils.text import format_csv, format_duration, format_table, short_path
+from utils.text import format_csv, format_duration, printable, short_path
 
 TESTS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 TESTS |= {">": operator.gt, ">=": operator.ge}
 
 
 def select(places: Sequence[str], filters: Sequence[str] = ()) -> list[Summary]:
-    tops = [find_run(p).path if p == "latest" else Path(p).expanduser().absolute() for p in places]
+    tops = [find_folder(place) for place in places]
     for top in tops:
         require(top.is_dir(), f"there is no folder {top}")
     folders = (folder for top in tops or [default_outputs()] for folder in run_folders(top))
@@ -69,43 +72,101 @@ def _comparable(value: Any) -> tuple[int, Any]:
     return 1, text
 
 
-def _over_seeds(runs: Sequence[Summary]) -> list[dict[str, Any]]:
-    """Only finished runs count, and only those with the same code and data belong together."""
-    groups = defaultdict(list)
-    for run in runs:
-        if run.status == "finished":
-            key = identity(run.settings, {})
-            groups[
-                repr({k: v for k, v in key.items() if k != "seed"}),
-                run.settings["name"],
-                run.origin,
-            ].append(run)
-    rows = []
-    firsts = differing_settings([members[0] for members in groups.values()])
-    for members, settings in zip(groups.values(), firsts, strict=True):
-        seeds = {run.settings["seed"]: run for run in members}.values()  # a repeat is no new sample
-        row: dict[str, Any] = {"n": len(seeds), "metric": members[0].metric}
-        for name, prefix in (("score", ""), ("test", "test_")):
-            values = [value for run in seeds if (value := getattr(run, name)) is not None]
-            row[f"{prefix}mean"] = statistics.fmean(values) if values else None
-            row[f"{prefix}std"] = statistics.stdev(values) if len(values) > 1 else None
-        settings.pop("seed", None)
-        if len({origin for _, _, origin in groups}) > 1:
-            settings["origin"] = members[0].origin
-        rows.append(row | {"settings": settings, "paths": [run.path for run in members]})
-    return rows
-
-
 def run_table(runs: Sequence[Summary]) -> list[list[object]]:
+    others = list(dict.fromkeys(split for run in runs for split in run.others))
     table: list[list[object]] = [
-        ["run", "status", "step", "metric", "val", "test", "time", "settings"]
+        ["run", "status", "step", "metric", "val", "test", *others, "time", "settings"]
     ]
-    for run, settings in zip(runs, differing_settings(runs), strict=True):
+    for run, settings in zip(runs, _telling_settings(runs), strict=True):
         time = None if run.seconds is None else format_duration(run.seconds)
         text = run.problem if run.status == "damaged" else format_settings(settings)
-        path = short_path(Path(run.path))
-        table.append([path, run.status, run.step, run.metric, run.score, run.test, time, text])
+        scores = [run.score, run.test, *map(run.others.get, others)]
+        table.append(
+            [short_path(Path(run.path)), run.status, run.step, run.metric, *scores, time, text]
+        )
     return table
+
+
+def _telling_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
+    """Across experiments nearly everything differs, so each is compared only within itself."""
+    experiments = defaultdict(list)
+    for run in runs:
+        experiments[str(run.settings.get("name")), run.settings.get("script")].append(run)
+    within: dict[str, dict[str, Any]] = {}
+    for members in experiments.values():
+        within |= dict(zip((run.path for run in members), differing_settings(members), strict=True))
+    telling = []
+    for run, across in zip(runs, differing_settings(runs), strict=True):
+        keys = [key for key in ("name", "script", "fork", *run.typed) if key in across]
+        if across.get("script") == "train.py":
+            keys.remove("script")
+        telling.append({key: across[key] for key in keys} | within[run.path])
+    return telling
+
+
+def format_runs(runs: Sequence[Summary]) -> str:
+    """Short names are looked up in outputs/, so a run from elsewhere goes by its folder."""
+    outputs = default_outputs()
+    names = [run.short_name if Path(run.path).is_relative_to(outputs) else None for run in runs]
+    header, *rows = run_table(runs)
+    rows = [[name or row[0], *row] for name, row in zip(names, rows, strict=True)]
+    return fitted([["name", *header], *rows], spare=["run", "time", "step"])
+
+
+def _as_json(group: Group) -> dict[str, Any]:
+    row: dict[str, Any] = {"n": len(group.counted), "metric": group.metric}
+    for name, prefix in (("score", ""), ("test", "test_")):
+        values = group.scores(name)
+        row[f"{prefix}mean"] = group.mean(name)
+        row[f"{prefix}std"] = statistics.stdev(values) if len(values) > 1 else None
+    row |= {"ci95": half_width(group.scores()), "test_ci95": half_width(group.scores("test"))}
+    others = {split: group.mean(split) for split in group.runs[0].others}
+    paths = [run.path for run in group.runs if run.status == "finished"]
+    return row | {"gaps": group.notes, "others": others, "settings": group.settings, "paths": paths}
+
+
+def verdicts(groups: Sequence[Group]) -> list[str]:
+    """For each experiment that has several settings with a score."""
+    contests = defaultdict(list)
+    for group in best_first(groups):
+        if group.mean() is not None:
+            contests[str(group.runs[0].settings["name"]), group.metric].append(group)
+    return [line for ranked in contests.values() if ranked[1:] for line in verdict(ranked)]
+
+
+def _format_groups(groups: Sequence[Group]) -> str:
+    splits = splits_of(groups)
+    has_gaps = any(group.gaps for group in groups)
+    titles = [f"{title} ± 95%" for title in splits] + ["not counted"] * has_gaps
+    table: list[list[object]] = [["n", "metric", *titles, "settings"]]
+    for group, telling in zip(groups, _telling_settings([g.runs[0] for g in groups]), strict=True):
+        scores = [*map(group.estimate, splits.values()), *[group.notes] * has_gaps]
+        settings = {k: group.settings[k] for k in [*telling, "origin"] if k in group.settings}
+        table.append([len(group.counted), group.metric, *scores, format_settings(settings)])
+    return fitted(table, spare=[])
+
+
+def _is_worth_a_row(group: Group) -> bool:
+    """A single run that is merely under way is not."""
+    in_sweep = (Path(group.runs[0].path).parent / SWEEP_FILE).exists()
+    return bool(group.counted) or in_sweep or "failed" in group.gaps
+
+
+def _list_groups(runs: list[Summary], sort: str | None, reverse: bool, form: str | None) -> None:
+    groups = [group for group in group_runs(runs) if _is_worth_a_row(group)]
+    if sort in (None, "score"):
+        groups = best_first(groups)[:: -1 if reverse else 1]
+    notes = verdicts(groups)
+    if rest := len(runs) - sum(len(group.runs) for group in groups):
+        notes.append(f"{rest} unfinished or damaged run(s) are in no row; see `runs.py list`.")
+    if form in ("json", "csv"):
+        _print_rows([_as_json(group) for group in groups], form)
+    elif not groups:
+        print("no finished runs")
+    elif form:
+        print(paper_table(groups, form, notes))
+    else:
+        print("\n".join([_format_groups(groups), *map(printable, notes)]))
 
 
 def list_runs(
@@ -116,45 +177,31 @@ def list_runs(
     group: bool,
     form: str | None,
 ) -> None:
-    """Each run's status, best score, duration and the settings that differ."""
+    """Each run's name, status, best score, duration and the settings that differ."""
     runs = select(places, filters)
     if sort:
         _check_key(sort, runs)
         runs.sort(key=lambda run: _order(run, sort))
     if reverse:
         runs.reverse()
-    if group:
-        rows = _over_seeds(runs)
-        if sort == "score":
-            modes = {run.metric: run.mode for run in runs}
-            signs = {metric: -1 if mode == "max" else 1 for metric, mode in modes.items()}
-            rows.sort(
-                key=lambda r: (
-                    r["mean"] is None,
-                    str(r["metric"]),
-                    signs[r["metric"]] * (r["mean"] or 0),
-                ),
-                reverse=reverse,
-            )
-    else:
+    if group or form in ("latex", "markdown"):
+        _list_groups(runs, sort, reverse, form)
+    elif form:
         pairs = zip(runs, differing_settings(runs), strict=True)
-        rows = [vars(run) | {"settings": settings} for run, settings in pairs]
+        _print_rows([vars(run) | {"settings": settings} for run, settings in pairs], form)
+    else:
+        print(format_runs(runs) if runs else "no runs")
+
+
+def _print_rows(rows: list[dict[str, Any]], form: str) -> None:
     if form == "json":
         print(json.dumps(rows, indent=1, default=str))
-    elif form == "csv":
-        flat = [_columns(row) | row["settings"] for row in rows]
-        names = list(dict.fromkeys(name for row in flat for name in row))
-        sys.stdout.buffer.write(
-            format_csv([names, *(map(row.get, names) for row in flat)]).encode()
-        )
-    elif not rows:
-        print("no finished runs" if group else "no runs")
-    elif group:
-        flat = [_columns(row) | {"settings": format_settings(row["settings"])} for row in rows]
-        print(format_table([list(flat[0]), *(list(row.values()) for row in flat)]))
-    else:
-        print(format_table(run_table(runs)))
-
-
-def _columns(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if name not in ("settings", "paths")}
+        return
+    flat = [
+        {name: value for name, value in row.items() if not isinstance(value, dict | list)}
+        | row["others"]
+        | row["settings"]
+        for row in rows
+    ]
+    names = list(dict.fromkeys(name for row in flat for name in row))
+    sys.stdout.buffer.write(format_csv([names, *(map(row.get, names) for row in flat)]).encode())

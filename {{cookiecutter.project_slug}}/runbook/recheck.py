@@ -15,10 +15,10 @@ def compare_with_record(
     run: RunRecord, result: dict[str, Any], scores: Scores, inputs: dict[str, str], notes: list[str]
 ) -> bool | None:
     """None if the run has no such score. `notes` are differences that the caller knows of."""
-    rows = (row for row in reversed(run.history()) if row["split"] == result["split"] != "train")
-    row = next((row for row in rows if row["step"] == result["step"]), None)
-    if row is None:
+    rows = (row for row in run.rows() if row["split"] == result["split"] != "train")
+    if not (found := [row for row in rows if row["step"] == result["step"]]):
         return None
+    row = found[-1]
     # Other kernels round otherwise, which may also flip an example or two.
     hardware = other_hardware(run)
     share = max(0.01, 2 / result["examples"]) if hardware else 1e-5

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from runbook.branching import copy_until
+from runbook.branching import announce_fork, copy_until
 from runbook.inspection import circumstances, readable_run
 from runbook.verdict import first_difference, stored_step
 from utils.errors import require
@@ -21,7 +21,6 @@ from utils.records import (
     Attempt,
     RunRecord,
     default_outputs,
-    find_run,
     may_be_path,
     read_record,
 )
@@ -29,22 +28,22 @@ from utils.records.changes import changed_outside_code, changed_training_data, r
 from utils.records.inputs import fingerprints
 from utils.records.mending import mend
 from utils.records.provenance import changed_packages, differences
-from utils.records.record import config_of
+from utils.records.record import config_of, find_folder
 from utils.records.settings import about, flatten, table
 from utils.text import printable, short_path
 
 
-def _quoted(overrides: list[str]) -> list[str]:
+def quoted(overrides: list[str]) -> list[str]:
     from utils.launch.overrides import prepare_arguments  # late: `list` need not wait for Hydra
 
-    quoted = []
+    given = []
     for override in overrides:
         key, equals, value = override.partition("=")
         require(equals, f"cannot read {override!r}; give settings as key=value")
         if may_be_path(key, value) and os.path.exists(value):  # we are about to change directory
             value = os.path.abspath(value)
-        quoted.append(f"{key}={value}")
-    return prepare_arguments(quoted, sweep=False)
+        given.append(f"{key}={value}")
+    return prepare_arguments(given, sweep=False)
 
 
 def _replayable(run: RunRecord, attempt: Attempt) -> Attempt:
@@ -87,7 +86,7 @@ def _gained_settings(folder: Path, attempt: Attempt) -> list[str]:
 
 def resume(name: str, overrides: list[str], current_code: bool, processes: int | None) -> None:
     """Continue a run or a sweep, with its own snapshot and config."""
-    folder = find_run(name).path if name == "latest" else Path(name).expanduser().absolute()
+    folder = find_folder(name)
     if name == "latest" and (folder.parent / SWEEP_FILE).exists():
         folder = folder.parent  # or the jobs that never started would be forgotten
     if is_sweep := (folder / SWEEP_FILE).exists():
@@ -100,7 +99,7 @@ def resume(name: str, overrides: list[str], current_code: bool, processes: int |
         mend(run)
         if not current_code:
             _check_old_snapshot(run, overrides)
-    overrides = [*_quoted(overrides), _folder_override("sweep" if is_sweep else "run", folder)]
+    overrides = [*quoted(overrides), _folder_override("sweep" if is_sweep else "run", folder)]
     overrides += _gained_settings(folder, attempt) if current_code else []
     if processes is not None:  # and so another share of the threads
         attempt = {key: value for key, value in attempt.items() if key != "threads"}
@@ -120,7 +119,8 @@ def _stretches(run: RunRecord, last_step: int) -> list[tuple[Attempt, int]]:
     for attempt in run.sound_attempts:
         did_the_test = attempt is run.attempt and run.status == "finished"
         if attempt["start_step"] < until or did_the_test:
-            if stretches and _manner(attempt) == _manner(stretches[0][0]):
+            later = stretches[0][0] if stretches else None
+            if later and "fork" not in later and _manner(attempt) == _manner(later):
                 stretches[0] = (attempt, stretches[0][1])
             else:
                 stretches.insert(0, (attempt, until))
@@ -175,15 +175,18 @@ def reproduce(name: str, overrides: list[str], quick: bool = False) -> None:
 def _train_again(
     run: RunRecord, stretches: list[tuple[Attempt, int]], overrides: list[str], folder: Path
 ) -> RunRecord:
+    is_copy = _attempts_in(folder) > 0
     for attempt, until in stretches:
         is_end = run.status == "finished" and attempt is stretches[-1][0]
         own = [f"stop_at_step={'null' if is_end else until}", _folder_override("run", folder)]
         attempt = _replayable(run, attempt)
         untracked = attempt | {"args": [a for a in attempt["args"] if not a.startswith("tracker")]}
-        command = replay.attempt_command(run.path, untracked, [*_quoted(overrides), *own])
+        command = replay.attempt_command(run.path, untracked, [*quoted(overrides), *own])
         if attempt["nodes"] > 1:
             advice = replay.multi_node_advice(command.script, command.args, attempt)
             sys.exit(f"{advice}\nThen compare the two with `runs.py diff`.")
+        if "fork" in attempt and not is_copy:
+            announce_fork(RunRecord.read(folder), attempt["fork"]["parent"], attempt["args"], [])
         before = _attempts_in(folder)
         _train(command)
         require(_attempts_in(folder) != before, "NOT REPRODUCED: the snapshot did not start")

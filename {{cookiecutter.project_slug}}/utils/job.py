@@ -22,12 +22,13 @@ from utils.callbacks import opened_folder
 from utils.errors import JobEnded, UserError
 from utils.launch import heap
 from utils.launch.config import fill_in, resolve
-from utils.launch.replay import resume_line
+from utils.launch.replay import resume_line, runs_line
 from utils.records import RUN_FILE, logs
 from utils.records.redact import scrub
-from utils.records.settings import absent
+from utils.records.settings import absent, flatten
 from utils.records.summary import describe_scores
 from utils.run import Run
+from utils.run.divergence import Diverged
 from utils.run.live_folder import RunFolder
 from utils.seed import set_deterministic
 from utils.text import short_path
@@ -47,7 +48,7 @@ def execute(train: Train, cfg: DictConfig) -> Any:
     folder: RunFolder | None = None
     with ExitStack() as stack:
         stack.enter_context(
-            logs.to_screen(f"[job {hydra.job.num}] {who}" if in_sweep else who, rank)
+            logs.to_screen(f"[job {hydra.sweep.subdir}] {who}" if in_sweep else who, rank)
         )
         try:
             folder = opened_folder()
@@ -66,6 +67,9 @@ def execute(train: Train, cfg: DictConfig) -> Any:
         except signals.Stopped as stop:
             if folder is not None:
                 folder.end("interrupted")
+                if not stop.signum:
+                    log.info(f"paused at step {folder.data['step']}")
+                    return distributed.leave()
                 name, step = signal.Signals(stop.signum).name, folder.data["step"]
                 log.warning(f"stopped by {name} at step {step}. To continue:")
                 log.info(resume_line(folder.path))
@@ -87,11 +91,22 @@ def execute(train: Train, cfg: DictConfig) -> Any:
                 message = "another rank failed or was killed; see train.log"
             if folder is not None:
                 folder.end("failed", error=scrub(message).partition("\n")[0])
+                if isinstance(error, Diverged):
+                    _suggest_a_lower_rate(folder)
             if _is_debugged() and not plain:
                 raise  # for a post-mortem
     # Hydra keeps this and goes on to the next job. Raised in the `except`, it would keep the first
     # error's traceback too, and with it the model.
     raise JobEnded(message) if in_sweep else SystemExit(1)
+
+
+def _suggest_a_lower_rate(run: RunFolder) -> None:
+    if steps := run.checkpoint_steps():
+        settings = flatten(run.config).items()
+        rates = {k: v for k, v in settings if re.search(r"(^|[._])lr(_|$)", k) and type(v) is float}
+        lower = [f"{key}={rate / 3:.2g}" for key, rate in rates.items()] or ["KEY=VALUE"]
+        line = runs_line("fork", run.path, "--step", str(steps[-1]), *lower)
+        log.warning(f"to go on from the last checkpoint with a lower rate:\n{line}")
 
 
 def _is_debugged() -> bool:

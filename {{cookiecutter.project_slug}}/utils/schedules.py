@@ -22,16 +22,24 @@ def warmup_and_decay(
     shape: Literal["cosine", "linear", "constant"] = "cosine",
     warmup: float = 0.0,
     final: float = 0.0,
+    warmup_steps: int | None = None,
+    decay: float | None = None,
 ) -> LambdaLR:
-    """Rise over the first `warmup` share of the run, then fall to `final` times the peak."""
+    """Rise over the first `warmup` share of the run, then fall to `final` times the peak.
+
+    With `decay`, the peak is held until that share of the run is left.
+    """
+    require(0 <= (decay or 0) <= 1, f"scheduler.decay={decay} must be a share of the run, 0 to 1")
+    require((warmup_steps or 0) >= 0, f"scheduler.warmup_steps={warmup_steps} must be 0 or more")
     require(0 <= warmup <= 1, f"scheduler.warmup={warmup} must be a share of the run, 0 to 1")
     require(0 <= final <= 1, f"scheduler.final={final} must be a share of the peak, 0 to 1")
-    rising = int(warmup * total_steps)
+    rising = int(warmup * total_steps) if warmup_steps is None else warmup_steps
+    held = rising if decay is None else max(rising, total_steps - round(decay * total_steps))
 
     def factor(step: int) -> float:
         if step < rising:
             return (step + 1) / rising
-        done = min(1.0, (step - rising) / max(1, total_steps - rising))
+        done = min(1.0, max(0, step - held) / max(1, total_steps - held))
         left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
         return final + (1 - final) * left[shape]
 
@@ -54,12 +62,16 @@ def replayer(scheduler: Any) -> Callable[[int], None]:
             scheduler.load_state_dict(start)
             for group, first in zip(scheduler.optimizer.param_groups, rates, strict=True):
                 group.update(first)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that the optimizer has not stepped
-                for _ in range(steps):
-                    scheduler.step()
+            advance(scheduler, steps)
 
     return replay
+
+
+def advance(scheduler: LRScheduler, steps: int) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the optimizer has not stepped
+        for _ in range(steps):
+            scheduler.step()
 
 
 def rates_of(optimizer: Optimizer | None) -> dict[str, float]:

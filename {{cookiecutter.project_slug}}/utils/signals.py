@@ -25,7 +25,10 @@ _is_urgent = False
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that no `except Exception` in a training loop swallows it."""
+    """Not an Exception, so that no `except Exception` in a training loop swallows it.
+
+    With `signum` 0 it is a pause: the job ends, and its sweep goes on.
+    """
 
     def __init__(self, signum: int) -> None:
         super().__init__(signum)

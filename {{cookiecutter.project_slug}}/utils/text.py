@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from charset_normalizer import from_bytes
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -66,6 +66,18 @@ def format_value(value: object) -> str:
     return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
+def decimals_for(margin: float) -> int:
+    """Enough to show two digits of it."""
+    return max(0, 1 - math.floor(math.log10(margin)))
+
+
+def format_estimate(mean: float | None, margin: float | None) -> str:
+    if mean is None or not margin:
+        return format_value(mean) + " ± 0" * (margin == 0)
+    decimals = min(decimals_for(margin), 8)
+    return f"{mean:.{decimals}f} ± {margin:.{decimals}f}"
+
+
 def format_duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
@@ -94,6 +106,11 @@ def format_table(rows: Sequence[Sequence[object]]) -> str:
         for row in cells
     )
     return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def shorten(text: str, width: int) -> str:
+    """To so many cells of a terminal."""
+    return text if cell_len(text) <= width else set_cell_size(text, max(0, width - 1)) + "…"
 
 
 def spreadsheet_safe(cell: object) -> object:

@@ -99,6 +99,13 @@ def check_values(settings: Mapping[str, Any]) -> None:
             require(holds(entry.before), f"the setting {key} is missing; it must be {wanted}")
     has_direction = values.get("best.mode") or not values.get("best.metric")
     require(has_direction, "best.mode=None must be one of max, min")
+    folds, fold = values.get("holdout.folds"), values.get("holdout.fold")
+    if "holdout.folds" in ruled(settings) and (folds or fold is not None):
+        require(
+            fold in range(folds or 0),
+            f"holdout.fold={fold} is not one of holdout.folds={folds}; give both, as in "
+            "-m holdout.folds=3 holdout.fold=0,1,2",
+        )
     held_out = values.get("holdout.val", 0) + values.get("holdout.test", 0)
     require(held_out < 1, "holdout.val and holdout.test leave nothing to train on; lower them")
 

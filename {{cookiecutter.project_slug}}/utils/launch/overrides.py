@@ -13,6 +13,7 @@ from hydra.errors import HydraException
 from utils.errors import UserError, require
 from utils.records import RUN_FILE, RunRecord, find_run, is_path_key
 from utils.records.inputs import may_be_path
+from utils.records.record import find_folder
 from utils.records.redact import is_secret, stand_in
 from utils.records.settings import about
 from utils.text import short_path
@@ -92,6 +93,19 @@ def parse_override(argument: str) -> tuple[str, Any]:
     return override.key_or_group, value.text if isinstance(value, QuotedString) else value
 
 
+def grid_of(arguments: list[str]) -> dict[str, list[str]]:
+    """The values that each key takes in a sweep; none at all if some are drawn from a range."""
+    grid = {}
+    for override in OverridesParser.create().parse_overrides(arguments):
+        if override.is_discrete_sweep():
+            grid[override.get_key_element()] = list(override.sweep_string_iterator())
+        elif override.is_sweep_override():
+            return {}
+        else:
+            grid[override.get_key_element()] = [override.get_value_element_as_str()]
+    return grid
+
+
 def _without_secret(argument: str) -> str:
     """Hydra and its launchers store the command line, so they must never see one."""
     typed, _, text = argument.partition("=")
@@ -110,6 +124,10 @@ def prepare_arguments(arguments: list[str], sweep: bool) -> list[str]:
             flag, equals, value = argument.partition("=")
             quoted.append(quote_override(FLAGS.get(flag, flag) + equals + value, sweep))
     quoted = [_without_secret(argument) for argument in quoted]
+    for place, argument in enumerate(quoted):  # a short name is stored as its folder
+        name = argument.removeprefix("init_from=")
+        if name not in (argument, "latest") and find_folder(name) != Path(name).absolute():
+            quoted[place] = f"init_from={literal(short_path(find_folder(name)))}"
     if "init_from=latest" in quoted:  # pinned now, before this run is the latest
         folders = [Path(parse_override(a)[1]) for a in quoted if a.startswith("hydra.run.dir=")]
         runs = [RunRecord.read(folder) for folder in folders if (folder / RUN_FILE).exists()]

@@ -45,14 +45,17 @@ def attempt_command(
     script = code / script_of(attempt)
     where = "the project" if current_code else "its snapshot"
     require(script.is_file(), f"{folder} was made by {script_of(attempt)}, which is not in {where}")
-    changed = {_key(override): override for override in [*attempt.get("pinned", ()), *overrides]}
-    args = [_replaced(arg, changed) for arg in attempt["args"]]
-    args = with_overrides(args, *changed.values())
+    args = overridden(attempt["args"], [*attempt.get("pinned", ()), *overrides])
     if current_code or "config" in attempt:
         args.insert(0, f"--config-path={folder / attempt['source'] / config_of(attempt).parent}")
     env = environment(attempt)
     env |= import_path(script, env)
     return Command(script, args, attempt.get("processes", 1), working_directory(attempt), env)
+
+
+def overridden(args: Sequence[str], overrides: Sequence[str]) -> list[str]:
+    changed = {_key(override): override for override in overrides}
+    return with_overrides([_replaced(arg, changed) for arg in args], *changed.values())
 
 
 def _key(argument: str) -> str:

@@ -29,7 +29,7 @@ def run_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, epilog=replay.TRUST, formatter_class=layout
     )
-    parser.add_argument("run", metavar="RUN", help="a run's folder, or latest")
+    parser.add_argument("run", metavar="RUN", help="a run's folder or short name, or latest")
     parser.add_argument("--checkpoint", choices=("best", "last"), default="best")
     parser.add_argument("--current-code", action="store_true", help="today's code, not the run's")
     return parser

@@ -17,7 +17,7 @@ from utils.files import ROOT, try_lock, write_json, writing
 from utils.launch import replay
 from utils.launch.config import config_folder, more_config_folders
 from utils.launch.entry import name_in_project, started_script
-from utils.launch.overrides import literal
+from utils.launch.overrides import grid_of, literal
 from utils.launch.surroundings import search_path, variables_in
 from utils.records import (
     FORMAT,
@@ -32,11 +32,12 @@ from utils.records import (
 )
 from utils.records.inputs import fingerprints, input_paths
 from utils.records.logs import say
+from utils.records.ranking import closing_table
 from utils.records.record import script_of
 from utils.records.redact import scrub
 from utils.records.settings import LENGTH, about
 from utils.records.snapshot import place_of, read_snapshot, stored_form
-from utils.records.summary import rank_runs, summarize
+from utils.records.summary import summarize
 from utils.text import short_path
 
 FROZEN = "FROZEN_SWEEP"  # environment variable: the folder of the sweep that this process runs
@@ -50,7 +51,7 @@ def frozen_folder() -> Path | None:
 
 def check_plugins(arguments: list[str]) -> None:
     for extra, plugin in PLUGINS.items():
-        if f"launch={extra}" in arguments:
+        if any(re.match(rf"launch=.*\b{extra}\b", argument) for argument in arguments):
             found = False
             with suppress(ModuleNotFoundError):
                 found = importlib.util.find_spec(f"hydra_plugins.hydra_{plugin}") is not None
@@ -129,6 +130,14 @@ def _known_settings(config: DictConfig) -> dict[str, Any]:
     return {key: OmegaConf.select(config, key, throw_on_resolution_failure=False) for key in keys}
 
 
+def _planned_grid(config: DictConfig, args: list[str]) -> dict[str, list[str]]:
+    if "optuna" in config.hydra.sweeper._target_:
+        return {}
+    params = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
+    grid = grid_of([*params, *(arg for arg in args if "=" in arg and arg[0] != "-")])
+    return {key.lstrip("+"): values for key, values in grid.items() if len(values) > 1}
+
+
 def freeze(folder: Path, config: DictConfig) -> NoReturn:
     """Record the sweep, then start again from its snapshot."""
     require(not (folder / RUN_FILE).exists(), f"{folder} holds a single run; choose another folder")
@@ -160,6 +169,7 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
         "args": args,
         "environment": variables_in([*texts, *args]) | search_path(),
         "length": length,
+        "grid": _planned_grid(config, args),
         **snapshot.store(folder, attempts),
         "inputs": inputs(),
     }
@@ -203,7 +213,7 @@ def conclude(folder: Path) -> int:
         with suppress(OSError):
             unused.rmdir()  # Hydra makes a folder even for a job that is not started
     jobs = list(run_folders(folder))
-    ranking, all_finished = rank_runs(jobs)
+    ranking, all_finished = closing_table(jobs)
     say(f"\n{ranking}")
     if signals.received or not all_finished:
         say(f"To continue this sweep: {replay.resume_line(folder)}")

@@ -12,6 +12,7 @@ provenance    packages and machine
 redact        keeps secrets out of all of these
 logs          train.log and the screen
 summary       runs side by side
+ranking       settings by their mean over seeds and folds, with the statistics in intervals
 """
 
 from utils.records.inputs import is_path_key, may_be_path

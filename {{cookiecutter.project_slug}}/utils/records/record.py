@@ -1,9 +1,11 @@
 """run.json and config.yaml: what they hold, reading them, and finding runs."""
 
+import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -18,6 +20,8 @@ from utils.files import ROOT, is_locked
 FORMAT = 1
 RUN_FILE, SWEEP_FILE, LOCK_FILE = "run.json", "sweep.json", ".lock"
 SPARE_RUN_FILE = ".run.json.spare"
+HALVING_FILE = "halving.json"  # in a sweep: the jobs that each round dropped
+PAUSE_AT = "PAUSE_AT"  # environment variable: the share of the run after which a job pauses
 OUR_FILES = ["config.yaml", "command.sh", "source", "requirements.txt", "metrics.jsonl"]
 OUR_FILES += ["checkpoints", "data.json", SWEEP_FILE]
 REPRODUCTIONS = "reproductions"  # a folder in outputs/
@@ -59,6 +63,8 @@ class Attempt(TypedDict, total=False):
     devices: list[str]
     versions: dict[str, Any]
     start_step: int
+    grid: dict[str, list[str]]  # the values that a sweep goes through
+    fork: dict[str, Any]  # if it starts at a fork: `parent`, and `changed`: old and new by key
     changes: list[str]  # since the attempt before
     false_start: bool  # it has trained no step, so it is not the run's own
     error: str
@@ -90,6 +96,12 @@ def script_of(attempt: Mapping[str, Any]) -> str:
 def config_of(attempt: Mapping[str, Any]) -> Path:
     flags = [arg.partition("=")[2] for arg in attempt["args"] if arg.startswith("--config-name=")]
     return Path(attempt.get("config", f"configs/{flags[0] if flags else 'train'}"))
+
+
+def describe_fork(attempt: Attempt) -> str:
+    changed = attempt["fork"].get("changed", {})
+    changes = "".join(f"; {key}: {old} -> {new}" for key, (old, new) in changed.items())
+    return f"forked from {attempt['fork']['parent']} at step {attempt['start_step']}{changes}"
 
 
 class Damaged(UserError):
@@ -158,6 +170,21 @@ class RunRecord:
         return "interrupted" if status == "running" else status
 
     @property
+    def was_dropped(self) -> bool:
+        """By successive halving, and not continued since."""
+        file = self.path.parent / HALVING_FILE
+        if self.status != "interrupted" or not file.exists():
+            return False
+        return any(self.path.name in jobs for jobs in read_json(file)["dropped"])
+
+    @property
+    def short_name(self) -> str:
+        """Such as "bakomur". It stays if the folder is moved, and changes if it is renamed."""
+        digest = hashlib.sha256(ascii((self.data.get("id"), self.path.name)).encode()).digest()
+        letters = ["bdfghjklmnprstvz", "aeiou"] * 4
+        return "".join(letters[i][digest[i] % len(letters[i])] for i in range(7))
+
+    @property
     def attempt(self) -> Attempt:
         return self.sound_attempt
 
@@ -199,16 +226,18 @@ class RunRecord:
         return sorted(int(name[5:-3]) for name in names if name[5:-3].isdigit())
 
     def history(self) -> list[Row]:
-        """The rows of metrics.jsonl, less any torn line."""
-        rows, file = [], self.path / "metrics.jsonl"
-        for line in file.read_bytes().splitlines() if file.exists() else ():
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(row, dict) and "step" in row and "split" in row:
-                rows.append(row)
-        return rows
+        return list(self.rows())
+
+    def rows(self) -> Iterator[Row]:
+        """Those of metrics.jsonl, less any torn line."""
+        with suppress(FileNotFoundError), (self.path / "metrics.jsonl").open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(row, dict) and "step" in row and "split" in row:
+                    yield row
 
 
 def default_outputs() -> Path:
@@ -228,22 +257,37 @@ def run_folders(top: Path) -> Iterator[Path]:
         subfolders.sort(key=lambda name: (len(name), name) if name.isdigit() else (99, name))
 
 
+def _readable_runs() -> Iterator[RunRecord]:
+    for folder in run_folders(default_outputs()):
+        with suppress(UserError):
+            yield RunRecord.read(folder)
+
+
+def find_folder(name: str | Path) -> Path:
+    """What a command means by `name`: a folder, a run's short name, or `latest`."""
+    if name == "latest":
+        return find_run(name).path
+    path = Path(name).expanduser().absolute()
+    if path.exists() or not re.fullmatch("[a-z]{7}", str(name)):
+        return path
+    found = [run.path for run in _readable_runs() if run.short_name == name]
+    require(len(found) < 2, f"{name} could be {' or '.join(map(str, found))}; name the folder")
+    return found[0] if found else path
+
+
 def find_run(name: str | Path) -> RunRecord:
-    """A run by its folder, or `latest`: the one that was started or continued last."""
+    """A run by its folder or short name, or `latest`: the one started or continued last."""
     if name != "latest":
-        path = Path(name).expanduser().absolute()
+        path = find_folder(name)
         require(not (path / SWEEP_FILE).exists(), f"{name} is a sweep; name one of its jobs")
         hint = "name its folder, and use --checkpoint" if path.is_file() else "see `runs.py list`"
         require((path / RUN_FILE).exists(), f"{name} is not a run folder; {hint}")
         return RunRecord.read(path)
     started = []
-    for folder in run_folders(default_outputs()):
-        try:
-            run = RunRecord.read(folder)
-            if not run.never_trained and folder.parent != default_outputs() / REPRODUCTIONS:
+    for run in _readable_runs():
+        with suppress(KeyError, TypeError, ValueError):
+            if not run.never_trained and run.path.parent != default_outputs() / REPRODUCTIONS:
                 started.append((datetime.fromisoformat(run.data["attempts"][-1]["time"]), run))
-        except (UserError, KeyError, TypeError, ValueError):
-            continue
     require(started, f"there is no run in {default_outputs()} yet; start one with train.py")
     return max(started, key=lambda pair: pair[0])[1]
 

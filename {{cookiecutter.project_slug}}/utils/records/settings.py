@@ -48,6 +48,7 @@ class Setting:
     before: Any = None  # stands for it in a run or config from before it existed
     is_text: bool = False  # on the command line, 007 is not 7
     is_fitted: bool = False  # settled in training, so eval.py and predict.py cannot change it
+    is_optional: bool = False  # a config that lacks it is left without it
 
 
 # The keys of configs/base.yaml. An entry also covers the keys below it, such as tracker.mode.
@@ -81,14 +82,17 @@ ROUNDS = {
     "holdout.val": Setting(SHARE, is_fitted=True),
     "holdout.test": Setting(SHARE, is_fitted=True),
     "holdout.seed": Setting(whole(0), is_fitted=True),
+    "holdout.folds": Setting(optional(whole(2)), is_fitted=True, is_optional=True),
+    "holdout.fold": Setting(optional(whole(0)), is_fitted=True, is_optional=True),
     "eval_every": Setting(optional(whole(1))),
-    "patience": Setting(optional(whole(1))),
+    "patience": Setting(optional(whole(1)), "grows"),
     "workers": Setting(whole(0), "free", before=0),
     "accumulate": Setting(whole(1), "free", changes_bits=True, before=1),
     "parallel": Setting(one_of("ddp", "fsdp"), "free", changes_bits=True, before="ddp"),
     "compile": Setting(resume="free", changes_bits=True, before=False),
 }
 LENGTH = ("epochs", "max_steps")
+REPEATS = ("seed", "holdout.fold")  # runs that differ only in these are samples of one setting
 # A released view of the table above.
 HARMLESS = {key.partition(".")[0] for key, one in (CORE | ROUNDS).items() if one.resume == "free"}
 
@@ -118,6 +122,11 @@ def about(key: str) -> Setting:
     return about(key.rpartition(".")[0]) if "." in key else Setting()
 
 
+def may_fork(key: str) -> bool:
+    """A fork keeps its parent's splits, and has no first step for init_from to act on."""
+    return not about(key).is_fitted and key != "init_from"
+
+
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
@@ -138,7 +147,8 @@ def absent(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What stands for the keys that these settings are too old to have."""
     flat = flatten(settings)
     present = {*settings, *flat, *(key.rpartition(".")[0] for key in flat)}
-    return {key: entry.before for key, entry in ruled(settings).items() if key not in present}
+    needed = {key: entry for key, entry in ruled(settings).items() if not entry.is_optional}
+    return {key: entry.before for key, entry in needed.items() if key not in present}
 
 
 def identity(settings: Mapping[str, Any], attempt: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
-from utils.records.record import RunRecord, script_of
+from utils.records.record import Attempt, RunRecord, script_of
 from utils.records.redact import is_secret, scrub
 from utils.records.settings import absent, flatten
-from utils.text import format_scores, format_table, format_value, printable, short_path
+from utils.text import format_scores, format_value
 
 
 @dataclass
@@ -31,6 +31,9 @@ class Summary:
     settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints
     others: dict[str, float] = field(default_factory=dict)  # the metric on further splits
+    short_name: str | None = None
+    typed: list[str] = field(default_factory=list)  # the keys on its command line
+    forked_from: str | None = None
 
     @property
     def rank(self) -> tuple[bool, bool, str, float]:
@@ -45,6 +48,8 @@ def summarize(folder: Path) -> Summary:
         attempts, best = run.data["attempts"], run.data["best"]
         settings = run.attempt["choices"] | flatten(run.config) | absent(run.config)
         settings.setdefault("script", script_of(run.attempt))
+        forks = [attempt for attempt in attempts if "fork" in attempt]
+        settings |= _fork_settings(forks)
         splits = {split: row.get(best["metric"]) for split, row in run.data["metrics"].items()}
         test, _ = splits.pop("test", None), splits.pop("val", None)
         outside = sorted(entry["digest"] for entry in run.attempt.get("outside", {}).values())
@@ -52,7 +57,7 @@ def summarize(folder: Path) -> Summary:
         made_from = repr((run.attempt["code_digest"], run.attempt["inputs"], *outside))
         return Summary(
             path=str(folder),
-            status=run.status,
+            status="dropped" if run.was_dropped else run.status,
             problem=run.data.get("error"),
             started=str(attempts[0]["time"]),
             seconds=round(sum(attempt["seconds"] for attempt in attempts), 3),
@@ -67,11 +72,26 @@ def summarize(folder: Path) -> Summary:
             else settings,
             inputs=run.attempt["inputs"],
             others={split: score for split, score in splits.items() if score is not None},
+            short_name=run.short_name,
+            typed=[arg.partition("=")[0].lstrip("+") for arg in run.attempt["args"]],
+            forked_from=forks[-1]["fork"]["parent"] if forks else None,
         )
     except UserError as error:
         return Summary(str(folder), "damaged", str(error).replace(f"{folder}/", ""))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         return Summary(str(folder), "damaged", f"run.json is damaged ({error!r})")
+
+
+def _fork_settings(forks: Sequence[Attempt]) -> dict[str, str]:
+    """What came before a fork is part of the experiment."""
+    earlier = {
+        attempt["start_step"]: {
+            k: old for k, (old, _) in attempt["fork"].get("changed", {}).items()
+        }
+        for attempt in forks
+    }
+    parts = [f"{format_settings(old)} until step {step}" for step, old in earlier.items() if old]
+    return {"fork": "; ".join(parts)} if parts else {}
 
 
 def describe_scores(run: RunRecord) -> dict[str, str]:
@@ -123,21 +143,7 @@ def mixed_data(runs: Sequence[Summary]) -> list[str]:
 
 
 def rank_runs(folders: Sequence[Path]) -> tuple[str, bool]:
-    """A ranked table that names the winner, and whether every run finished."""
-    runs = sorted(map(summarize, folders), key=lambda run: run.rank)
-    settings = [format_settings(differing) for differing in differing_settings(runs)]
-    finished = [run for run in runs if run.status == "finished"]
-    scored = [run for run in finished if run.score is not None]
-    metric = scored[0].metric if scored else ""
-    ranked = [run for run in scored if run.metric == metric]  # other scores do not compare
-    table: list[Sequence[object]] = [("rank", "job", "status", f"val {metric}", "test", "settings")]
-    for place, (run, text) in enumerate(zip(runs, settings, strict=True), start=1):
-        result = (place, run.score, run.test) if run in ranked else (None, None, None)
-        table.append((result[0], Path(run.path).name, run.status, *result[1:], text))
-    verdict = "No job has a score to rank it by." if finished else "No job finished."
-    if mixed := mixed_data(ranked):
-        verdict = f"No winner: the data changed between these jobs ({', '.join(mixed)})."
-    elif ranked:
-        winner = short_path(Path(runs[0].path))
-        verdict = f"Winner: {winner}  val {metric} {format_value(runs[0].score)}  {settings[0]}"
-    return f"{format_table(table)}\n{printable(verdict)}", 0 < len(finished) == len(runs)
+    """A released name for `ranking.closing_table`."""
+    from utils.records.ranking import closing_table
+
+    return closing_table(folders)

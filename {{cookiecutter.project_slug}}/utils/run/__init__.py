@@ -6,6 +6,7 @@ tracked      the tracked objects, into and out of checkpoints
 plain        dicts, lists, arrays and generators as such objects
 ranks        state that differs from one process to the next
 saver        copies the state, so that a thread can write it
+forks        puts a fork's settings in force
 best         the best validation, and the scores that go with it
 step_meters  sums what is logged without waiting for the device
 divergence   notices what is not finite

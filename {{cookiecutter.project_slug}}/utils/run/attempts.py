@@ -27,7 +27,7 @@ from utils.records.settings import about, absent, flatten
 from utils.records.snapshot import Snapshot, changed_files, read_snapshot
 from utils.run.file_watch import FileWatch
 from utils.run.live_folder import RunFolder
-from utils.run.sameness import check_same_experiment
+from utils.run.sameness import check_same_experiment, fork_at
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,8 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
                 _warn_of_changes_since_finishing(earlier, attempt, _todays_code(settings, launch))
                 return run
             attempt["start_step"] = _newest_step(run)
+            if fork := fork_at(earlier, settings, attempt):
+                attempt["fork"] = fork
         _record_attempt(run, settings, launch, attempt)
         run.files = FileWatch(paths)
     except BaseException:

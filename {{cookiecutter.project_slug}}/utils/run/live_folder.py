@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, cast
 from utils.errors import UserError
 from utils.files import ROOT, write_json, write_text
 from utils.records import RUN_FILE, Attempt, RunRecord
-from utils.records.record import SPARE_RUN_FILE
+from utils.records.record import SPARE_RUN_FILE, describe_fork
 from utils.run.code_watch import CodeWatch
 from utils.run.file_watch import FileWatch, hub_revisions
 
@@ -102,6 +102,8 @@ class RunFolder(RunRecord):
             self.attempt["changes"].append(f"devices: {', '.join(old)} -> {', '.join(new)}")
         self.attempt["devices"] = devices
         self.update()
+        if "fork" in self.attempt:
+            log.info(describe_fork(self.attempt))
         for change in self.attempt["changes"]:
             log.warning(f"{change}; {MAY_DIFFER}")
 

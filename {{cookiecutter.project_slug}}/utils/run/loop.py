@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import signal
 import time
 from bdb import BdbQuit
@@ -19,11 +20,12 @@ from utils.device import describe_device, get_device
 from utils.errors import UserError, did_you_mean, require
 from utils.memory_recorder import MemoryRecorder
 from utils.plots import plot_curves
-from utils.records.metrics_file import finite
-from utils.records.record import Row, Scores
+from utils.records.metrics_file import finite, thinned
+from utils.records.record import PAUSE_AT, Row, Scores
 from utils.run.best import Best, Reports
 from utils.run.code_watch import CodeWatch
 from utils.run.divergence import ADVICE, Diverged, check_loss
+from utils.run.forks import NewSettings
 from utils.run.journal import Journal
 from utils.run.live_folder import RunFolder
 from utils.run.media import as_png
@@ -66,6 +68,8 @@ class Loop:
         self._unsaved = self._in_step = self._has_ended = False
         self._restored_step: int | None = None  # later scores belong to those weights
         self._schedule_replays: list[Callable[[int], None]] = []
+        self._new_settings: NewSettings | None = None
+        self._pause_at = float(os.environ.get(PAUSE_AT, "inf"))  # a share of the run
         # Read once: a lookup in cfg is slow enough to show in a step.
         self._seed, self._log_every, self._stop_at = cfg.seed, cfg.log_every, cfg.stop_at_step
         self._save_every = cfg.checkpoint.every_steps, cfg.checkpoint.every_minutes
@@ -132,7 +136,7 @@ class Loop:
         """After the loop: load the best checkpoint's weights, if the run has chosen one."""
         assert self._state, "call this after the loop"
         self._end_loop()
-        if self.best.step is not None and not self._state.confirm_best(self.best.step):
+        if self.best.step is not None and not self._state.confirm_best(self.best.step, True):
             self.best.step = None
         if self.best.step is None and self.best.metric and self.best.latest_scores:  # it was lost
             self.best.step, self.best.scores = self.step, self.best.latest_scores
@@ -171,8 +175,13 @@ class Loop:
         self._state = TrackedState(self.path, keep, owners, self.device, trainable_only)
         self.folder.note_hub_revisions()
         self._schedule_replays = [schedules.replayer(owner) for owner in owners.values()]
+        if changed := self.folder.attempt.get("fork", {}).get("changed"):
+            self._new_settings = NewSettings(owners, changed)
         if saved := self._restore():
             self._load_own(saved)
+            if changed:  # the parent's scores were earned with other settings
+                self.best = Best(**self.cfg.best, latest_step=self.best.latest_step)
+                self._reports = Reports()
             if self.best.step is not None and not self._state.confirm_best(self.best.step):
                 self.best.step = None
             log.info(f"continuing from step {self.step} of {self.total_steps}")
@@ -181,8 +190,10 @@ class Loop:
 
     def _restore(self) -> State | None:
         assert self._state
-        saved = self._state.restore()
-        if saved and saved["total_steps"] != self.total_steps:
+        saved = self._state.restore(self._new_settings.put_into if self._new_settings else None)
+        if self._new_settings:
+            self._new_settings.catch_up()
+        elif saved and saved["total_steps"] != self.total_steps:
             for replay in self._schedule_replays:
                 replay(self.step)
         return saved
@@ -269,10 +280,16 @@ class Loop:
         overdue, signum = distributed.reduce([bool(overdue), signals.pending()], "MAX")
         if self._stop_at == self.step > self.folder.attempt["start_step"]:
             signum = signum or signal.SIGTERM
-        if signum or save or overdue or (every_steps and self.step % every_steps == 0):
+        is_paused = self._is_due_to_pause()
+        if signum or is_paused or save or overdue or (every_steps and self.step % every_steps == 0):
             self._save()
-        if signum:
+        if signum or is_paused:
             raise signals.Stopped(signum)
+
+    def _is_due_to_pause(self) -> bool:
+        """For successive halving: at the first validation after its share of the run."""
+        is_past = round(self._pause_at * self.total_steps, 6) <= self.step < self.total_steps
+        return is_past and self.best.latest_step == self.step and bool(self.best.latest_scores)
 
     def _hold(self) -> None:
         """Copy the state while it is whole. However the run then ends, that copy is saved."""
@@ -344,7 +361,7 @@ class Loop:
         if self._memory and self._journal.is_open:
             with suppress(UserError):  # pictures are not worth failing for
                 self._memory.plot()
-                if rows := self.folder.history():
+                if rows := thinned(self.folder.rows(), self.step):
                     plot_curves({"": rows}, self.path / "curves.png")
 
     def _keep_the_work(self, state: TrackedState, error: BaseException) -> None:

@@ -48,7 +48,7 @@ class Run(Loop):
         self._set_length(self.cfg.max_steps or self.cfg.epochs * batches.per_epoch)
         self._batches, self.data_info = batches, data_info
         self.folder.note_items(data_info.get("fingerprint"))
-        if not self.resumed:
+        if not self.resumed or "fork" in self.folder.attempt:
             self.folder.update(steps_per_epoch=batches.per_epoch, total_steps=self.total_steps)
         if not self._rank and not (self.resumed and (self.path / "data.json").exists()):
             write_json(self.path / "data.json", data_info)

@@ -1,12 +1,17 @@
 """Whether a command continues the run in a folder, or is a different experiment."""
 
+import logging
 from typing import Any
 
-from utils.errors import require
+from utils.errors import UserError
+from utils.launch.overrides import as_override
+from utils.launch.replay import runs_line
 from utils.records import Attempt, RunRecord
 from utils.records.provenance import differences
 from utils.records.record import script_of
-from utils.records.settings import LENGTH, about, absent, flatten, identity
+from utils.records.settings import LENGTH, about, absent, flatten, identity, may_fork
+
+log = logging.getLogger(__name__)
 
 
 def check_same_experiment(
@@ -25,18 +30,59 @@ def check_same_experiment(
     if script_of(old) != script_of(new):
         refused.insert(0, f"script: {script_of(old)} -> {script_of(new)}")
     refused += [changed[key] for key in raised if _is_cut_short(run, key, before, now)]
-    require(
-        not refused,
-        f"{run.path} holds a different experiment ({'; '.join(refused)}). Nothing was changed. "
-        "Give the run's own settings, or choose another folder.",
-    )
+    if old.get("fork", {}).get("is_pending") and script_of(old) == script_of(new):
+        return True, []
+    if refused:
+        raise UserError(
+            f"{run.path} holds a different experiment ({'; '.join(refused)}). Nothing was changed. "
+            "Give the run's own settings, or choose another folder."
+            + _fork_advice(run, new, {key: now.get(key) for key in changed if key not in gained})
+        )
     same_length = _length(run, before) == _length(run, now)
     raised = [key for key in raised if key not in LENGTH or not same_length]
+    if raised and "patience" not in raised and _has_stopped_early(run):
+        log.warning("this run stopped early, so it goes on only with a higher patience, or null")
+        return False, []
     notes = [f"the run's length changes ({'; '.join(changed[key] for key in raised)})"] * bool(
         raised
     )
     notes += [f"{key}={now[key]} is a setting that the run did not have" for key in gained]
     return bool(raised), notes
+
+
+def fork_at(run: RunRecord, settings: dict[str, Any], new: Attempt) -> dict[str, Any] | None:
+    """If the attempt starts where the run was forked: from which parent, and with what changed."""
+    forks = (
+        a["fork"]
+        for a in run.sound_attempts
+        if "fork" in a and a["start_step"] == new["start_step"]
+    )
+    fork = next(forks, None)
+    if not fork or not fork.get("is_pending"):
+        return fork
+    before, now = flatten(run.config), flatten(settings)
+    keys = differences(identity(run.config, run.sound_attempt), identity(settings, new))
+    changed = {key: [before.get(key), now.get(key)] for key in keys}
+    return {"parent": fork["parent"], "changed": {k: v for k, v in changed.items() if v[0] != v[1]}}
+
+
+def _fork_advice(run: RunRecord, new: Attempt, changed: dict[str, Any]) -> str:
+    is_same_script = script_of(run.sound_attempt) == script_of(new)
+    if not run.checkpoint_steps() or not is_same_script or not all(map(may_fork, changed)):
+        return ""
+    typed = [arg for arg in new["args"] if arg not in run.sound_attempt["args"]]
+    covered = tuple(arg.partition("=")[0].lstrip("+") + "." for arg in typed)
+    typed += [
+        f"{k}={as_override(v)}" for k, v in changed.items() if not f"{k}.".startswith(covered)
+    ]
+    return (
+        f" Or go on from its last checkpoint in a new run:\n{runs_line('fork', run.path, *typed)}"
+    )
+
+
+def _has_stopped_early(run: RunRecord) -> bool:
+    is_short = run.data["step"] < run.data.get("total_steps", 0)
+    return run.data["status"] == "finished" and is_short and bool(run.config.get("patience"))
 
 
 def _length(run: RunRecord, settings: dict[str, Any]) -> int:
@@ -48,7 +94,8 @@ def _length(run: RunRecord, settings: dict[str, Any]) -> int:
 def _is_cut_short(run: RunRecord, key: str, before: dict[str, Any], now: dict[str, Any]) -> bool:
     if key not in LENGTH:  # null is no limit
         return now[key] is not None and (before[key] is None or now[key] < before[key])
-    first = _length(run, (list(run.sound_attempts) or [run.sound_attempt])[-1]["settings"])
+    attempts = list(run.sound_attempts) or [run.sound_attempt]
+    first = _length(run, next((a for a in attempts if "fork" in a), attempts[-1])["settings"])
     old, new = _length(run, before), _length(run, now)
     # An extension can be taken back, as far as it has not been trained.
     counts_steps = now.get("max_steps") or "steps_per_epoch" in run.data

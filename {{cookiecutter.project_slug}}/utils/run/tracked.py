@@ -59,7 +59,7 @@ class TrackedState:
                 state[name].pop(key, None)
         return state | {self._own("replaced"): replaced}
 
-    def restore(self) -> State | None:
+    def restore(self, edit: Callable[[State], None] | None = None) -> State | None:
         """Load the newest checkpoint into the tracked objects. Returns the run's own entries."""
         state = checkpoint.load_newest(self.directory)
         on_main(lambda: self._tidy(state))
@@ -68,6 +68,8 @@ class TrackedState:
         ranks.take_own(state, state.get(self._own("ranks"), {}))
         for name, tracked in self._tracked.items():
             tracked.replaced = state.get(self._own("replaced"), {}).get(name, {})
+        if edit:
+            edit(state)
         checkpoint.restore(state, **self._tracked)
         return {n.removeprefix("run."): entry for n, entry in state.items() if n not in self.owners}
 
@@ -79,13 +81,19 @@ class TrackedState:
                 checkpoint.checkpoint_path(self.directory, state["step"]), "last.pt"
             )
 
-    def confirm_best(self, step: int) -> bool:
-        """Point best.pt at that step's checkpoint. False if the file is lost."""
+    def confirm_best(self, step: int, is_final: bool = False) -> bool:
+        """Point best.pt at that step's checkpoint. False if the file is lost.
+
+        In a copy of a run, another file may hold a pruned one's place; but not to the end.
+        """
 
         def confirm() -> bool:
             path = checkpoint.checkpoint_path(self.directory, step)
             link = self.directory / "best.pt"
-            if _step_in(path) is None and not link.is_symlink() and _step_in(link) == step:
+            found = _step_in(path)
+            if is_final and found not in (None, step):
+                path.unlink()
+            if found is None and not link.is_symlink() and _step_in(link) == step:
                 link.replace(path)  # a copy of the folder made the link a file of its own
             if not path.exists():
                 log.warning(

@@ -1,0 +1,78 @@
+"""`runs.py fork`: a new run that goes on from a checkpoint, with other settings."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from runbook.branching import announce_fork, attempts_until, copy_until
+from runbook.inspection import readable_run
+from runbook.relaunch import quoted, resume
+from utils.errors import did_you_mean, require
+from utils.files import ROOT, claim_folder
+from utils.launch import replay
+from utils.records import RunRecord, default_outputs
+from utils.records.mending import trust_the_record
+from utils.records.settings import absent, flatten, may_fork
+from utils.text import short_path
+
+
+def fork(
+    name: str, overrides: list[str], step: int | None, current_code: bool, processes: int | None
+) -> None:
+    """Go on from a checkpoint in a new run, with other settings. The parent stays as it is."""
+    from utils.launch.overrides import parse_override
+
+    parent = readable_run(name)
+    trust_the_record(parent)
+    steps = parent.checkpoint_steps()
+    require(steps, f"{parent.path} has no checkpoint to go on from")
+    step = steps[-1] if step is None else step
+    require(step in steps, f"there is no checkpoint of step {step}; choose from {steps}")
+    attempt, overrides = attempts_until(parent, step)[-1], quoted(overrides)
+    values = dict(map(parse_override, overrides))
+    wanted = values.pop("hydra.run.dir", None)
+    overrides = [text for text in overrides if not text.startswith("hydra.run.dir=")]
+    source = replay.verified_source(parent.path, attempt)
+    _check(parent, step, values, overrides, ROOT if current_code else source)
+
+    stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    usual = default_outputs() / str(values.get("name", parent.config["name"])) / stamp
+    require(not (wanted and os.path.exists(str(wanted))), f"{wanted} exists; choose a new folder")
+    folder = claim_folder(Path(str(wanted)).absolute() if wanted else usual)
+    run = copy_until(parent, step, folder)
+    args = [arg for arg in attempt["args"] if not arg.startswith("stop_at_step=")]
+    pinned = [arg for arg in attempt.get("pinned", []) if arg[2:].partition("=")[0] not in values]
+    announce_fork(run, short_path(parent.path), replay.overridden(args, overrides), pinned)
+    flags = ["--step", str(step), *["--current-code"] * current_code]
+    again = ["fork", str(parent.path), *flags, *overrides]
+    replay.write_command(folder, replay.train_command(ROOT / "runs.py", again))
+    resume(str(folder), [], current_code, processes)
+
+
+def _check(
+    parent: RunRecord, step: int, values: dict[str, Any], overrides: list[str], code: Path
+) -> None:
+    """Before there is a folder to leave behind."""
+    from utils.launch.config import check_values
+
+    known = flatten(parent.config) | absent(parent.config)
+    groups = [path.name for path in (code / "configs").iterdir() if path.is_dir()]
+    added = [text.partition("=")[0].lstrip("+") for text in overrides if text[0] == "+"]
+    for key in values:
+        is_known = key in [*known, *groups, *added] or key.startswith("hydra.")
+        require(is_known, f"the run has no setting {key}{did_you_mean(key, known)}")
+        require(may_fork(key), f"{key} was settled when the run began; start a new one for that")
+    settings = known | {key: value for key, value in values.items() if key in known}
+    check_values(settings)
+    per_epoch = parent.data.get("steps_per_epoch", 0) * ("batch_size" not in values)
+    length = settings["max_steps"] or per_epoch * settings.get("epochs", 0)
+    require(
+        not length or step < length or (step == length and not values),
+        f"the fork would end at step {length}, with nothing to train after step {step}; "
+        "make it longer, or give an earlier --step",
+    )
+    require(
+        not values or (code / "utils/run/forks.py").exists(),
+        "this run's snapshot is too old to take other settings; add --current-code",
+    )

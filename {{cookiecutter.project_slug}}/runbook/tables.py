@@ -1,0 +1,98 @@
+"""Tables that fit a terminal, and tables to paste into a paper."""
+
+import re
+import shutil
+import statistics
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+from utils.records.intervals import half_width
+from utils.records.ranking import Group
+from utils.records.summary import format_settings
+from utils.text import decimals_for, format_table, printable, shorten
+
+LATEX = {"\\": "textbackslash", "^": "textasciicircum", "~": "textasciitilde", "|": "textbar"}
+LATEX |= {"<": "textless", ">": "textgreater"}
+
+
+def fitted(table: Sequence[Sequence[object]], spare: Sequence[str]) -> str:
+    """Where the last column would have too little room, the `spare` ones go, in that order."""
+    width = shutil.get_terminal_size((0, 0)).columns  # 0 in a pipe, which gets everything
+    if not width:
+        return format_table(table)
+    wanted = min(36, max(cell_len(str(row[-1])) for row in table))
+    for name in spare:
+        before = format_table([[*row[:-1], "|"] for row in table]).partition("\n")[0]
+        if cell_len(before) + wanted > width and name in table[0]:
+            column = list(table[0]).index(name)
+            table = [[*row[:column], *row[column + 1 :]] for row in table]
+    return "\n".join(shorten(line, width) for line in format_table(table).split("\n"))
+
+
+def splits_of(groups: Sequence[Group]) -> dict[str, str]:
+    """The title of each score that any of them has, with its name in `Group.scores`."""
+    others = {split: split for group in groups for run in group.runs for split in run.others}
+    titles = {"val": "score", "test": "test"} | others
+    return {title: name for title, name in titles.items() if any(g.scores(name) for g in groups)}
+
+
+def paper_table(groups: Sequence[Group], form: str, notes: Sequence[str]) -> str:
+    """A column for each setting that differs, then n, and each split's mean with its interval."""
+    escape = _latex if form == "latex" else _markdown
+    keys = list(dict.fromkeys(key for group in groups for key in group.settings))
+    metrics = {group.metric for group in groups if group.metric}
+    columns = {key: [_setting(group, key) for group in groups] for key in keys}
+    if len(metrics) > 1:
+        columns["metric"] = [group.metric or "-" for group in groups]
+    named = len(columns)
+    columns["n"] = [f"{len(g.counted)}" + f" ({g.notes})" * bool(g.notes) for g in groups]
+    for title, name in splits_of(groups).items():
+        columns[" ".join([title, *metrics] if len(metrics) == 1 else [title])] = _scores(
+            groups, name
+        )
+    rows = [list(map(escape, row)) for row in [columns, *zip(*columns.values(), strict=True)]]
+    notes = ["Means over n runs, with 95% Student intervals.", *notes]
+    if form == "markdown":
+        rule = ["---"] * named + ["---:"] * (len(columns) - named)
+        lines = [f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]]]
+        return "\n".join([*lines, "", *map(escape, notes)])
+    lines = [" & ".join(row) + r" \\" for row in rows]
+    start = rf"\begin{{tabular}}{{{'l' * named}{'r' * (len(columns) - named)}}}"
+    body = [start, r"\hline", lines[0], r"\hline", *lines[1:], r"\hline", r"\end{tabular}"]
+    return "\n".join([*(f"% {_one_line(note)}" for note in notes), *body])
+
+
+def _setting(group: Group, key: str) -> str:
+    return format_settings({"": group.settings[key]})[1:] if key in group.settings else "-"
+
+
+def _scores(groups: Sequence[Group], name: str) -> list[str]:
+    """One metric's figures get the same decimals: two digits of its typical interval."""
+    cells = []
+    for group in groups:
+        peers = [other.scores(name) for other in groups if other.metric == group.metric]
+        margins = [margin for scores in peers if (margin := half_width(scores))]
+        sizes = [abs(scores[0]) / 100 for scores in peers if scores and scores[0]]
+        decimals = decimals_for(statistics.median(margins or sizes or [1]))
+        figures = (group.mean(name), half_width(group.scores(name)))
+        cells.append(" ± ".join(f"{x:.{decimals}f}" for x in figures if x is not None) or "-")
+    return cells
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", " ")
+
+
+def _latex(text: str) -> str:
+    def spell(match: re.Match[str]) -> str:
+        mark = match[0]
+        if mark in LATEX:
+            return rf"\{LATEX[mark]}{{}}"
+        return r"$\pm$" if mark == "±" else f"{{{mark}}}" if mark in "[*" else rf"\{mark}"
+
+    return re.sub(r"[\\^~|<>±\[*{}$&#_%]", spell, _one_line(text))
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", _one_line(text))

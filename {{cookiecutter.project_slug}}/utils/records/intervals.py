@@ -1,0 +1,42 @@
+"""Student's 95% intervals, for a mean and for the difference of two."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from statistics import fmean, variance
+
+
+def half_width(values: Sequence[float]) -> float | None:
+    """Of the interval around their mean. One value has none."""
+    if len(values) < 2:
+        return None
+    return t_limit(len(values) - 1) * math.sqrt(variance(values) / len(values))
+
+
+def unpaired_half_width(first: Sequence[float], second: Sequence[float]) -> float | None:
+    """Around the difference of their means, by Welch's method."""
+    if min(len(first), len(second)) < 2:
+        return None
+    a, b = (variance(values) / len(values) for values in (first, second))
+    if not a + b:
+        return 0.0
+    freedom = (a + b) ** 2 / (a**2 / (len(first) - 1) + b**2 / (len(second) - 1))
+    return t_limit(freedom) * math.sqrt(a + b)
+
+
+@cache
+def t_limit(freedom: float) -> float:
+    """The t that is exceeded, either way, one time in twenty."""
+    low, high = 1.9, 13.0
+    while high - low > 1e-9:
+        middle = (low + high) / 2
+        low, high = (middle, high) if _chance_within(middle, freedom) < 0.95 else (low, middle)
+    return low
+
+
+def _chance_within(t: float, freedom: float) -> float:
+    """With t = sqrt(freedom) * tan(angle), the density is a power of the angle's cosine."""
+    end, slices = math.atan(t / math.sqrt(freedom)), 1000
+    height = fmean(math.cos(end * (i + 0.5) / slices) ** (freedom - 1) for i in range(slices))
+    ratio = math.exp(math.lgamma(freedom / 2) - math.lgamma((freedom + 1) / 2))
+    return end * height / (ratio * math.sqrt(math.pi) / 2)

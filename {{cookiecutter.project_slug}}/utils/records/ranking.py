@@ -1,0 +1,192 @@
+"""Ranking settings by their mean validation score. Seeds and folds are repeats of a setting."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from utils.errors import UserError
+from utils.records.intervals import half_width, unpaired_half_width
+from utils.records.record import SWEEP_FILE, read_record
+from utils.records.settings import REPEATS, identity
+from utils.records.summary import (
+    Summary,
+    differing_settings,
+    format_settings,
+    mixed_data,
+    summarize,
+)
+from utils.text import format_estimate, format_table, printable, short_path
+
+Repeat = tuple[str, ...]  # a value for each of REPEATS
+
+
+@dataclass
+class Group:
+    """The runs of one setting, on the same code and data."""
+
+    runs: list[Summary]
+    settings: dict[str, Any] = field(default_factory=dict)  # those that tell it from the others
+    missing: list[Repeat] = field(default_factory=list)  # its sweep has no run for these
+
+    @property
+    def counted(self) -> dict[Repeat, Summary]:
+        """The finished ones. A repeat that was run twice is no new sample."""
+        return {_repeat_of(run): run for run in self.runs if run.status == "finished"}
+
+    @property
+    def metric(self) -> str | None:
+        return self.runs[0].metric
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.runs[0].mode == "max" else -1
+
+    def scores(self, name: str = "score") -> list[float]:
+        """`score` is the validation's; or give `test`, or a further split."""
+        values = (run.others.get(name, vars(run).get(name)) for run in self.counted.values())
+        return [value for value in values if isinstance(value, int | float)]
+
+    def mean(self, name: str = "score") -> float | None:
+        return fmean(values) if (values := self.scores(name)) else None
+
+    def estimate(self, name: str = "score") -> str:
+        return format_estimate(self.mean(name), half_width(self.scores(name)))
+
+    @property
+    def gaps(self) -> dict[str, list[str]]:
+        """By status, the repeats that do not count."""
+        counted, gaps = self.counted, defaultdict(list)
+        statuses = {_repeat_of(run): run.status for run in self.runs}
+        for repeat, status in (statuses | dict.fromkeys(self.missing, "missing")).items():
+            if repeat not in counted:
+                pairs = zip(REPEATS, repeat, strict=True)
+                gaps[status].append(" ".join(f"{k}={v}" for k, v in pairs if v != "None"))
+        return dict(gaps)
+
+    @property
+    def notes(self) -> str:
+        return "; ".join(
+            f"{status}: {', '.join(repeats)}" if self.counted else f"{len(repeats)} {status}"
+            for status, repeats in self.gaps.items()
+        )
+
+
+def _repeat_of(run: Summary) -> Repeat:
+    return tuple(str(run.settings.get(key)) for key in REPEATS)
+
+
+def group_runs(runs: Sequence[Summary]) -> list[Group]:
+    """In the order of their first runs. Damaged ones are left out."""
+    by_setting: dict[str, dict[str | None, Group]] = defaultdict(dict)
+    readable = [run for run in runs if run.status != "damaged"]
+    for run in sorted(readable, key=lambda run: run.status != "finished"):
+        setting = {k: v for k, v in identity(run.settings, {}).items() if k not in REPEATS}
+        origins = by_setting[repr((sorted(setting.items()), run.settings["name"]))]
+        # One that ended early may not have recorded all of its origin.
+        origin = run.origin if run.status == "finished" else next(iter(origins), None)
+        origins.setdefault(origin, Group([])).runs.append(run)
+    groups = [group for origins in by_setting.values() for group in origins.values()]
+    has_origins = len({group.runs[0].origin for group in groups if group.counted}) > 1
+    grids = {folder: grid_of(folder) for folder in {Path(run.path).parent for run in readable}}
+    for group, own in zip(groups, differing_settings([g.runs[0] for g in groups]), strict=True):
+        first = group.runs[0]
+        group.settings = {key: value for key, value in own.items() if key not in REPEATS}
+        group.settings |= {"origin": first.origin} if has_origins else {}
+        grid = grids[Path(first.path).parent]
+        planned = (grid.get(k, [v]) for k, v in zip(REPEATS, _repeat_of(first), strict=True))
+        present = {_repeat_of(run) for run in group.runs}
+        group.missing = [one for one in itertools.product(*planned) if one not in present]
+    return groups
+
+
+def grid_of(folder: Path) -> dict[str, list[str]]:
+    """The values that a sweep goes through, if this is one and they are known beforehand."""
+    with suppress(UserError, IndexError):
+        return read_record(folder / SWEEP_FILE, attempts=list)["attempts"][-1].get("grid", {})
+    return {}
+
+
+def best_first(groups: Sequence[Group]) -> list[Group]:
+    """Test scores play no part. Other metrics do not compare, so each keeps to itself."""
+    return sorted(
+        groups, key=lambda g: (g.mean() is None, str(g.metric), -g.sign * (g.mean() or 0))
+    )
+
+
+def lead(best: Group, second: Group) -> tuple[float, float | None, str]:
+    """How far the best is ahead, the half width of its 95% interval, and the method."""
+    ours, theirs = best.counted, second.counted
+    pairs: list[Any] = [(ours[one].score, theirs[one].score) for one in ours if one in theirs]
+    differences = [best.sign * (a - b) for a, b in pairs if None not in (a, b)]
+    if len(differences) > 1:
+        return fmean(differences), half_width(differences), f"{len(differences)} pairs"
+    ahead = best.sign * (fmean(best.scores()) - fmean(second.scores()))
+    return ahead, unpaired_half_width(best.scores(), second.scores()), "unpaired"
+
+
+def verdict(ranked: Sequence[Group]) -> list[str]:
+    """What can be said of the first of these against the next. They must have one metric."""
+    if mixed := mixed_data([run for group in ranked for run in group.counted.values()]):
+        return [f"No winner: the data changed between these jobs ({', '.join(mixed)})."]
+    best = ranked[0]
+    one = short_path(Path(best.runs[0].path))
+    who = one if len(best.runs) == 1 else f"by the mean of {len(best.counted)} runs,"
+    score = f"val {best.metric} {best.estimate()}"
+    lines = [f"Winner: {who}  {score}  {format_settings(best.settings)}".rstrip()]
+    if best.gaps:
+        lines.append(f"Its mean leaves out some repeats ({best.notes}).")
+    if len(ranked) > 1:
+        ahead, margin, method = lead(best, ranked[1])
+        if margin is None:
+            lines.append("Its lead may be luck; repeats, such as seed=0,1,2, would tell.")
+        else:
+            claim = "clearly" if ahead > margin else "not clearly"
+            by = f"{format_estimate(ahead, margin)} (95% interval, {method})"
+            lines.append(f"It is {claim} ahead of the next: by {by}.")
+    return lines
+
+
+def rivals(groups: Sequence[Group]) -> list[Group]:
+    """The best, and those that have a score of the same metric."""
+    scored = [group for group in best_first(groups) if group.mean() is not None]
+    return [group for group in scored if group.metric == scored[0].metric]
+
+
+def closing_table(folders: Sequence[Path]) -> tuple[str, bool]:
+    """A sweep's ranking with its verdict, and whether every job came to its end."""
+    runs = [summarize(folder) for folder in folders]
+    groups = best_first(group_runs(runs))
+    ranked = rivals(groups)
+    has_repeats = any(len(group.runs) + len(group.missing) > 1 for group in groups)
+    val = f"val {ranked[0].metric if ranked else ''}" + " ± 95%" * has_repeats
+    table: list[Sequence[object]] = [("rank", "job", "status", val, "test", "settings")]
+    for place, group in enumerate(groups, start=1):
+        jobs = ",".join(sorted((Path(run.path).name for run in group.runs), key=_job_order))
+        first = group.runs[0]
+        status = f"dropped at step {first.step}" if first.status == "dropped" else first.status
+        if has_repeats and first.status != "dropped":
+            status = "; ".join(filter(None, [f"n={len(group.counted)}", group.notes]))
+        scores = (group.estimate(), group.estimate("test")) if group in ranked else (None, None)
+        rank = place if group in ranked else None
+        table.append((rank, jobs, status, *scores, format_settings(group.settings)))
+    broken = (run for run in runs if run.status == "damaged")
+    table += [(None, Path(run.path).name, "damaged", None, None, "see train.log") for run in broken]
+    statuses = {run.status for run in runs}
+    no_winner = (
+        "No job has a score to rank it by." if "finished" in statuses else "No job finished."
+    )
+    lines = verdict(ranked) if ranked else [no_winner]
+    planned = len(list(itertools.product(*grid_of(folders[0].parent).values()))) if runs else 0
+    if planned > len(runs):
+        lines.append(f"{planned - len(runs)} of {planned} jobs have not started.")
+    is_over = "finished" in statuses and statuses <= {"finished", "dropped"}
+    return "\n".join([format_table(table), *map(printable, lines)]), is_over
+
+
+def _job_order(name: str) -> tuple[int, str]:
+    return len(name), name

@@ -1,0 +1,56 @@
+"""Putting a fork's settings in force: a loaded optimizer would bring back its parent's."""
+
+import copy
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from utils import schedules
+from utils.checkpoint import State
+
+log = logging.getLogger(__name__)
+
+
+class NewSettings:
+    """Make it before anything is restored, while the objects are as the config built them."""
+
+    def __init__(self, owners: dict[str, Any], changed: Collection[str]) -> None:
+        self._optimizers = {n: o for n, o in owners.items() if isinstance(o, Optimizer)}
+        self._groups = {n: o.state_dict()["param_groups"] for n, o in self._optimizers.items()}
+        self._groups = copy.deepcopy(self._groups)
+        schedulers = {n: o for n, o in owners.items() if isinstance(o, LRScheduler)}
+        # A rate that followed the scores cannot be worked out again, so it stays unless asked.
+        is_asked = any(word in key for key in changed for word in ("lr", "rate", "sched"))
+        watching = {n: s for n, s in schedulers.items() if isinstance(s, ReduceLROnPlateau)}
+        self._keep_their_rates = [] if is_asked else [s.optimizer for s in watching.values()]
+        self._schedulers = {n: s for n, s in schedulers.items() if is_asked or n not in watching}
+        self._starts = {n: copy.deepcopy(s.state_dict()) for n, s in self._schedulers.items()}
+        self._steps: dict[str, int] = {}
+
+    def put_into(self, saved: State) -> None:
+        """Before the checkpoint is loaded."""
+        for name in self._optimizers.keys() & saved.keys():
+            groups, old = copy.deepcopy(self._groups[name]), saved[name]["param_groups"]
+            if list(map(_form, groups)) != list(map(_form, old)):
+                log.warning(f"{name} is of another kind, or has other groups, so it starts afresh")
+                saved[name]["state"] = {}
+            elif self._optimizers[name] in self._keep_their_rates:
+                groups = [new | {"lr": was["lr"]} for new, was in zip(groups, old, strict=True)]
+            saved[name]["param_groups"] = groups
+        for name in self._schedulers.keys() & saved.keys():
+            self._steps[name] = saved[name].get("last_epoch", 0)
+            saved[name] = copy.deepcopy(self._starts[name])
+
+    def catch_up(self) -> None:
+        """Afterwards: take each schedule as far along its new curve as it was along the old."""
+        for name, steps in self._steps.items():
+            if not isinstance(self._schedulers[name], ReduceLROnPlateau):
+                schedules.advance(self._schedulers[name], steps)
+
+
+def _form(group: dict[str, Any]) -> tuple[list[int], set[str]]:
+    """Its parameters, and the names of its settings less those that schedulers add."""
+    return group["params"], {key for key in group if not key.endswith(("_lr", "_momentum"))}
