@@ -29,6 +29,4 @@ if __name__ == "__main__":
         survivor, full = sweep("halving", "launch=halving")[0], sweep("full")
     rank = [run["settings"] for run in full].index(survivor["settings"]) + 1
     print(f"the survivor scores {survivor['score']:.2f}, and ranks {rank} of {len(full)}")
-    print(
-        f"in the full grid it scores {full[rank - 1]['score']:.2f}; the best, {full[0]['score']:.2f}"
-    )
+    print(f"there it scores {full[rank - 1]['score']:.2f}, and the best {full[0]['score']:.2f}")

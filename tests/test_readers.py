@@ -108,8 +108,7 @@ def test_folders(tmp_path):
     data = folder.read(str(tmp_path / "own"), Holdout())
     assert (len(data.train), len(data.val), data.test.targets) == (18, 2, [1, 1, 1])
     (tmp_path / "own/test/dog/0.png").write_text("not an image")
-    data = folder.read(str(tmp_path / "own"), Holdout())  # lazily
-    with pytest.raises(UserError, match="dog/0.png"):
+    with pytest.raises(UserError, match="dog/0.png"):  # damaged since the start
         data.test[0]
 
 
@@ -217,3 +216,34 @@ def test_the_shapes_of_labels(caplog):
         task.forward(model, (logits, torch.tensor([[1, 1], [0, 1]])))
     as_data(TensorDataset(torch.ones(9, 3), torch.ones(9, 2)), Holdout(), None, "class")
     assert "several labels" in caplog.text
+
+
+def test_broken_images_are_all_named_at_once_and_marked_in_predictions(project):
+    write_images(project / "photos")
+    project.train("run", "data=folder", "data.path=photos", "max_steps=1")
+    broken = [project / "photos/cat/1.JPG", project / "photos/dog/2.png"]
+    for file in broken:
+        file.write_bytes(file.read_bytes()[:-30])
+    Image.new("1", (9000, 9000)).save(project / "photos/dog/huge.png")
+    message = project.refuses("train.py", "data=folder", "data.path=photos")
+    assert all(name in message for name in ("3 image(s)", "cat/1.JPG", "dog/2.png", "9000 x 9000"))
+    lines = project.run("predict.py", "run", "photos").out.splitlines()
+    assert len(lines) == 22 and sum("unreadable" in line for line in lines) == 3
+
+
+def test_a_report_on_ten_thousand_classes_is_small(tmp_path):
+    from tasks.classify import Classify
+
+    task = Classify(None, [str(number) for number in range(10_000)], torch.device("cpu"))
+    logits = torch.zeros(2, 10_000).index_fill(1, torch.tensor(7), 1)
+    task.write_report(torch.nn.Identity(), [(logits, torch.tensor([7, 8]))], tmp_path)
+    assert "\n7,50.0,100.0,66.6667,1\n" in (tmp_path / "per_class.csv").read_text()
+    assert not (tmp_path / "confusion.png").exists()
+
+
+def test_a_constant_guess_is_the_commonest_training_class():
+    splits = {"train": [1, 1, 0], "val": [0, 0, 0, 1]}
+    sets = {
+        name: TensorDataset(torch.zeros(len(y), 1), torch.tensor(y)) for name, y in splits.items()
+    }
+    assert as_data(sets, Holdout(test=0), None, "class").info["baselines"] == {"val": {"acc1": 25}}

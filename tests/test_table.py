@@ -1,4 +1,5 @@
 import logging
+import re
 
 import pandas as pd
 import pytest
@@ -194,3 +195,146 @@ def test_a_file_past_the_limit(read, monkeypatch):
     monkeypatch.setattr(table_file, "MAX_BYTES", 10)
     with pytest.raises(UserError, match="over the limit"):
         read(CLEAN)
+
+
+HEADERLESS = "\n".join(LINES[1:]) + "\n"
+
+
+def test_a_file_without_a_header(read, tmp_path):
+    for content, target in ((HEADERLESS, 3), (HEADERLESS, "a"), ("1.5,3\n2.5,1\n3,3\n", 3)):
+        with pytest.raises(UserError, match="seems to have no header.*data.header=false"):
+            read(content, target)
+    data, named = read(HEADERLESS, 3, header=False), read(CLEAN)
+    assert torch.equal(data.train.inputs, named.train.inputs)
+    info = read(HEADERLESS, 1, header=False, target_kind="value").info
+    assert new_inputs(tmp_path, info, "2,Bern,a\n") == new_inputs(tmp_path, info, "2,9,Bern,a\n")
+    years = "2021,2022,2023\n" + "".join(f"{i},{i % 7},{i % 2}\n" for i in range(30))
+    assert read(years, 2023).info["classes"] == ["0", "1"]
+
+
+@pytest.mark.parametrize("separator", "\t,")
+@pytest.mark.parametrize("end", [8, 30])
+def test_stray_quotes_swallow_no_rows(read, separator, end):
+    lines = [f"{i % 2},{i % 5},note" for i in range(40)]
+    lines[7], lines[end] = '1,2,"so he said', '0,3,a nail of 2"'
+    text = "\n".join(["kind,x,note", *lines]).replace(",", separator)
+    with pytest.raises(UserError, match=f"row 9: .* {end - 7} more rows.*data.quotes=false"):
+        read(text)
+    sizes = [sum(map(len, read(text, quotes=quotes).splits.values())) for quotes in (False, True)]
+    assert sizes == [40, 47 - end]
+
+
+def test_text_over_several_lines_is_one_cell(read):
+    lines = [f'{i % 2},"Dear {i % 3},\nthanks{", again" * (i % 2)}"' for i in range(40)]
+    assert sum(map(len, read("\n".join(["kind,letter", *lines])).splits.values())) == 40
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("1,2", "has 2 cells"),
+        ("1,2,a,4", "has 4 cells"),
+        ("1,2,a,,5", "has 5"),
+        ("x,2,a", "'x' in"),
+    ],
+)
+def test_a_fault_far_down_is_found(read, row, message):
+    lines = ["u,v,kind", *(f"{i},{i % 9}.5,{'ab'[i % 2]}" for i in range(3000))]
+    with pytest.raises(UserError, match=f"row 3002.* {message}"):
+        read("\n".join([*lines, row, lines[1]]))
+
+
+def test_a_spelling_that_changes_far_down_and_a_table_too_large_to_expand(read, monkeypatch):
+    lines = ["u,v,kind", *(f"{i % 900},{'pqr'[i % 3]},{'ab'[i % 2]}" for i in range(3000))]
+    plain = read("\n".join([*lines, "1234,p,a", "NA,q,b"]))
+    odd = "\n".join([*lines, "", lines[0], '"$1,234.00",p,a,,', "n/A,q,b"])
+    assert_same(read(odd), plain)
+    monkeypatch.setattr(table, "EXPANDED_AT_ONCE", 0)
+    train = read(odd).train
+    assert train.inputs.shape[1] == 2
+    assert torch.equal(train.get_batch(torch.arange(len(train)))[0], plain.train.inputs)
+
+
+TIMES = pd.date_range("2023-01-01", periods=400, freq="25h")
+
+
+def with_dates(form, times=TIMES):
+    return "when;kind\n" + "".join(f"{t:{form}};{'ab'[t.weekday() > 4]}\n" for t in times)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%Y-%m-%d %H:%M:%S.000+02:00",
+        "%Y/%m/%d %H:%M",
+        "%d.%m.%Y %H:%M",
+        "%d/%m/%y %H:%M",
+        "%m/%d/%Y %I:%M %p",
+        "%d-%b-%Y %H:%M",
+        "%a, %d %b %Y %H:%M:%S",
+        "%B %d, %Y %H:%M",
+    ],
+)
+def test_dates_in_the_usual_spellings(read, form):
+    data, iso = read(with_dates(form)), read(with_dates("%Y-%m-%d %H:%M"))
+    assert data.info["columns"][0]["cycles"] == ["hour", "weekday", "season"]
+    assert torch.equal(data.train.inputs, iso.train.inputs)
+    assert torch.equal(data.train.inputs[:, 10:12].sum(1).long(), data.train.targets)  # weekends
+
+
+def test_unclear_dates_are_asked_for_and_earlier_fits_stand(read, tmp_path):
+    early = TIMES[TIMES.day <= 12]
+    with pytest.raises(UserError, match="in 02/01/2023 the day could be .* data.day_first"):
+        read(with_dates("%d/%m/%Y", early))
+    data, iso = read(with_dates("%d/%m/%Y", early), day_first=True), read(with_dates("%F", early))
+    assert torch.equal(data.train.inputs, iso.train.inputs)
+    spelt = [
+        new_inputs(tmp_path, data.info, f"when\n{day}\n") for day in ("03/02/2023", "2023-02-03")
+    ]
+    assert spelt[0] == spelt[1]
+    with pytest.raises(UserError, match="row 402: 'soon' in the date column"):
+        read(with_dates("%F") + "soon;a\n")
+    as_labels = read(with_dates("%Y-%m"), categorical=["when"])
+    assert_same(read(with_dates("%Y-%m"), fitted=as_labels.info), as_labels)
+
+
+def test_splits_by_time_and_by_group(read):
+    data = read(with_dates("%d %b %Y", TIMES[::-1]), time="when")
+    train, val, test = (split.inputs[:, 0] for split in data.splits.values())
+    assert train.max() < val.min() and val.max() < test.min()
+    data = read(CLEAN, group="mass", categorical=["town"])
+    assert "mass" not in [column["name"] for column in data.info["columns"]]
+    assert len(data.test) in (3, 4, 6) and len(data.val) in (3, 4, 6)
+
+
+def test_free_text_codes_and_look_alikes(read, caplog):
+    rows = [
+        f"it was a {i % 30} of a day,{i},"
+        f"{i % 5 if i % 4 else 'X' + str(i % 3)},New{chr(32 if i % 3 else 160)}York,{'ab'[i % 2]}"
+        for i in range(80)
+    ]
+    data = read("\n".join(["note,No,code,town,kind", *rows]), ignore=[False])
+    columns = {column["name"]: column["categories"] for column in data.info["columns"]}
+    assert len(columns["town"]) == 1 and len(columns["code"]) == 8 and "No" not in columns
+    assert "'note' is free text" in caplog.text and "'code' mixes numbers with text" in caplog.text
+
+
+def test_many_columns_take_few_lines(read, caplog):
+    caplog.set_level(logging.INFO)
+    frame = pd.DataFrame(torch.rand(30, 200).numpy()).add_prefix("x").assign(kind=["a", "b"] * 15)
+    read(frame.to_csv(index=False))
+    assert len(caplog.text.splitlines()) == 3 and "200: x0, x1" in caplog.text
+
+
+def test_a_constant_guess_and_answers_far_from_the_training_data(project):
+    project.write("t.csv", "x,y\n" + "".join(f"{i % 10},{i % 10 * 2}\n" for i in range(200)))
+    project.write("new.csv", "x\n12\n5000\n1e300\n")
+    args = ["data=table", "data.path=t.csv", "data.target=y", "task=regress", "epochs=1"]
+    summary = project.train("run", *args, "optimizer.lr=1e-9", "best.metric=mae").out
+    guess = float(re.search(r"test .*\(a constant guess: mae (\S+)", summary)[1])
+    assert 4 < guess < 6
+    result = project.run("predict.py", "run", "new.csv")
+    assert "2 value(s) that lie far outside the training range of 0 to 9" in result.err
+    assert "in row 3" in result.err and "nan" not in result.out
+    assert result.out.splitlines()[-1].split()[:3] == ["4", "the", "model's"]

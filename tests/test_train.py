@@ -301,3 +301,21 @@ def test_slow_data_gets_a_hint(caplog):
     progress.data_time.update(1.0)
     progress.log_speed(64)
     assert "32 examples/s, 50% of training time" in caplog.text and "workers=" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "top", ["", "---\n# @package _global_\n", "%YAML 1.1\n---\n#@package: _global_\n"]
+)
+def test_an_experiment_applies_whatever_stands_at_its_top(project, top):
+    project.write("configs/experiment/e.yaml", top + "defaults: [override /model: cnn]\nepochs: 2")
+    config = project.run("train.py", "experiment=e", "--cfg", "job").out
+    assert "\nepochs: 2\n" in config and "models.cnn.CNN" in config
+
+
+def test_yamls_surprises_are_explained(project):
+    project.write("configs/experiment/e.yaml", 'epochs: "2"')
+    assert "in quotes it is text" in project.refuses("train.py", "experiment=e")
+    project.write("configs/experiment/e.yaml", 'optimizer: {lr: "0.1"}')
+    assert "in quotes it is text" in project.refuses("train.py", "experiment=e")
+    project.edit("configs/train.yaml", "drop_last: false", "optimizer: {lr: 0.5}\ndrop_last: false")
+    assert "optimizer.lr=0.5 has no effect" in project.train("run", "max_steps=1").err

@@ -26,6 +26,7 @@ from utils.launch.restart import checkpoint_file, enter_run, run_parser, stored_
 from utils.records import OUR_FILES, RunRecord, logs
 from utils.records.changes import changes_around
 from utils.records.inputs import fingerprints, input_paths
+from utils.records.metrics_file import finite
 from utils.text import format_csv, format_table, printable
 
 log = logging.getLogger(__name__)
@@ -108,9 +109,25 @@ def predictions(run: RunRecord, args: argparse.Namespace) -> Iterator[dict[str, 
     items = iter(build(reader, "reader", **options | {"source": args.input, "info": info}))
     collate = _collator(trained)
     while chunk := list(islice(items, max(1, cfg.batch_size // cfg.accumulate))):
-        columns = trained.ask("predict", collate([inputs for _, inputs in chunk]))
-        for index, (origin, _) in enumerate(chunk):
-            yield origin | {name: values[index] for name, values in columns.items()}
+        readable = [inputs for _, inputs in chunk if inputs is not None]
+        columns = trained.ask("predict", collate(readable)) if readable else {}
+        answers = zip(*columns.values(), strict=True)
+        for origin, inputs in chunk:
+            answer = {} if inputs is None else dict(zip(columns, next(answers), strict=True))
+            if answer != finite(answer):
+                answer = {"problem": "the model's answer is not finite"}
+            yield origin | answer
+
+
+def _as_table(rows: list[dict[str, Any]]) -> list[list[Any]]:
+    """A row without an answer keeps its place, and says why."""
+    require(rows, "the input is empty")
+    names = sorted(dict.fromkeys(n for row in rows for n in row), key=lambda n: n == "problem")
+    if failed := [row for row in rows if "problem" in row]:
+        first = ", ".join(f"{name} {value}" for name, value in failed[0].items())
+        require(len(failed) < len(rows), f"no input got an answer ({first})")
+        log.warning(f"{len(failed):,} input(s) got no answer; the first is {first}")
+    return [names, *([row.get(name, "") for name in names] for row in rows)]
 
 
 def _write_samples(run: RunRecord, args: argparse.Namespace) -> None:
@@ -170,7 +187,7 @@ def main() -> None:
         if args.input is None:
             return _write_samples(run, args)
         rows = list(predictions(run, args))
-        table = [list(rows[0]), *(list(row.values()) for row in rows)]
+        table = _as_table(rows)
         if output:
             write_text(output, format_csv(table))
             print(f"wrote {len(rows):,} prediction(s) to {output}")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset
 
+from readers.baselines import constant_guess
 from readers.data import PADDING, TARGET_KEYS, Data, Holdout, Info, class_info, unpack, value_info
 from utils.batches import stack_items
 from utils.errors import require
@@ -47,6 +48,8 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
     require("train" in data.splits, "the training data is empty")
     if "target_kind" not in data.info:
         _complete(data, holdout, fitted, target_kind)
+    elif not fitted and all(hasattr(split, "targets") for split in data.splits.values()):
+        _add_baselines(data, {name: np.asarray(d.targets) for name, d in data.splits.items()})
     data.info = data.info | {"cut": holdout.cut}
     kind = data.info["target_kind"]
     require(
@@ -111,7 +114,7 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
         _check_classes(dataset, targets, fitted)
     elif kind == "class" and targets is not None and not np.allclose(targets.sum(1), 1, atol=0.01):
         log.warning("the targets do not add up to 1; several labels an example need your own task")
-    rows = _cut(data, holdout, targets, by_class) if is_cut else np.arange(len(sample))
+    rows = _cut(data, holdout, targets, by_class) if is_cut else {"train": np.arange(len(sample))}
     info: Info = {"target_kind": kind}
     if not fitted:
         info |= _input_info(_batch(data, sample, [0]), kind)
@@ -122,14 +125,23 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
                 log.warning(f"{SAMPLE:,} items show {count} classes; list them all in `classes`")
             info |= class_info(_class_names(dataset) or [str(number) for number in range(count)])
         elif targets is not None:
-            info |= value_info(targets[rows])
+            info |= value_info(targets[rows["train"]])
     own = getattr(dataset, "info", None)
     data.info = fitted or info | (own if isinstance(own, dict) else {}) | data.info
     data.info = data.info | {"fingerprint": fingerprint}
+    if targets is not None and not fitted:
+        given = {n: d for n, d in data.splits.items() if n not in rows and not _is_unbounded(d)}
+        own = {name: read_targets(split, data) for name, split in given.items()}
+        _add_baselines(data, own | {name: targets[indices] for name, indices in rows.items()})
 
 
-def _cut(data: Data, holdout: Holdout, targets: Any, by_class: bool) -> np.ndarray:
-    """Cut the splits that are not given. Returns the rows that are left to train on."""
+def _add_baselines(data: Data, targets: dict[str, np.ndarray]) -> None:
+    if (kind := data.info["target_kind"]) in ("class", "value"):
+        data.info["baselines"] = constant_guess(targets, kind)
+
+
+def _cut(data: Data, holdout: Holdout, targets: Any, by_class: bool) -> dict[str, np.ndarray]:
+    """Cut the splits that are not given. Returns their rows, and those left to train on."""
     dataset = data.train
     labels = np.reshape(targets, (len(dataset), -1))[:, 0] if by_class else np.zeros(len(dataset))
     given = tuple(name for name in ("val", "test") if getattr(data, name) is not None)
@@ -138,7 +150,7 @@ def _cut(data: Data, holdout: Holdout, targets: Any, by_class: bool) -> np.ndarr
         holdout.note_cut(targets)
     for name, indices in splits.items():
         setattr(data, name, Subset(dataset, indices.tolist()))
-    return splits["train"]
+    return splits
 
 
 def _input_info(batch: Any, kind: str | None) -> Info:

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from readers.data import Data, Holdout, Info, existing
-from readers.images import SAMPLE, Prepare, image_files, image_info, load_image
+from readers.images import SAMPLE, Prepare, check_images, image_files, image_info, load_image
 from utils.errors import require
 from utils.records.inputs import is_hidden
 
@@ -49,6 +49,7 @@ def read(
         folders.setdefault("train", next(iter(folders.values())))
     require("train" in folders or not folders, f"{path} has {', '.join(folders)} but no train/")
     parts = {split: _labelled(folder) for split, folder in (folders or {"train": root}).items()}
+    check_images([file for items in parts.values() for file, _ in items], [3, size, size])
     pool = parts["train"]
     names = sorted({name for _, name in pool})
     require(

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,13 @@ from torch.nn import functional
 from readers.data import Arrays, Data, Holdout, Info, class_info
 from utils.errors import UserError, require
 from utils.records.inputs import visible_files
+from utils.text import with_progress
 
 log = logging.getLogger(__name__)
 SUFFIX = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[pg]m)", re.IGNORECASE)
 SAMPLE = 2000  # training images that the statistics are fitted to
+MAX_PIXELS = 64_000_000  # to be decoded; a large JPEG is decoded at up to an eighth of its size
+DAMAGE = (OSError, SyntaxError, ValueError)
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -33,6 +37,8 @@ def load_image(path: Path, shape: list[int]) -> Tensor:
     try:
         with Image.open(path) as file:
             file.draft(None, (2 * max(shape), 2 * max(shape)))  # decodes a large JPEG quickly
+            if file.width * file.height > MAX_PIXELS:
+                raise ValueError(f"its {file.width} x {file.height} pixels are too many; shrink it")
             image = ImageOps.exif_transpose(file)
             if white_level := {"I": 65535, "F": 1}.get(image.mode[0]):  # convert() would clip
                 shares = np.asarray(image) / white_level
@@ -44,9 +50,36 @@ def load_image(path: Path, shape: list[int]) -> Tensor:
                 image = Image.alpha_composite(white, image.convert("RGBA"))
             image = image.convert("L" if channels == 1 else "RGB")
             image = image.resize((width, height), Image.Resampling.BILINEAR)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (*DAMAGE, Image.DecompressionBombError) as error:
         raise UserError(f"cannot read the image {path} ({error}); replace or remove it") from error
     return torch.from_numpy(np.array(image)).reshape(height, width, channels).permute(2, 0, 1)
+
+
+def check_images(files: list[Path], shape: list[int]) -> None:
+    """Name every unreadable one now, and not one an attempt in the middle of training."""
+    problems = []
+    for file in with_progress(files, "checking the images"):
+        try:
+            if not _looks_whole(file):
+                load_image(file, shape)
+        except UserError as error:
+            problems.append(f"  {file} ({error.__cause__})")
+    heading = f"cannot read {len(problems):,} image(s); replace or remove them:"
+    require(not problems, "\n".join([heading, *problems]))
+
+
+def _looks_whole(path: Path) -> bool:
+    """Without decoding: a JPEG by its header and its end mark, and a PNG by its checksums."""
+    from PIL import Image
+
+    with suppress(*DAMAGE, Image.DecompressionBombError), path.open("rb") as file:
+        image = Image.open(file)
+        if image.width * image.height > MAX_PIXELS or image.format not in ("JPEG", "PNG"):
+            return False
+        image.verify()
+        file.seek(-2, 2)
+        return image.format == "PNG" or file.read() == b"\xff\xd9"
+    return False
 
 
 def image_info(sample: Iterable[Tensor], classes: list[str]) -> Info:
@@ -121,11 +154,16 @@ def from_arrays(
     return Data(splits["train"], splits["val"], splits["test"], info)
 
 
-def read_inputs(source: str, info: Info) -> Iterator[tuple[dict[str, object], Tensor]]:
-    """One image, or every image under a folder."""
+def read_inputs(source: str, info: Info) -> Iterator[tuple[dict[str, object], Tensor | None]]:
+    """One image, or every image under a folder. There, one that is unreadable has no tensor."""
     path = Path(source)
     require(path.exists(), f"{source} does not exist")
     files, prepare = image_files(path) if path.is_dir() else [path], Prepare(info)
     require(files, f"there are no images in {source}")
-    for file in files:
-        yield {"file": str(file)}, prepare(load_image(file, info["input_shape"])[None])[0]
+    for file in with_progress(files, "reading the images"):
+        try:
+            yield {"file": str(file)}, prepare(load_image(file, info["input_shape"])[None])[0]
+        except UserError as error:
+            if file == path:
+                raise
+            yield {"file": str(file), "problem": f"unreadable: {error.__cause__}"}, None

@@ -3,6 +3,9 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,12 +13,14 @@ import torch
 from torch import Tensor
 
 from readers.data import Arrays, Data, Holdout, Info, class_info, existing, value_info
-from readers.table_cells import Table, label_numbers, usual_spellings
-from readers.table_columns import describe_columns, encode_columns, fit_column, width
-from readers.table_file import find_column, name_key, read_cells
+from readers.table_cells import Table, by_distinct, counted, label_numbers, usual_spellings
+from readers.table_columns import Encoder, describe_columns, fit_column, values_of, width
+from readers.table_dates import holds_dates, seconds_of
+from readers.table_file import find_column, name_key, read_frame
 from utils.errors import require
 
 log = logging.getLogger(__name__)
+EXPANDED_AT_ONCE = 1 << 22  # inputs; a larger split is expanded batch by batch
 Names = Sequence[str | int]
 
 
@@ -34,9 +39,22 @@ def read(
     separator: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    header: bool | None = None,
+    quotes: bool | None = None,
+    day_first: bool | None = None,
+    group: str | int | None = None,
+    time: str | int | None = None,
 ) -> Data:
     require(target_kind != "token", "a table has no next token; use task=classify or task=regress")
     by_class, tables, targets = target_kind != "value", {}, {}
+    as_text = [*categorical, *[target] * by_class, *[group] * (group is not None)]
+    as_text += _category_columns(fitted) if fitted else []
+    spelling: Any = {
+        "separator": separator,
+        "encoding": encoding,
+        "header": header,
+        "quotes": quotes,
+    }
     own = {} if holdout.whole else {"val": val_path, "test": test_path}
     for split, file in ({"train": path} | {k: v for k, v in own.items() if v}).items():
         found = existing(file, "data.path" if split == "train" else f"data.{split}_path")
@@ -44,51 +62,107 @@ def read(
             split == "train" or not found.samefile(existing(path)),
             f"data.{split}_path is the training file",
         )
-        cells = read_cells(found, [str(target)], separator, encoding)
+        cells = read_frame(found, [str(target)], as_text, decimal, missing, **spelling)
         comma_is_usual = bool(fitted and fitted["decimal_comma"])
-        table = Table(found, cells, decimal, missing, comma_is_usual, also_classes)
+        table = Table(found, cells, decimal, missing, comma_is_usual, also_classes, day_first)
         tables[split], targets[split] = _split_off_target(table, target, by_class)
     table = tables["train"]
     everything = usual_spellings(targets["train"]) if by_class else targets["train"]
-    names = list(table.cells.columns)
-    target = find_column(names, target, "data.target")
-    as_text = [] if fitted else [find_column(names, n, "data.categorical") for n in categorical]
-    classes = _fit_classes(table, target, everything, as_text) if by_class and not fitted else None
+    column = partial(find_column, list(table.cells.columns))
+    target = column(target, "data.target")
+    labels = [] if fitted else [column(name, "data.categorical") for name in categorical]
+    classes = _fit_classes(table, target, everything, labels) if by_class and not fitted else None
     rows = {split: np.arange(len(values)) for split, values in targets.items()}
-    strata = everything.to_numpy(str) if by_class else np.zeros(len(everything))
-    rows |= holdout.split(strata, tuple(tables))
+    strata = _ranks(everything) if by_class else np.zeros(len(everything))
+    rows |= _split(tables, strata, holdout, group, time)
     if (info := fitted) is None:
-        left_out = {target, *(find_column(names, name, "data.ignore") for name in ignore)}
-        columns = [
-            fit_column(table, n, rows["train"], n in as_text) for n in names if n not in left_out
-        ]
-        info = (classes or value_info(everything.to_numpy()[rows["train"]])) | {
-            "input_kind": "table",
-            "input_shape": [sum(map(width, columns))],
-            "columns": sorted(filter(width, columns), key=lambda c: name_key(c["name"])),
-            "missing": list(missing),
-            "decimal_comma": any(
-                table.decimal_mark(c["name"]) == "," for c in columns if "mean" in c
-            ),
-            "read_inputs": "readers.table.read_inputs",
-        }
+        left_out = {target, *(column(name, "data.ignore") for name in ignore)}
+        left_out |= set() if group is None else {column(group, "data.group")}
+        info = classes or value_info(everything.to_numpy()[rows["train"]])
+        names = [name for name in table.cells.columns if name not in left_out]
+        columns = [fit_column(table, name, rows["train"], name in labels) for name in names]
         describe_columns(columns, target, info)
+        info |= _input_info(table, columns, rows["train"])
+        info |= {"headerless": [len(table.cells.columns), target]} if header is False else {}
         require(info["columns"], f"{path} has no column to predict {target!r} from")
-    encoded = {
-        s: (encode_columns(t, info), _encode_targets(t, targets[s], info))
-        for s, t in tables.items()
-    }
-    splits = {}
-    for split, indices in rows.items():
-        inputs, answers = encoded.get(split, encoded["train"])
-        splits[split] = Arrays(inputs[indices], answers[indices])
+    encoder, splits = Encoder(info["columns"]), dict[str, Arrays]()
+    for split, source in tables.items():
+        mine = [name for name in rows if (name if name in tables else "train") == split]
+        order, sizes = np.concatenate([rows[name] for name in mine]), [len(rows[n]) for n in mine]
+        inputs = encoder.compact(source, order).split(sizes)
+        answers = _encode_targets(source, targets[split], info)[order].split(sizes)
+        splits |= dict(zip(mine, map(partial(_dataset, encoder), inputs, answers), strict=True))
     return Data(splits["train"], splits["val"], splits["test"], info)
+
+
+def _dataset(encoder: Encoder, compact: Tensor, targets: Tensor) -> Arrays:
+    if len(compact) * len(encoder.codes) > EXPANDED_AT_ONCE:
+        return Arrays(compact, targets, encoder.expand)
+    return Arrays(encoder.expand(compact), targets)
+
+
+def _category_columns(info: Info) -> list[str]:
+    return [column["name"] for column in info["columns"] if "categories" in column]
+
+
+def _ranks(labels: pd.Series) -> np.ndarray:
+    """Each label's place in their sorted order."""
+    return by_distinct(labels, lambda distinct: distinct.to_numpy().argsort().argsort()).to_numpy()
+
+
+def _split(
+    tables: dict[str, Table], strata: np.ndarray, holdout: Holdout, group: object, time: object
+) -> dict[str, np.ndarray]:
+    require(group is None or time is None, "give data.group or data.time, not both")
+    table, given = tables["train"], tuple(tables)
+    if holdout.whole or (group is None and time is None):
+        return holdout.split(strata, given)
+    if group is not None:
+        groups = {split: _groups(own, group) for split, own in tables.items()}
+        for split in given[1:]:
+            shared = sorted({*groups["train"].unique()} & {*groups[split].unique()})
+            require(not shared, f"data.{split}_path shares groups with training: {shared[:5]}")
+        return holdout.split_groups(strata, _ranks(groups["train"]), given)
+    name = find_column(list(table.cells.columns), time, "data.time")
+    times = seconds_of(table, name) if holds_dates(table, name) else table.numbers(name)
+    gaps = table.cells.index[np.isnan(times)][:5].tolist()
+    require(
+        not gaps, f"{table.path}: the rows {gaps} have no {name!r}; fill them in or delete them"
+    )
+    return holdout.split_by_time(times, given)
+
+
+def _groups(table: Table, group: object) -> pd.Series:
+    labels = table.labels(find_column(list(table.cells.columns), group, "data.group"))
+    gaps = labels.index[labels == ""][:5].tolist()
+    require(
+        not gaps, f"{table.path}: the rows {gaps} have no {group!r}; fill them in or delete them"
+    )
+    return usual_spellings(labels)
+
+
+def _input_info(table: Table, columns: list[Info], train: np.ndarray) -> Info:
+    numbers = [column for column in columns if "mean" in column]
+    ranges = {}
+    for column in numbers:
+        values = values_of(table, column)[train]
+        ranges[column["name"]] = [float(np.nanmin(values)), float(np.nanmax(values))]
+    marks = (table.decimal_mark(column["name"]) for column in numbers if "cycles" not in column)
+    return {
+        "input_kind": "table",
+        "input_shape": [sum(map(width, columns))],
+        "columns": sorted(filter(width, columns), key=lambda column: name_key(column["name"])),
+        "missing": list(table.missing),
+        "decimal_comma": "," in marks,
+        "ranges": ranges,
+        "read_inputs": "readers.table.read_inputs",
+    }
 
 
 def _split_off_target(table: Table, target: str | int, by_class: bool) -> tuple[Table, pd.Series]:
     """The rows that have a target, and their targets."""
     column = find_column(list(table.cells.columns), target, f"data.target in {table.path}")
-    is_empty = (table.text(column, is_label=by_class) == "").all()
+    is_empty = not table.is_parsed(column) and (table.text(column, by_class) == "").all()
     require(not is_empty, f"the column {column!r} of {table.path} is empty")
     if by_class:
         targets = table.labels(column, is_label=True)
@@ -109,7 +183,8 @@ def _split_off_target(table: Table, target: str | int, by_class: bool) -> tuple[
 
 
 def _fit_classes(table: Table, target: str, labels: pd.Series, as_text: list[str]) -> Info:
-    classes = sorted(set(labels.tolist()))
+    counts = counted(labels)
+    classes = sorted(counts)
     if target not in as_text and table.number_share(target) > 0.5:
         repeated = len(classes) <= max(20, len(labels) / 10)
         require(
@@ -120,7 +195,7 @@ def _fit_classes(table: Table, target: str, labels: pd.Series, as_text: list[str
         )
     if len({name.casefold() for name in classes}) < len(classes):
         log.warning(f"some classes of {target!r} differ only in letter case: {classes[:20]}")
-    if len(alone := labels.drop_duplicates(keep=False)):
+    if len(alone := labels[labels.isin([name for name in counts if counts[name] == 1])]):
         places = ", ".join(f"{label!r} in row {row}" for row, label in alone.head().items())
         log.warning(
             f"{table.path}: {len(alone)} class(es) have one example: {places}. "
@@ -145,18 +220,56 @@ def read_inputs(
     decimal: str | None = None,
     encoding: str | None = None,
     missing: Sequence[str | float] = (),
+    header: bool | None = None,
+    quotes: bool | None = None,
+    day_first: bool | None = None,
 ) -> Iterator[tuple[dict[str, object], Tensor]]:
     """The rows of a table that has the run's columns, in any order."""
-    path = existing(source, "INPUT")
-    cells = read_cells(path, [column["name"] for column in info["columns"]], separator, encoding)
-    table = Table(path, cells, decimal, [*info["missing"], *missing], info["decimal_comma"])
-    inputs = encode_columns(table, info)
-    for column in (column for column in info["columns"] if "categories" in column):
-        labels = table.labels(find_column(list(cells.columns), column["name"], source))
-        if len(unseen := labels[label_numbers(labels, column["categories"]) < 0]):
-            log.warning(
-                f"{column['name']!r} has {len(unseen)} value(s) that were unseen or rare in "
-                f"training, such as {unseen.iloc[0]!r} in row {unseen.index[0]}"
-            )
-    for number, features in zip(cells.index, inputs, strict=True):
-        yield {"row": number}, features
+    path, missing = existing(source, "INPUT"), [*info["missing"], *missing]
+    names, is_numbered = [column["name"] for column in info["columns"]], "headerless" in info
+    header = not is_numbered if header is None else header
+    spelling: Any = {
+        "separator": separator,
+        "encoding": encoding,
+        "header": header,
+        "quotes": quotes,
+    }
+    as_text = None if is_numbered else _category_columns(info)
+    cells = read_frame(path, names, as_text, decimal, missing, **spelling)
+    if is_numbered:
+        cells.columns = pd.Index(_positions(path, len(cells.columns), *info["headerless"]))
+    table = Table(path, cells, decimal, missing, info["decimal_comma"], day_first=day_first)
+    encoder = Encoder(info["columns"])
+    compact = encoder.compact(table)
+    for column in info["columns"]:
+        _warn_of_novelties(table, column, info.get("ranges", {}))
+    for start in range(0, len(cells), 1024):
+        rows = encoder.expand(compact[start : start + 1024])
+        for number, features in zip(cells.index[start : start + 1024], rows, strict=True):
+            yield {"row": number}, features
+
+
+def _positions(path: Path, found: int, trained: int, target: str) -> list[str]:
+    """Without its target, the columns after that have moved up."""
+    wanted = f"{trained}, or {trained - 1} without the target"
+    require(found in (trained, trained - 1), f"{path} has {found} columns; the run needs {wanted}")
+    return [str(number) for number in range(trained) if found == trained or str(number) != target]
+
+
+def _warn_of_novelties(table: Table, column: Info, ranges: Info) -> None:
+    """Far is further from the training range than that range is wide."""
+    name, values = (
+        find_column(list(table.cells.columns), column["name"], "INPUT"),
+        values_of(table, column),
+    )
+    if "categories" in column:
+        is_new, how = values < 0, "were unseen or rare in training"
+    else:
+        usual = column["mean"] - 3 * column["std"], column["mean"] + 3 * column["std"]
+        low, high = ranges.get(column["name"], usual)
+        is_new = (values < 2 * low - high) | (values > 2 * high - low)
+        how = "lie far outside the training range"
+        how += f" of {low:.4g} to {high:.4g}" * ("cycles" not in column)
+    if len(new := table.cells[name][is_new]):
+        places = ", ".join(f"{str(cell)!r} in row {row}" for row, cell in new.head(3).items())
+        log.warning(f"{column['name']!r} has {len(new)} value(s) that {how}, such as {places}")

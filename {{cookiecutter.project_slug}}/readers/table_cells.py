@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,24 @@ import numpy as np
 import pandas as pd
 
 from utils.errors import UserError, require
+from utils.text import yaml_spellings
 
 MISSING_LABELS = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
 # These could be the name of a class, so they count only outside the target.
 MISSING = (*MISSING_LABELS, "none", "?", "-", "--", "\u2013", "\u2014", ".", "\\n")
 GROUPING = {".": ",", ",": "."}
 NOT_DIGITS = r"[$€£¥%]|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))"  # units, and gaps between thousands
+
+
+def by_distinct(cells: pd.Series, rule: Callable[[pd.Series], Any]) -> pd.Series:
+    """Apply a rule to each distinct cell only once. Text comes back as categories."""
+    codes, distinct = cells.factorize(use_na_sentinel=False)
+    results = np.asarray(rule(pd.Series(np.asarray(distinct, object), dtype=object)))
+    if results.dtype.kind in "biuf":
+        return pd.Series(results[codes], cells.index)
+    numbers, texts = pd.factorize(results)
+    kinds = pd.Index(texts, dtype=object)
+    return pd.Series(pd.Categorical.from_codes(numbers[codes], kinds, validate=False), cells.index)
 
 
 def parse_numbers(cells: pd.Series, decimal: str) -> pd.Series:
@@ -27,24 +39,32 @@ def parse_numbers(cells: pd.Series, decimal: str) -> pd.Series:
 
     def parse(cell: str) -> float:
         if cell.strip("0123456789.,-"):  # most cells need no cleaning
+            if re.search("[a-df-zA-DF-Z:]", cell):
+                return np.nan
             cell = re.sub(NOT_DIGITS, "", cell).strip().replace("\u2212", "-")
             cell = re.sub(r"^\((.+)\)$", r"-\1", cell)
         plain = cell.replace(grouping, "").replace(decimal, ".")
         return float(plain) if number.fullmatch(cell) else np.nan
 
-    codes, distinct = cells.factorize()
-    values = np.array([parse(str(cell)) for cell in distinct.tolist()])
-    return pd.Series(np.where(np.isfinite(values), values, np.nan)[codes], cells.index)
+    def parse_all(distinct: pd.Series) -> np.ndarray:
+        values = np.array([parse(str(cell)) for cell in distinct.tolist()], float)
+        return np.where(np.isfinite(values), values, np.nan)
+
+    return by_distinct(cells, parse_all)
 
 
 @dataclass
 class Table:
+    """`cells` may hold text, or numbers where the file left no doubt about them."""
+
     path: Path
     cells: pd.DataFrame
     decimal: str | None = None
     missing: Sequence[object] = ()
     comma_is_usual: bool = False  # as the decimal mark of the file that the run was trained on
     also_classes: Sequence[str] = ()  # such as NA, where that is North America
+    day_first: bool | None = None
+    seconds: dict[str, np.ndarray] = field(default_factory=dict, init=False)  # of date columns
     _texts: dict[tuple[str, bool], pd.Series] = field(default_factory=dict, init=False)
     _parsed: dict[tuple[str, str], pd.Series] = field(default_factory=dict, init=False)
 
@@ -53,42 +73,67 @@ class Table:
 
     def text(self, column: str, is_label: bool = False) -> pd.Series:
         """The cells, with "" for every way of writing a missing value."""
+        own = [word.lower() for entry in self.missing for word in yaml_spellings(entry)]
+        words = {*(MISSING_LABELS if is_label else MISSING), *own}
+        classes = self.also_classes if is_label else ()
+
+        def blank_gaps(cells: pd.Series) -> list[str]:
+            texts = map(str, cells.tolist())
+            return ["" if x.lower() in words and x not in classes else x for x in texts]
+
         if (column, is_label) not in self._texts:
-            own = [str(word).lower() for word in self.missing]
-            words = [*(MISSING_LABELS if is_label else MISSING), *own]
-            cells = self.cells[column]
-            is_class = cells.isin(self.also_classes if is_label else ())
-            self._texts[column, is_label] = cells.mask(
-                cells.str.lower().isin(words) & ~is_class, ""
+            texts = by_distinct(
+                self.cells[column], lambda cells: np.array(blank_gaps(cells), object)
             )
+            self._texts[column, is_label] = texts
         return self._texts[column, is_label]
+
+    def is_parsed(self, column: str) -> bool:
+        return self.cells[column].dtype.kind in "if"
 
     def _parse(self, column: str, decimal: str) -> pd.Series:
         if (column, decimal) not in self._parsed:
             self._parsed[column, decimal] = parse_numbers(self.text(column), decimal)
         return self._parsed[column, decimal]
 
-    def number_share(self, column: str) -> float:
-        numbers = self._parse(column, ".").notna() | self._parse(column, ",").notna()
-        return numbers.sum() / max(1, (self.text(column) != "").sum())
+    def strays(self, column: str) -> pd.Series:
+        """The cells that are neither numbers nor gaps."""
+        if self.is_parsed(column):
+            return pd.Series([], dtype=object)
+        is_text = self._parse(column, ".").isna() & self._parse(column, ",").isna()
+        return self.text(column)[is_text & (self.text(column) != "")]
 
-    def _votes(self, columns: Sequence[str]) -> int:
+    def number_share(self, column: str) -> float:
+        if self.is_parsed(column):
+            return float(self.cells[column].notna().any())
+        filled = (self.text(column) != "").sum()
+        return (filled - len(self.strays(column))) / max(1, filled)
+
+    def _vote(self, column: str) -> int:
         """Above 0 if more cells need a decimal point than a decimal comma."""
-        return sum(self._parse(c, ".").count() - self._parse(c, ",").count() for c in columns)
+        if self.is_parsed(column):
+            fractions = np.count_nonzero(self.cells[column].to_numpy(float) % 1 > 0)
+            return int(-fractions if self.cells.attrs.get("decimal") == "," else fractions)
+        return self._parse(column, ".").count() - self._parse(column, ",").count()
 
     def decimal_mark(self, column: str) -> str:
+        if self.is_parsed(column):
+            is_comma = (
+                self.cells.attrs.get("decimal") == "," and self.cells[column].dtype.kind == "f"
+            )
+            return self.decimal or ("," if is_comma and self._vote(column) else ".")
         point, comma = self._parse(column, "."), self._parse(column, ",")
         if self.decimal or point.equals(comma):
             return self.decimal or "."
         numeric = (name for name in self.cells if self.number_share(str(name)) > 0.5)
-        if votes := self._votes([column]) or self._votes([str(name) for name in numeric]):
+        if votes := self._vote(column) or sum(self._vote(str(name)) for name in numeric):
             return "." if votes > 0 else ","
         separator = self.cells.attrs.get("separator")
         if self.comma_is_usual and separator != ",":
             return ","
         unclear = self.text(column)[point.fillna(0) != comma.fillna(0)]
         require(
-            separator != ";" and not unclear.str.contains(",").any(),
+            separator != ";" and not any("," in cell for cell in unclear.unique()),
             f"{self.path}, row {unclear.index[0]}: {unclear.iloc[0]!r} in column {column!r} could "
             "have a decimal mark or a thousands mark; set data.decimal=. or data.decimal=,",
         )
@@ -96,6 +141,8 @@ class Table:
 
     def numbers(self, column: str) -> np.ndarray:
         """NaN for missing cells. Anything else that is not a number is an error."""
+        if self.is_parsed(column):
+            return self._without_codes(self.cells[column].to_numpy(float))
         values = self._parse(column, self.decimal_mark(column))
         stray = self.text(column)[values.isna() & (self.text(column) != "")]
         if len(stray):
@@ -105,36 +152,72 @@ class Table:
                 f"{column!r} is not a number{more}. Correct it, list it in data.missing=[...], "
                 "or list the column in data.categorical=[...] or data.ignore=[...]."
             )
-        return self._without_codes(values, values, np.nan).to_numpy()
+        return self._without_codes(values.to_numpy())
 
-    def _without_codes(self, cells: pd.Series, values: pd.Series, gap: Any) -> pd.Series:
+    def _without_codes(self, values: np.ndarray) -> np.ndarray:
         """A number in `missing` stands for a gap in any spelling: -999, -999.0 or -999,00."""
+        if not self.missing:
+            return values
         codes = parse_numbers(pd.Series(map(str, self.missing), dtype=object), ".").dropna()
-        return cells.mask(values.isin(codes), gap)
+        return np.where(np.isin(values, codes), np.nan, values)
 
     def labels(self, column: str, is_label: bool = False) -> pd.Series:
         """Text in which 1.0 is 1 and TRUE is True."""
-        text = self.text(column, is_label)
-        text = text.str.replace(r"^([+-]?\d+)[.,]0{1,2}$", r"\1", regex=True)
-        text = text.mask(text.str.lower().isin(["true", "false"]), text.str.capitalize())
-        return self._without_codes(text, parse_numbers(text, "."), "") if self.missing else text
+
+        def respell(cell: str) -> str:
+            if cell[-1:] == "0":
+                return re.sub(r"^([+-]?\d+)[.,]0{1,2}$", r"\1", cell)
+            return cell.capitalize() if cell.lower() in ("true", "false") else cell
+
+        def relabel(cells: pd.Series) -> np.ndarray:
+            labels = np.array([respell(cell) for cell in cells.tolist()], object)
+            if self.missing:
+                numbers = parse_numbers(pd.Series(labels, dtype=object), ".").to_numpy()
+                labels[~np.isnan(numbers) & np.isnan(self._without_codes(numbers))] = ""
+            return labels
+
+        return by_distinct(self.text(column, is_label), relabel)
+
+
+def counted(labels: pd.Series) -> dict[str, int]:
+    """In the order of their first appearance."""
+    codes, distinct = labels.factorize()
+    return dict(zip(np.asarray(distinct).tolist(), np.bincount(codes).tolist(), strict=True))
 
 
 def usual_spellings(labels: pd.Series) -> pd.Series:
-    """A rare MALE among many Male is Male. Two common spellings, such as a and A, stay two."""
-    counts: dict[Any, int] = labels.value_counts().to_dict()
-    usual = {_spelling_key(label): label for label in reversed(counts)}
-    twins = {label: usual[_spelling_key(label)] for label in counts}
-    return labels.map({a: b if counts[a] * 4 <= counts[b] else a for a, b in twins.items()})
+    """A rare MALE among many Male is Male. Two common spellings, such as a and A, stay two.
+
+    Those that look alike, as with a no-break space, are always one.
+    """
+    counts = counted(labels)
+    keys = {label: _spelling_key(label) for label in counts}
+    usual = {keys[label]: label for label in sorted(counts, key=lambda x: -counts[x])[::-1]}
+
+    def respell(label: str) -> str:
+        twin = usual[keys[label]]
+        is_stray = label == twin or counts[label] * 4 <= counts[twin]
+        return twin if is_stray or _as_seen(label) == _as_seen(twin) else label
+
+    return by_distinct(labels, lambda distinct: np.array([*map(respell, distinct)], object))
+
+
+def _as_seen(label: str) -> str:
+    visible = label if label.isascii() else re.sub("[\u200b\u2060\ufeff\xad]", "", label)
+    return " ".join(visible.split())
 
 
 def _spelling_key(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label
+    return unicodedata.normalize("NFKC", _as_seen(label)).casefold().rstrip(".") or label
 
 
 def label_numbers(labels: Iterable[str], known: Sequence[str]) -> np.ndarray:
     """Each label's place in `known`, in its exact spelling or else a near one; else -1."""
-    codes, distinct = pd.Series(list(labels), dtype=object).factorize()
     exact = {label: number for number, label in enumerate(known)}
     near = {_spelling_key(label): number for label, number in exact.items()}
-    return np.array([exact.get(x, near.get(_spelling_key(x), -1)) for x in distinct])[codes]
+
+    def find(distinct: pd.Series) -> np.ndarray:
+        return np.array([exact.get(x, near.get(_spelling_key(x), -1)) for x in distinct], int)
+
+    cells = labels if isinstance(labels, pd.Series) else pd.Series(list(labels), dtype=object)
+    return by_distinct(cells, find).to_numpy()

@@ -1,142 +1,269 @@
-"""A table file as people save it, turned into a frame of text cells indexed by row number."""
+"""A table file as people save it, as a frame indexed by row number. pandas does the parsing.
 
-import csv
+A column whose first rows are plain numbers arrives as numbers, if the rest are too. Any other
+arrives as categories of text, so that later rules see each distinct cell only once.
+"""
+
 import io
 import logging
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from readers.data import guess_encoding
+from readers.table_cells import MISSING, by_distinct
+from readers.table_layout import Layout, find_layout
+from readers.table_layout import name_key as name_key
+from readers.table_layout import tidy as tidy
 from utils.errors import UserError, did_you_mean, require
+from utils.text import with_progress, yaml_spellings
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 512 << 20
-SEPARATORS = ",;\t|"
-HEADER_WITHIN = 100  # rows
-
-
-def tidy(cell: str) -> str:
-    return (
-        cell.strip()
-        if cell.isascii()
-        else unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b")
-    )
-
-
-def name_key(name: object) -> str:
-    """Column names match whatever their letter case and spacing."""
-    return re.sub(r"[\s_]+", " ", tidy(str(name))).casefold()
+BLOCK = 1 << 20
+STRAY_QUOTE = 'Look for a stray or unclosed ", or set data.quotes=false to take quotes literally.'
+# Before 3.1, pandas rounds the last digit of a long number otherwise than Python does.
+_IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+PRECISION: Any = {} if _IS_EXACT else {"float_precision": "round_trip"}
 
 
 def find_column(columns: Sequence[str], name: object, where: str) -> str:
-    matches = [column for column in columns if name_key(column) == name_key(name)]
-    if str(name) in matches:
+    if str(name) in columns:
         return str(name)
+    keys = {name_key(spelling) for spelling in yaml_spellings(name)}
+    matches = [column for column in columns if name_key(column) in keys]
     require(len(matches) < 2, f"{where}: {name!r} could be any of {matches}; spell it exactly")
-    hint = did_you_mean(str(name), columns) if len(columns) > 1 else " (set data.separator?)"
-    require(matches, f"{where}: no column {name!r}{hint}. The columns are: {', '.join(columns)}")
+    if not matches:
+        hint = did_you_mean(str(name), columns) if len(columns) > 1 else " (set data.separator?)"
+        listed = ", ".join(columns[:40]) + ", ..." * (len(columns) > 40)
+        raise UserError(f"{where}: no column {name!r}{hint}. The columns are: {listed}")
     return matches[0]
+
+
+def read_frame(
+    path: Path,
+    expected: Sequence[str],
+    as_text: Collection[object] | None = (),
+    decimal: str | None = None,
+    missing: Sequence[object] = (),
+    encoding: str | None = None,
+    quotes: bool | None = None,
+    **layout_options: Any,
+) -> pd.DataFrame:
+    """`as_text` names the columns in which 007 is not 7; None is all. Empty rows are dropped."""
+    require(path.stat().st_size <= MAX_BYTES, f"{path} is over the limit of {MAX_BYTES >> 20} MiB")
+    with path.open("rb") as file:
+        magic = file.read(4)
+    keys = {name_key(spelling) for name in as_text or () for spelling in yaml_spellings(name)}
+
+    def may_be_numbers(name: str) -> bool:
+        return as_text is not None and name_key(name) not in keys
+
+    if magic == b"PAR1":
+        return _read_parquet(path, may_be_numbers)
+    packed = magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"))
+    require(not packed, f"{path} is a workbook or an archive; save the table as CSV")
+    encoding = encoding or guess_encoding(path)
+    layout = find_layout(path, encoding, expected, quotes=quotes, **layout_options)
+    gaps = {*MISSING, *(word.lower() for entry in missing for word in yaml_spellings(entry))}
+    candidates = [index for index, name in enumerate(layout.header) if may_be_numbers(name)]
+    mark, numeric = _plain_numbers(layout, candidates, gaps, decimal)
+    frame = _parse_and_check(layout, mark, numeric, gaps, is_quoted=bool(quotes))
+    require(len(frame), f"{path} has no rows of data")
+    names = layout.header[: layout.width]
+    unnamed = [n + 1 for n, name in enumerate(names) if not name and not _gaps(frame[n]).all()]
+    if unnamed:
+        log.warning(f"{path}: leaving out column {unnamed}, which has no name")
+    frame = pd.DataFrame({name: frame[n] for n, name in enumerate(names) if name}, copy=False)
+    frame.attrs.update(separator=layout.separator, decimal=mark)
+    return frame
 
 
 def read_cells(
     path: Path, expected: Sequence[str], separator: str | None = None, encoding: str | None = None
 ) -> pd.DataFrame:
-    """The header is the first row with most of the `expected` names. Empty rows are dropped."""
-    require(path.stat().st_size <= MAX_BYTES, f"{path} is over the limit of {MAX_BYTES >> 20} MiB")
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if magic == b"PAR1":
-        return _read_parquet(path)
-    packed = magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"))
-    require(not packed, f"{path} is a workbook or an archive; save the table as CSV")
-    text = _decode(path, encoding)
-    separator = {"tab": "\t", "\\t": "\t"}.get(separator or "", separator)
-    require(len(separator or ",") == 1, f"data.separator={separator} must be one character, or tab")
-    separator, start = _find_header(text, separator or SEPARATORS, expected)
-    rows: dict[int, list[str]] = {}
-    number = 0
+    """Every cell as text."""
+    return read_frame(path, expected, None, encoding=encoding, separator=separator).astype(object)
+
+
+def _plain_numbers(
+    layout: Layout, candidates: list[int], gaps: set[str], decimal: str | None
+) -> tuple[str, dict[int, type]]:
+    """The usual decimal mark, and the columns that pandas can take: as int or as float."""
+    found: dict[str, dict[int, type]] = {".": {}, ",": {}}
+    for index in candidates:
+        cells = {cell for cell in layout.column(index) if cell.lower() not in gaps}
+        for mark, columns in found.items():
+            number = re.compile(rf"[+-]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][+-]?\d+)?", re.ASCII)
+            unclear = re.compile(rf"[+-]?(\d+|[1-9]\d?\d?[{mark}]\d{{3}})")  # 1.234 could be 1234
+            is_clear = decimal or not all(map(unclear.fullmatch, cells))
+            if cells and all(cell.lstrip("+-").isdecimal() for cell in cells):
+                columns[index] = int
+            elif cells and is_clear and all(map(number.fullmatch, cells)):
+                columns[index] = float
+    mark = decimal if decimal in found else max(found, key=lambda mark: len(found[mark]))
+    mark = "." if mark == layout.separator else mark
+    return mark, {} if decimal not in (None, mark) else found[mark]
+
+
+def _parse_and_check(
+    layout: Layout, mark: str, numeric: dict[int, type], gaps: set[str], is_quoted: bool
+) -> pd.DataFrame:
+    """pandas fills up a short row in silence, so any sign of one has each row looked at."""
+    width = max(len(layout.header), *map(len, layout.sample)) + 1  # the last catches a surplus
+    parse = partial(_parse, layout, mark, gaps)
     try:
-        for number, row in enumerate(_rows(text, separator, strict=True), start=1):
-            if number > start and any(cells := [tidy(cell) for cell in row]):
-                rows[number] = cells
-    except csv.Error as error:
-        problem = f"{path}, row {number + 1}: {error}"
-        raise UserError(f'{problem}; look for a stray or unclosed " there') from error
-    require(len(rows) > 1, f"{path} has no rows of data")
-    frame = _to_frame(path, rows.pop(min(rows)), rows)
-    frame.attrs["separator"] = separator
-    return frame
+        frame, skipped = parse(numeric, width), None
+    except pd.errors.ParserError as error:
+        skipped, widest = _check_rows(layout)
+        require(widest >= width, f"{layout.path}: {error}. {STRAY_QUOTE}")
+        frame = parse(numeric, width := widest + 1)
+    if odd := [index for index, kind in numeric.items() if not _is_plain(frame[index], kind)]:
+        del frame
+        frame = parse({index: kind for index, kind in numeric.items() if index not in odd}, width)
+    last = frame[layout.width - 1]
+    is_ragged = not all(_gaps(frame[index]).all() for index in range(len(layout.header), width))
+    is_joined = layout.header[layout.width - 1] in _distinct(last)
+    if skipped is None and (is_ragged or is_joined or _gaps(last).any()):
+        skipped, _ = _check_rows(layout)
+    if not is_quoted:
+        _check_quotes(layout, frame)
+    return frame.drop(index=skipped) if skipped else frame
 
 
-def _decode(path: Path, encoding: str | None) -> str:
-    chosen = encoding or guess_encoding(path)
-    try:
-        text = path.read_text(chosen).rstrip("\x1a\0")
-    except (UnicodeError, LookupError) as error:
-        raise UserError(f"{path} is not {chosen} text ({error}); set data.encoding") from error
-    require("\0" not in text, f"{path} is not a text file; save the table as CSV")
-    return text
+class _Blocks(io.TextIOBase):
+    """Shows progress, and refuses the NULs at which pandas would cut a cell short."""
+
+    def __init__(self, layout: Layout, file: Any) -> None:
+        blocks = iter(partial(file.read, BLOCK), "")
+        self.path, total = layout.path, layout.path.stat().st_size // BLOCK
+        self.blocks: Iterator[str] = with_progress(blocks, f"reading {layout.path}", total)
+
+    def read(self, _size: int | None = -1) -> str:
+        block = next(self.blocks, "")
+        require("\0" not in block.rstrip("\0\x1a"), f"{self.path} is not a text file")
+        return block.rstrip("\0\x1a")
 
 
-def _rows(text: str, separator: str, strict: bool = False) -> Iterator[list[str]]:
-    if strict:  # a space after a closing quote is harmless
-        text = re.sub(rf'("[^"]*")(?: +(?=[{re.escape(separator)}\n]|$))?', r"\1", text)
-    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
-
-
-def _find_header(text: str, separators: str, expected: Sequence[str]) -> tuple[str, int]:
-    wanted, candidates = {name_key(name) for name in expected}, []
-    for separator in separators:
-        rows: list[list[str]] = []
-        with suppress(csv.Error):
-            rows.extend(islice(_rows(text[: 1 << 22], separator), HEADER_WITHIN))
-        filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-        for index, row in enumerate(rows):
-            # A title may hold a column's name too, but it is narrower than the table.
-            is_wide = filled[index] > max(filled) / 2 and filled[index] >= min(2, len(wanted) + 1)
-            found = len(wanted & {name_key(cell) for cell in row})
-            candidates.append((found + is_wide, is_wide, -index, filled[index], separator))
-    _, _, index, _, separator = max(candidates, default=(0, False, 0, 0, separators[0]))
-    return separator, -index
-
-
-def _to_frame(path: Path, header: list[str], rows: dict[int, list[str]]) -> pd.DataFrame:
-    width = max(index for index, name in enumerate(header) if name) + 1
-    repeated = [name for name, count in Counter(header).items() if name and count > 1]
-    require(not repeated, f"{path} has several columns named {repeated}; rename them")
-    kept = {}
-    for number, cells in rows.items():
-        if cells == header:  # where two files were joined
-            continue
-        require(
-            len(cells) >= width and not any(cells[len(header) :]),
-            f"{path}, row {number} has {len(cells)} cells, but the header has {width}: "
-            f"{' | '.join(cells)[:80]!r}. Mend or delete that row, or set data.separator.",
+def _parse(
+    layout: Layout, mark: str, gaps: set[str], numeric: dict[int, type], width: int
+) -> pd.DataFrame:
+    spellings = {spell(word) for word in gaps for spell in (str.lower, str.upper, str.title)}
+    words = [word for word in [*spellings, "NaN"] if not re.search(r"\d", word)]
+    # A column's name turns up in it where two files were joined.
+    na_values: Any = {n: words + [layout.header[n]] * _is_word(layout.header[n]) for n in numeric}
+    with layout.opened() as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # such a column is read again
+        blocks: Any = _Blocks(layout, file)
+        frame: Any = pd.read_csv(
+            blocks,
+            sep=layout.separator,
+            decimal=mark,
+            quoting=layout.quoting,
+            names=range(width),
+            index_col=False,
+            dtype={index: object for index in range(width) if index not in numeric},
+            na_values=na_values,
+            keep_default_na=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            **PRECISION,
         )
-        kept[number] = cells[:width]
-    frame = pd.DataFrame(list(kept.values()), list(kept), header[:width], dtype=object)
-    unnamed = [
-        index + 1 for index, name in enumerate(frame) if not name and frame.iloc[:, index].any()
-    ]
-    if unnamed:
-        log.warning(f"{path}: leaving out column {unnamed}, which has no name")
-    return frame.loc[:, [bool(name) for name in frame.columns]]
+    frame.index += layout.start + 1
+    columns = {index: _compact(frame.pop(index), index in numeric) for index in range(width)}
+    return pd.DataFrame(columns, copy=False)
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
+def _is_word(name: str) -> bool:
+    return not re.fullmatch(r"[\d.,eE+-]*\d", name)
+
+
+def _compact(column: pd.Series, is_numeric: bool) -> pd.Series:
+    if column.dtype.kind == "i" and is_numeric:
+        return pd.to_numeric(column, downcast="integer")
+    if is_numeric:
+        return column
+    return by_distinct(column, lambda cells: cells.fillna("").map(lambda cell: tidy(str(cell))))
+
+
+def _is_plain(column: pd.Series, kind: type) -> bool:
+    """A fraction after a thousand whole numbers could have a thousands mark."""
+    if column.dtype.kind != "f":
+        return column.dtype.kind == "i"
+    values = column.to_numpy()
+    if kind is int and not np.isnan(values).any():
+        return False
+    return not np.isinf(values).any() and (kind is float or not (values % 1 > 0).any())
+
+
+def _gaps(column: pd.Series) -> pd.Series:
+    return column == "" if column.dtype == "category" else column.isna()
+
+
+def _distinct(column: pd.Series) -> Any:
+    return column.cat.categories if column.dtype == "category" else ()
+
+
+def _check_rows(layout: Layout) -> tuple[list[int], int]:
+    """Refuse a row of the wrong width. Returns the rows without data, and the greatest width."""
+    header, width, skipped, widest = layout.header, layout.width, [], 0
+    with layout.opened() as file:
+        for number, row in enumerate(layout.rows(file), start=layout.start + 1):
+            first = tidy(row[0]) if row else ""
+            if len(row) == len(header) and first and first != header[0]:
+                continue
+            cells, widest = [tidy(cell) for cell in row], max(widest, len(row))
+            if not any(cells) or (cells == header and _is_word(header[0])):
+                skipped.append(number)
+            elif len(cells) < width or any(cells[len(header) :]):
+                where = f"{layout.path}, row {number}"
+                require(not any("\n" in cell for cell in cells), f"{where}: {STRAY_QUOTE}")
+                raise UserError(
+                    f"{where} has {len(cells)} cells, but the header has {width}: "
+                    f"{' | '.join(cells)[:80]!r}. Mend or delete that row, or set data.separator."
+                )
+    return skipped, widest
+
+
+def _check_quotes(layout: Layout, frame: pd.DataFrame) -> None:
+    """Two stray quotes make one cell of all the rows between them."""
+    separator, each = layout.separator, len(layout.header) - 1
+    for _, column in frame.items():
+        cells = [cell for cell in np.asarray(_distinct(column)).tolist() if separator in cell]
+        lines = {cell: len(re.findall(r"\n+", cell)) for cell in cells if "\n" in cell}
+        swallowed = [cell for cell, count in lines.items() if cell.count(separator) == count * each]
+        if len(swallowed) < len(cells):  # the file does use quotes, so a short one may be chance
+            swallowed = [cell for cell in swallowed if lines[cell] > 2]
+        if swallowed:
+            raise UserError(
+                f"{layout.path}, row {column.isin(swallowed).idxmax()}: a cell that opens with a "
+                f"quote runs on over what look like {lines[swallowed[0]]} more rows. {STRAY_QUOTE} "
+                "If it is one cell, set data.quotes=true."
+            )
+
+
+def _read_parquet(path: Path, may_be_numbers: Any) -> pd.DataFrame:
     try:
+        from pyarrow import parquet
+
+        size = parquet.read_metadata(path)
+        cells = size.num_rows * size.num_columns
+        require(cells <= MAX_BYTES // 2, f"{path} has {cells:,} cells, which is over the limit")
         typed = pd.read_parquet(path)
     except ImportError as error:
         raise UserError('Parquet needs pyarrow: pip install -e ".[parquet]"') from error
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path} ({error})") from error
-    frame = typed.astype(object).where(typed.notna(), "").map(lambda cell: tidy(str(cell)))
-    frame = frame.set_axis([tidy(str(name)) for name in frame], axis=1).astype(object)
-    return frame.set_axis(range(1, len(frame) + 1))
+    columns = {}
+    for name, column in typed.set_axis(range(1, len(typed) + 1)).items():
+        is_plain = isinstance(column.dtype, np.dtype) and _is_plain(column, float)
+        if not (is_plain and may_be_numbers(str(name))):
+            column = _compact(column.astype(object).map(str, na_action="ignore"), False)
+        columns[tidy(str(name))] = column
+    return pd.DataFrame(columns, copy=False)

@@ -16,6 +16,8 @@ from utils.meters import topk_hits
 from utils.plots import plot_confusion
 from utils.text import format_csv
 
+MAX_PICTURED = 1000  # classes in a confusion matrix
+
 
 class Classify:
     split_metrics: Mapping[str, Any] = {}
@@ -64,14 +66,16 @@ class Classify:
     def write_report(self, model: nn.Module, batches: Iterable[Any], folder: Path) -> None:
         """For eval.py: scores for each class, in percent, and the confusion matrix."""
         size = len(self.classes)
-        counts = np.zeros((size, size), np.int64)
+        pairs = []
         for batch in batches:
             inputs, labels = unpack(batch)
             labels = _as_labels(labels)
             true = labels.argmax(1) if labels.ndim > 1 else labels
             guessed = call(model, inputs)[:, :size].argmax(1)
-            np.add.at(counts, (true.cpu().numpy(), guessed.cpu().numpy()), 1)
-        hits, support, guesses = 100 * counts.diagonal(), counts.sum(1), counts.sum(0)
+            pairs.append(torch.stack([true, guessed]).cpu().numpy())
+        true, guessed = np.concatenate(pairs, axis=1)
+        support, guesses = (np.bincount(side, minlength=size) for side in (true, guessed))
+        hits = 100 * np.bincount(true[true == guessed], minlength=size)
         scores = [
             hits / guesses.clip(1),
             hits / support.clip(1),
@@ -80,7 +84,9 @@ class Classify:
         rows = zip(self.classes, *np.round(scores, 4).tolist(), support.tolist(), strict=True)
         header = ("class", "precision", "recall", "f1", "support")
         write_text(folder / "per_class.csv", format_csv([header, *rows]))
-        plot_confusion(counts, self.classes, folder / "confusion.png")
+        if size <= MAX_PICTURED:
+            counts = np.bincount(true * size + guessed, minlength=size**2).reshape(size, size)
+            plot_confusion(counts, self.classes, folder / "confusion.png")
 
 
 def _as_labels(targets: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from utils.errors import UserError, did_you_mean, require
 from utils.files import MANIFEST, ROOT
+from utils.text import quoting_hint
 
 
 def build(cfg: DictConfig, key: str, /, **offered: Any) -> Any:
@@ -73,7 +74,8 @@ def _build(node: Any, key: str, offered: dict[str, Any]) -> Any:
         if not path.startswith("torch."):  # the user's own code keeps its traceback
             raise
         values = ", ".join(f"{key}.{name}={node[name]}" for name in node if name in given)
-        raise UserError(f"{path} refuses {values}: {error}") from error
+        hint = quoting_hint([value for value in given.values() if isinstance(value, str)])
+        raise UserError(f"{path} refuses {values}: {error}{hint}") from error
 
 
 def _tensors_from_lists(signature: inspect.Signature, given: dict[str, Any]) -> dict[str, Any]:
@@ -120,7 +122,7 @@ def _check_arguments(
             continue
         elif not _fits(value, kind := parameters[name].annotation):
             wanted = inspect.formatannotation(kind).replace("collections.abc.Sequence", "list")
-            raise UserError(f"{key}.{name}={value} must be of type {wanted}")
+            raise UserError(f"{key}.{name}={value} must be of type {wanted}{quoting_hint(value)}")
     try:
         (signature.bind_partial if is_partial else signature.bind)(*positional, **given)
     except TypeError as error:

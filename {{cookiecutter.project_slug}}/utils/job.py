@@ -137,6 +137,10 @@ def _summarize(folder: RunFolder) -> None:
         log.info(f"finished at step {step}")
     for split, scores in describe_scores(folder).items():
         log.info(f"  {split:5} {scores}")
+    guess = folder.data.get("baselines", {}).get("val", {}).get(best["metric"])
+    sign = 1 if best["mode"] == "max" else -1
+    if guess is not None and folder.score is not None and sign * folder.score <= sign * guess:
+        log.info("the model does no better than a constant guess")
     log.info(f"results in {short_path(folder.path)}")
     kept = "checkpoints/best.pt" if best.get("step") else "checkpoints/last.pt"
     names = [kept, "metrics.jsonl", "media/", "curves.png", "memory.png", "train.log", "source/"]

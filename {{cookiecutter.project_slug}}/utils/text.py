@@ -47,6 +47,22 @@ def _telling_part(path: Path) -> bytes:
     return sample[:end]
 
 
+def yaml_spellings(value: object) -> list[str]:
+    """What may have been written: YAML reads an unquoted No or off as false."""
+    if isinstance(value, bool):
+        return ["true", "yes", "on"] if value else ["false", "no", "off"]
+    return [str(value)]
+
+
+def quoting_hint(value: object) -> str:
+    """For a value of the wrong type, where YAML's quotes are the likely cause."""
+    values = value if isinstance(value, list) else [value]
+    if any(isinstance(item, bool) for item in values):
+        return '; YAML reads yes, no, on and off as true or false, unless quoted as in "No"'
+    is_quoted = any(re.fullmatch(r"'([\d.e+-]+|true|false|null)'", repr(v), re.I) for v in values)
+    return "; in quotes it is text, so take them away" * is_quoted
+
+
 def shell_line(words: Iterable[str | Path]) -> str:
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return join([str(word) for word in words])

@@ -9,6 +9,9 @@ val_path: null # your own splits
 test_path: null
 group: null # a column such as a patient's ID; each one's rows stay in one split
 time: null # a column of dates or numbers; the latest rows validate and test
-separator: null # these three are worked out from the file, unless given
+separator: null # the rest are worked out from the file, unless given
+header: null # false names the columns by position, from 0
+quotes: null # false takes " for an ordinary character
+day_first: null # whether 01/02/2024 is in February
 decimal: null
 encoding: null

@@ -1,5 +1,6 @@
 """Checks on the composed config, made before any folder exists."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,9 @@ from utils.records.settings import absent, flatten, ruled
 from utils.records.settings import one_of as one_of
 from utils.records.settings import optional as optional
 from utils.records.settings import whole as whole
+from utils.text import quoting_hint
 
+log = logging.getLogger(__name__)
 # What a word of a metric's name starts or ends with; the short ones must be all of the word.
 USUAL_DIRECTIONS = {
     "min": ("loss|err|error|mse|mae|mape|nll|perplexity|ppl|brier", "wer|cer|ece|fid"),
@@ -86,7 +89,24 @@ def check_config(config: DictConfig) -> dict[str, Any]:
             f"unknown setting {key}{hint}. A new one needs a line in {folder.name}/{name}.yaml.",
         )
     check_values(settings)
+    if not is_replay:
+        _check_none_is_replaced(config, declared, settings)
     return settings
+
+
+def _check_none_is_replaced(
+    config: DictConfig, declared: dict[str, Any], settings: dict[str, Any]
+) -> None:
+    """A group's file comes after the primary config, and would undo a setting there in silence."""
+    chosen = {group: name for group, name in config.hydra.runtime.choices.items() if name}
+    for key, value in flatten(declared).items():
+        group, _, inner = key.partition(".")
+        if not inner or group not in chosen or flatten(settings).get(key, value) == value:
+            continue
+        file = Path(group, f"{chosen[group]}.yaml")
+        own = flatten(declared_in(config_folder(config) / file))
+        if inner in own and own[inner] == flatten(settings)[key]:
+            log.warning(f"{key}={value} has no effect, since {file} comes later; set it there")
 
 
 def check_values(settings: Mapping[str, Any]) -> None:
@@ -94,7 +114,8 @@ def check_values(settings: Mapping[str, Any]) -> None:
     for key, entry in ruled(settings).items():
         wanted, holds = entry.rule
         if key in values:
-            require(holds(values[key]), f"{key}={values[key]} must be {wanted}")
+            value = values[key]
+            require(holds(value), f"{key}={value} must be {wanted}{quoting_hint(value)}")
         elif key in absent(settings):
             require(holds(entry.before), f"the setting {key} is missing; it must be {wanted}")
     has_direction = values.get("best.mode") or not values.get("best.metric")

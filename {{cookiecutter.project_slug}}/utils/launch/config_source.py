@@ -15,6 +15,8 @@ from utils.errors import UserError
 from utils.files import ROOT, project_of
 from utils.text import detect_encoding
 
+# Without its @package line, such a file's settings would land under a key that nothing reads.
+ALWAYS_GLOBAL = ("experiment/", "launch/")
 files_read: set[Path] = set()  # to check that the snapshot has them all
 
 
@@ -38,8 +40,9 @@ class TextConfigSource(ConfigSource):
             config = OmegaConf.create(text)
         except (yaml.YAMLError, UnicodeError) as error:
             raise UserError(f"{file} is not valid YAML: {error}") from error
-        package = re.match(r"(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)", text)
-        header = {"package": package[1] if package else None}
+        package = re.search(r"^(?:---)?[ \t]*#+[ \t]*@package\b[: \t]*(\S+)", text, re.MULTILINE)
+        is_global = config_path.startswith(ALWAYS_GLOBAL) and "_target_" not in config
+        header = {"package": package[1] if package else "_global_" if is_global else None}
         return ConfigResult(self.provider, self.full_path(), config, header)
 
     def available(self) -> bool:

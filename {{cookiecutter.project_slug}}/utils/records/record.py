@@ -83,6 +83,7 @@ class RunData(TypedDict, total=False):
     best: dict[str, Any]  # metric, mode and step
     metrics: dict[str, Scores]  # by split
     scored_at: dict[str, int]  # the step of each split's metrics
+    baselines: dict[str, Scores]  # by split, what a constant guess scores
     attempts: list[Attempt]
     error: str
 

@@ -97,11 +97,15 @@ def _fork_settings(forks: Sequence[Attempt]) -> dict[str, str]:
 def describe_scores(run: RunRecord) -> dict[str, str]:
     """By split. Scores that are not those of the kept checkpoint say which step they are from."""
     kept, steps = run.data["best"].get("step") or run.data["step"], run.data.get("scored_at", {})
-    return {
-        split: format_scores(scores)
-        + f"  (step {steps.get(split)})" * (steps.get(split, kept) != kept)
-        for split, scores in run.data["metrics"].items()
-    }
+    lines = {}
+    for split, scores in run.data["metrics"].items():
+        lines[split] = format_scores(scores)
+        if steps.get(split, kept) != kept:
+            lines[split] += f"  (step {steps[split]})"
+        guess = run.data.get("baselines", {}).get(split, {})
+        if shared := {name: value for name, value in guess.items() if name in scores}:
+            lines[split] += f"  (a constant guess: {format_scores(shared)})"
+    return lines
 
 
 def differing_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:

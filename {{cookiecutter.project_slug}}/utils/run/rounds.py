@@ -49,7 +49,11 @@ class Run(Loop):
         self._batches, self.data_info = batches, data_info
         self.folder.note_items(data_info.get("fingerprint"))
         if not self.resumed or "fork" in self.folder.attempt:
-            self.folder.update(steps_per_epoch=batches.per_epoch, total_steps=self.total_steps)
+            self.folder.update(
+                steps_per_epoch=batches.per_epoch,
+                total_steps=self.total_steps,
+                baselines=data_info.get("baselines", {}),
+            )
         if not self._rank and not (self.resumed and (self.path / "data.json").exists()):
             write_json(self.path / "data.json", data_info)
         self.mark("data")
