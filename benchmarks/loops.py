@@ -1,7 +1,7 @@
 """One epoch of Fashion-MNIST in each loop, as a ratio to the floor in the same round.
 
 Every loop gets the same model, examples and batch size, and is timed from the end of its first
-optimizer step to the end of its last. Validation is left out, since the floor has none.
+optimizer step to the end of its last. The floor has no validation, so train.py's is shown apart.
 """
 
 import argparse
@@ -11,22 +11,26 @@ import runpy
 import sys
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 from common import fresh_project, spread
 
 BATCH = 128
+validated: list[float] = []  # when train.py had validated and saved
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -62,7 +66,10 @@ def ours(problem: Problem) -> None:
     """The generated train.py: meters, schedule, logs, memory record, a save every 200 steps."""
     sys.argv = ["train.py", *problem.overrides, f"max_steps={len(problem)}", f"batch_size={BATCH}"]
     sys.argv += ["optimizer.lr=1e-3", "checkpoint.every_steps=200", f"device={DEVICE}"]
-    runpy.run_path("train.py", run_name="__main__")
+    with mock.patch(
+        "utils.run.Run.restore_best", lambda run: validated.append(time.perf_counter())
+    ):
+        runpy.run_path("train.py", run_name="__main__")
     torch.use_deterministic_algorithms(False)
 
 
@@ -131,7 +138,29 @@ LOOPS: dict[str, Callable[[Problem], None]] = {
 }
 
 
-def epoch_seconds(loop: Callable[[Problem], None], problem: Problem) -> float:
+class Operations(TorchDispatchMode):
+    """Counts what reaches torch's dispatcher, views included."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts = Counter[str]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.counts[str(func)] += 1
+        return func(*args, **kwargs or {})
+
+
+def operations_per_step(loop: Callable[[Problem], None], problem: Problem) -> float:
+    """With the logging and saving steps among them."""
+    totals: list[int] = []
+    seen = Operations()
+    with seen, register_optimizer_step_post_hook(lambda *_: totals.append(seen.counts.total())):
+        epoch_seconds(loop, problem)
+    return (totals[-1] - totals[0]) / (len(totals) - 1)
+
+
+def epoch_seconds(loop: Callable[[Problem], None], problem: Problem) -> tuple[float, float]:
+    """Without and with the validation and the save that follow train.py's last step."""
     stamps: list[float] = []
 
     def stamp(*_: object) -> None:
@@ -144,14 +173,14 @@ def epoch_seconds(loop: Callable[[Problem], None], problem: Problem) -> float:
         warnings.simplefilter("ignore")
         loop(problem)
     assert len(stamps) == len(problem)
-    return stamps[-1] - stamps[0]
+    return stamps[-1] - stamps[0], (validated.pop() if validated else stamps[-1]) - stamps[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--model", choices=("mlp", "cnn"), default="mlp")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, help="fewer than an epoch's")
     parser.add_argument("--no-peers", action="store_true", help="only the floor and train.py")
     args = parser.parse_args()
@@ -176,14 +205,21 @@ def main() -> None:
         times: dict[str, list[float]] = {
             name: [] for name in list(LOOPS)[: 2 if args.no_peers else None]
         }
+        with_validation = []
         for number in range(args.rounds + 1):
             for name in list(times)[:: 1 if number % 2 else -1]:  # so that drift favours nobody
-                seconds = epoch_seconds(LOOPS[name], problem)
+                seconds, whole = epoch_seconds(LOOPS[name], problem)
                 times[name] += [seconds] if number else []  # the first round warms up
+                with_validation += [whole] if number and name == "train.py" else []
+        times["train.py, with validation"] = with_validation
+        bare, full = (operations_per_step(loop, problem) for loop in (floor, ours))
     print(f"{args.model} on {DEVICE}, {len(problem)} steps; floor {spread(times['floor'])} s")
     for name, seconds_each in times.items():
         ratios = [own / base for own, base in zip(seconds_each, times["floor"], strict=True)]
         print(f"  {name:26}{spread(ratios, 3)}")
+    print(
+        f"tensor operations a step: {bare:.1f} in the floor, and {full - bare:.1f} more in train.py"
+    )
 
 
 if __name__ == "__main__":

@@ -121,6 +121,53 @@ def scaling(root: Path) -> None:
         print(f"a table of {count} rows: read in {read:.1f} s, {seconds:.1f} s with one epoch")
 
 
+OWN_LOOP = """
+from utils.launch import launch
+import time, hydra, torch
+from utils.job import execute
+
+def train(cfg, run):
+    loss, steps = torch.ones(()), run.steps(20_000, model=torch.nn.Linear(1, 1))
+    began = time.perf_counter()
+    for _ in steps:
+        run.log(loss=loss)
+    open("seconds", "w").write(str(time.perf_counter() - began))
+
+@hydra.main(config_path="configs", config_name="base", version_base="1.3")
+def main(cfg):
+    execute(train, cfg)
+
+launch(main)
+"""
+
+
+def own_loop(root: Path) -> None:
+    (root / "empty.py").write_text(OWN_LOOP)
+    times = []
+    for _ in range(5):
+        seconds_to_run("empty.py")
+        times.append(float((root / "seconds").read_text()) / 20)
+    print(f"run.steps and one run.log: {spread(times, 3)} ms a step")
+
+
+def allocator(root: Path) -> None:
+    """Pairs of processes, with and without the mallopt settings in utils/launch/heap.py."""
+    file = root / "utils/launch/heap.py"
+    tuned, ratios = file.read_text(), []
+    args = ["train.py", "experiment=fashion_mnist", "data.path=/usr/share/datasets/fashion-mnist"]
+    for number in range(7):
+        seconds = {}
+        for is_tuned in (True, False)[:: 1 if number % 2 else -1]:
+            file.write_text(tuned if is_tuned else tuned.replace("libc.mallopt", "max"))
+            folder = root / f"outputs/{number}{is_tuned}"
+            seconds_to_run(*args, "stop_at_step=100", f"hydra.run.dir={folder}", status=143)
+            marks = {mark["label"]: float(mark["seconds"]) for mark in memory_marks(folder)}
+            seconds[is_tuned] = marks["end"] - marks["model"]
+        ratios.append(seconds[True] / seconds[False])
+    file.write_text(tuned)
+    print(f"100 steps of a CNN with the allocator's settings: {spread(ratios)} of the time without")
+
+
 def tokens(root: Path) -> None:
     """Sparse files, so they take no room."""
     args = ["train.py", "data=tokens", "data.vocab_size=256", "model=gpt", "task=language"]
@@ -137,7 +184,7 @@ def tokens(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    actions = startup, saving, snapshot, listing, scaling, tokens
+    actions = startup, saving, snapshot, listing, scaling, own_loop, allocator, tokens
     known = {action.__name__: action for action in actions}
     if unknown := set(sys.argv[1:]) - known.keys():
         sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")

@@ -34,3 +34,6 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long card, unsigned *count, Job *job
     if (*count) *jobs = (Job){setting("STUB_PID"), -1ULL}; /* memory use: not available */
     return 0;
 }
+
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = strlen(getenv("STUB_FREE")); return 0; }
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = 12040; return 0; }

@@ -11,8 +11,16 @@ import psutil
 import pytest
 import torch
 
-from helpers import need
-from utils.device import GPUMemoryMonitor, check_gpu_usage, get_device, get_free_gpu, move_to_device
+from helpers import free_port, need
+from utils.device import (
+    GPUMemoryMonitor,
+    allowing_tf32,
+    check_gpu_usage,
+    check_scaling,
+    get_device,
+    get_free_gpu,
+    move_to_device,
+)
 from utils.errors import UserError
 
 # The real pynvml binding talks to the stub driver. Only torch's view of the cards is made up:
@@ -119,3 +127,43 @@ def test_move_to_device_keeps_containers():
     assert not any(item[0].is_meta for item in sample)
     packed = move_to_device(torch.nn.utils.rnn.pack_sequence([tensor]), "meta")
     assert packed.data.is_meta and packed.batch_sizes.is_cpu
+
+
+def test_a_process_keeps_its_card(with_cards):
+    code = "print(get_device()); os.environ['STUB_FREE'] = '9100'; print(get_device())"
+    assert with_cards(code, "12").wait().out == "cuda:1\ncuda:1\n"
+
+
+def test_a_card_that_torch_does_not_see_is_named(with_cards):
+    code = "torch.cuda.is_available = lambda: False; print(get_device())"
+    result = with_cards(code, "").wait()
+    assert result.out == "cpu\n" and "sees 4 GPU(s) and runs CUDA up to 12.4" in result.err
+    assert "whl/cu126" in result.err
+    assert with_cards(code + " ", "", CUDA_VISIBLE_DEVICES="").wait().err == ""
+
+
+def test_two_ranks_on_one_card_are_refused(with_cards):
+    code = "from utils import distributed; distributed.join(); check_own_cards(get_device())"
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    ranks = [with_cards(code + " " * n, "1", RANK=str(n), **env) for n in (0, 1)]
+    assert all("two processes are on one GPU" in rank.wait(None).err for rank in ranks)
+
+
+def test_what_mps_cannot_do(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        mps = get_device("mps")
+        assert torch.is_deterministic_algorithms_warn_only_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    fused = torch.optim.AdamW([torch.ones(1, requires_grad=True)], fused=True)
+    check_scaling(mps, [fused, torch.GradScaler("cpu", enabled=False)])
+    with pytest.raises(UserError, match="optimizer.fused=false"):
+        check_scaling(mps, [fused, torch.GradScaler("cpu")])
+
+
+def test_tf32_lasts_for_one_job():
+    with allowing_tf32(True):
+        assert torch.backends.cuda.matmul.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32

@@ -76,6 +76,7 @@ def test_tables_to_paste():
 def test_rows_fit_the_terminal(monkeypatch):
     table = [["name", "run", "settings"], ["bakomur", "x" * 40, "研究=1 " * 30]]
     monkeypatch.setenv("COLUMNS", "50")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert fitted(table, ["run"]).splitlines()[1] == "bakomur  " + "研究=1 " * 5 + "研究=…"
 
 
@@ -110,15 +111,13 @@ def test_a_sweep_over_folds_and_its_short_names(project):
     args = ["data=table", "data.path=t.csv", "data.target=y", "epochs=1", "holdout.folds=2"]
     assert "give both" in project.refuses("train.py", *args)
     sweep = ["-m", "hydra.sweep.dir=outputs/s", "holdout.fold=0,1", "optimizer.lr=0.01,1e30"]
-    table = project.run("train.py", *args, *sweep, status=1).out
+    table = project.run("train.py", *sweep, *args, status=1).out
     assert re.search(r"\n1 +0,2 +n=2 .*optimizer.lr=0.01\n- +1,3 +n=0; 2 failed", table)
     fits = [json.loads((project / f"outputs/s/{job}/data.json").read_text()) for job in (0, 2)]
     assert fits[0]["columns"][0]["mean"] != fits[1]["columns"][0]["mean"]
     (project / "outputs/s/2").rename(project / "elsewhere")
     assert "missing: seed=0 holdout.fold=1" in project.runs("list", "--markdown").out
-    listing = project.run("runs.py", "list", env={"COLUMNS": "80"}).out.splitlines()
-    assert max(map(len, listing)) <= 80
-    name = listing[1].split()[0]
+    name = project.runs("list").out.splitlines()[1].split()[0]
     for command in (f"show {name}", f"diff {name} latest", f"resume {name}", f"report {name}"):
         project.runs(*command.split())
     assert (

@@ -36,7 +36,10 @@ SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0,sched_min
 SlurmdParameters=config_overrides
 ReturnToService=2
 NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=8000
-PartitionName=tests Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=tests Nodes=ALL Default=YES MaxTime=INFINITE State=UP GraceTime=120
+PartitionName=urgent Nodes=ALL MaxTime=INFINITE State=UP PriorityTier=2
 """
 
 
@@ -96,6 +99,7 @@ def interrupt(noisy, folder, *command):
     assert len(record(folder)["attempts"]) == 2
 
 
+URGENT = ["sbatch", "--partition=urgent", "--ntasks=8", "--output=/dev/null", "--wrap=true"]
 PAUSE = {"FAULT": "train:13:await_signal", "FAULT_ONCE": "1"}
 
 
@@ -113,7 +117,7 @@ def test_a_frozen_array_of_two_rank_jobs_requeues_at_its_time_limit(slurm, noisy
 
 def test_a_preempted_job_saves_and_continues(slurm, noisy, straight):
     run = noisy.start("train.py", "-m", "hydra.sweep.dir=s", NOISY, "launch=slurm", env=PAUSE)
-    interrupt(noisy, noisy / "s/0", "scontrol", "requeue", "1")  # what a preemption does
+    interrupt(noisy, noisy / "s/0", *URGENT)
     run.wait()
     assert record(noisy / "s/0")["attempts"][1]["start_step"] == 7
     assert_same_run(straight, noisy / "s/0")

@@ -32,7 +32,8 @@ FILES = {
     "readers/": """__init__.py complete.py data.py digits.csv.gz digits.py folder.py idx.py
         images.py jsonl.py orders.py table.py table_cells.py table_columns.py table_file.py text.py
         tokens.py windows.py baselines.py table_dates.py table_layout.py""",
-    "runbook/": "report.html report.js",
+    "runbook/": "report.html report.js trial.yaml",
+    ".github/workflows/": "check.yml",
     "tasks/": "__init__.py classify.py language.py regress.py scores.py task.py",
     "tests/": "test_resume.py",
     "utils/": """__init__.py batches.py build.py callbacks.py checkpoint.py device.py distributed.py

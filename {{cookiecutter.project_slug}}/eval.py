@@ -37,7 +37,7 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     train = import_script(run, "eval.py")
     from readers.data import Holdout
     from utils.checkpoint import load_checkpoint
-    from utils.device import autocast, get_device
+    from utils.device import allowing_tf32, autocast, get_device
     from utils.meters import MetricLogger
     from utils.parallel import evaluating
     from utils.seed import set_deterministic
@@ -77,7 +77,8 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
         require(split in key or key in recorded, f"{key} is not the {split} split; set --split")
     batches = splits[split]
     shown = MetricLogger().log_every(batches, 200, split) if batches.per_epoch > 200 else batches
-    scores = train.evaluate(cfg, model, task, shown, device)
+    with allowing_tf32(cfg.tf32):
+        scores = train.evaluate(cfg, model, task, shown, device)
 
     # Another question gets another folder, so that no answer replaces a different one.
     question = [asked[key] for key in asked if about(key).resume != "free"]

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from runbook import forking, inspection, listing, relaunch, report
+from runbook import doctor, forking, inspection, listing, relaunch, report
 from runbook.loading import load_run as load_run
 from utils.errors import plain_errors
 from utils.launch.replay import TRUST
@@ -83,6 +83,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = selecting(command("report", report.write_report))
     sub.add_argument("-o", "--output", type=Path, help="the page (outputs/report.html)")
+
+    sub = command("doctor", doctor.doctor)
+    sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as device=cuda:1")
+    sub.add_argument("--folder", type=Path, help="whose filesystem to check (outputs/)")
     return parser
 
 

@@ -108,7 +108,7 @@ def train(cfg: DictConfig, run: Run) -> None:
     if cfg.init_from and (cfg.checkpoint.trainable_only or not run.resumed):
         load_matching_weights(model, load_checkpoint(weights_file(cfg.init_from)), data.info)
     report_num_trainable_parameters(model)
-    net = parallelize(model, device, cfg.parallel, cfg.compile)  # `model` itself, on one process
+    net = parallelize(model, device, cfg.parallel, cfg.compile, precision)  # `model`, if alone
     groups = parameter_groups(model, cfg.get("groups"), cfg.optimizer)
     optimizer = build(cfg, "optimizer", params=groups)
     scheduler = build(cfg, "scheduler", optimizer=optimizer, total_steps=total_steps)

@@ -44,5 +44,7 @@ class CNN(nn.Module):
         return self._logits(images)
 
     def _logits(self, images: Tensor) -> Tensor:
-        images = images.to(torch.float32, memory_format=torch.channels_last)  # quicker kernels
+        # Its kernels are quicker, but BatchNorm's backward pass on MPS has got it wrong.
+        layout = torch.contiguous_format if images.is_mps else torch.channels_last
+        images = images.to(torch.float32, memory_format=layout)
         return self.head(self.dropout(self.body(images).flatten(1)))

@@ -116,7 +116,7 @@ class Prepare:
 
     def __call__(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
-        images = images.float().mul_(self.scale).add_(self.offset)
+        images = (images * self.scale).add_(self.offset)
         if self.flip:
             images = torch.where(torch.rand(count, 1, 1, 1) < 0.5, images.flip(3), images)
         if self.shift:

@@ -153,7 +153,7 @@ def _is_worth_a_row(group: Group) -> bool:
 
 
 def _list_groups(runs: list[Summary], sort: str | None, reverse: bool, form: str | None) -> None:
-    groups = [group for group in group_runs(runs) if _is_worth_a_row(group)]
+    groups = group_runs([run for g in group_runs(runs) if _is_worth_a_row(g) for run in g.runs])
     if sort in (None, "score"):
         groups = best_first(groups)[:: -1 if reverse else 1]
     notes = verdicts(groups)

@@ -3,6 +3,7 @@
 import re
 import shutil
 import statistics
+import sys
 from collections.abc import Sequence
 
 from rich.cells import cell_len
@@ -18,9 +19,9 @@ LATEX |= {"<": "textless", ">": "textgreater"}
 
 def fitted(table: Sequence[Sequence[object]], spare: Sequence[str]) -> str:
     """Where the last column would have too little room, the `spare` ones go, in that order."""
-    width = shutil.get_terminal_size((0, 0)).columns  # 0 in a pipe, which gets everything
-    if not width:
+    if not sys.stdout.isatty():
         return format_table(table)
+    width = shutil.get_terminal_size().columns
     wanted = min(36, max(cell_len(str(row[-1])) for row in table))
     for name in spare:
         before = format_table([[*row[:-1], "|"] for row in table]).partition("\n")[0]

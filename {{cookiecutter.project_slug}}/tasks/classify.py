@@ -50,7 +50,8 @@ class Classify:
         return self.measure(logits, labels)
 
     def measure(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        acc1, acc5 = topk_hits(logits, labels, (1, 5))
+        # In training, a NaN ends the run before it could be logged as a hit.
+        acc1, acc5 = topk_hits(logits, labels, (1, 5), may_be_nan=not logits.requires_grad)
         return {"loss": self.loss(logits, labels), "acc1": acc1, "acc5": acc5}
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:

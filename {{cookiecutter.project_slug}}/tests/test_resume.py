@@ -30,7 +30,8 @@ def commands():
     if own := shlex.split(os.environ.get("TRAIN_ARGS", "")):
         return [own if own[0].endswith(".py") else ["train.py", *own]]
     files = (name for name in code_files(ROOT, [], {}) if name.endswith(".py"))
-    return [[name] for name in files if name[:6] != "utils/" and config_named_in(ROOT / name)]
+    own = (name for name in files if not name.startswith(("utils/", "runbook/")))
+    return [[name] for name in own if config_named_in(ROOT / name)]
 
 
 def train(command, folder, *overrides, status=0):

@@ -17,7 +17,7 @@ from utils import distributed, signals
 from utils.device import move_to_device
 from utils.errors import UserError, require
 from utils.orders import draw_batches, shuffled
-from utils.seed import derive_seed, seed_everything, seed_host
+from utils.seed import derive_seed, seed_host, seed_step
 from utils.tensors import map_tensors
 
 
@@ -143,7 +143,7 @@ class Batches:
             source,
             batch_size=None,
             sampler=sampler,
-            collate_fn=_unchanged,
+            collate_fn=_Parcel,
             num_workers=workers,
             persistent_workers=True,
             pin_memory=self.device.type == "cuda",
@@ -158,16 +158,16 @@ class Batches:
 
     def _deliver(self, steps: Iterable[int], loader: Any) -> Steps:
         with signals.dead_workers_noticed_late() if self.workers else nullcontext():
-            loaded = iter(loader)
+            loaded = map(_unwrap, loader)
         for step in steps:
             fetched, counts, total = self._take(loaded)
             weight = self.ranks / max(total, 1)  # the ranks' gradients are averaged
             batches = [batch for batch, _ in fetched]
             if self.device.type == "cuda":  # only a copy from pinned memory runs in the background
-                batches = map_tensors(Tensor.pin_memory, batches)
+                batches = _Parcel(batches).pin_memory().content
             if self.device.type != "cpu":
                 batches = move_to_device(batches, self.device)
-            seed_everything(self.device, self.seed, "model", step, self.rank)  # for dropout
+            seed_step(self.device, self.seed, step, self.rank)
             pairs = zip(batches, counts, strict=True)
             yield [MicroBatch(batch, count, weight if count else 0.0) for batch, count in pairs]
 
@@ -223,5 +223,15 @@ def stack_items(items: list[Any]) -> Any:
         ) from error
 
 
-def _unchanged(value: Any) -> Any:
-    return value
+@dataclass
+class _Parcel:
+    """Keeps a DataLoader from rebuilding a batch: torch 2.6 would turn its tuples into lists."""
+
+    content: Any
+
+    def pin_memory(self) -> "_Parcel":
+        return _Parcel(map_tensors(lambda t: t.pin_memory() if t.is_cpu else t, self.content))
+
+
+def _unwrap(loaded: Any) -> Any:
+    return loaded.content if isinstance(loaded, _Parcel) else loaded

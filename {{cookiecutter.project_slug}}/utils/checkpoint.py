@@ -6,6 +6,7 @@ import logging
 import pickle
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from utils import frozen
 from utils.distributed import is_main_process
 from utils.errors import UserError, require
-from utils.files import atomic_open, flush_to_disk, writing
+from utils.files import atomic_open, flush_to_disk, stale_mark, writing
 from utils.files import make_symlink as make_symlink
 from utils.files import point_at as point_at
 from utils.model import get_model_obj
@@ -76,9 +77,11 @@ def save_checkpoint(
 def prune_checkpoints(directory: str | Path, keep: int) -> None:
     require(keep >= 1, f"cannot keep {keep} checkpoints; keep at least 1")
     links = [Path(directory) / "best.pt", Path(directory) / "last.pt"]
+    if stale_mark(links[0]).exists():  # so it does not show which one is the best
+        return
     for path in list_checkpoints(directory)[:-keep]:
         if not any(_stands_for(link, path) for link in links):
-            with writing(path):
+            with writing(path), suppress(PermissionError):  # open on Windows; the next save retries
                 path.unlink()
 
 

@@ -3,15 +3,17 @@
 import itertools
 import logging
 import os
+import platform
 import re
 import tempfile
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from utils.distributed import get_world_size
+from utils.distributed import gather, get_world_size
 from utils.errors import require
 from utils.files import try_lock
 from utils.gpu_monitor import GPUMemoryMonitor, card_uuid
@@ -53,6 +55,23 @@ def _claim_gpu(candidates: list[int]) -> int:
     return candidates[0]
 
 
+def unused_gpu() -> str | None:
+    """Why torch sees no card although the driver does, and what to do about it."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    with GPUMemoryMonitor() as monitor:
+        count, cuda = monitor.driver()
+    built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
+    index = "cu130" if cuda >= "13" else "cu126" if cuda >= "12" else "cu118"
+    return (
+        f"the driver sees {count} GPU(s) and runs CUDA up to {cuda}, but torch sees none; it "
+        f"{built}. Try: pip install --force-reinstall torch --index-url "
+        f"https://download.pytorch.org/whl/{index}"
+        if count
+        else None
+    )
+
+
 def get_device(gpu_id: int | str | torch.device | None = None) -> torch.device:
     """A CUDA index, or auto, cpu, mps, cuda or cuda:N. One that is absent is an error."""
     name = "auto" if gpu_id is None else str(gpu_id)
@@ -63,15 +82,22 @@ def get_device(gpu_id: int | str | torch.device | None = None) -> torch.device:
     alone, mps = get_world_size() == 1, torch.backends.mps.is_available()
     if name == "auto":
         name = "cuda" if count else "mps" if mps and alone else "cpu"
+        if name == "cpu" and (problem := unused_gpu()):
+            log.warning(f"using the CPU: {problem}")
+    if name == "mps" and torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(
+            True, warn_only=True
+        )  # even Embedding has no such kernel
     if not name.startswith("cuda"):
         require(name == "cpu" or mps, "device=mps is not available here; use device=auto")
         return torch.device(name)
-    require(count, f"device={name}, but torch sees no CUDA GPU; use device=auto or device=cpu")
+    problem = unused_gpu() or "torch sees no CUDA GPU; use device=auto or device=cpu"
+    require(count, f"device={name}, but {problem}")
     if ":" in name:
         require(alone, f"device={name} would put every process on one card; use device=cuda")
         candidates = [int(name.partition(":")[2])]
-    elif alone:
-        candidates = get_free_gpu(count)
+    elif alone:  # a sweep's next job stays on its card: a process never gives back all of one
+        candidates = list(_claims) or get_free_gpu(count)
     else:  # Slurm may show each task only its own card
         own_card = count == 1 and "TORCHELASTIC_RUN_ID" not in os.environ
         candidates = [0 if own_card else int(os.environ.get("LOCAL_RANK", 0))]
@@ -79,6 +105,42 @@ def get_device(gpu_id: int | str | torch.device | None = None) -> torch.device:
     index = _claim_gpu(candidates)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def check_own_cards(device: torch.device) -> None:
+    """All ranks must call it, before NCCL would fail in its own words."""
+    if device.type != "cuda" or get_world_size() == 1:
+        return
+    cards = gather((platform.node(), card_uuid(device.index)))
+    fix = "ask for a card for each, as with --gpus-per-node, or start fewer"
+    require(len(set(cards)) == len(cards), f"two processes are on one GPU; {fix}")
+    if torch.cuda.device_count() == 1 and len({node for node, _ in cards}) < len(cards):
+        log.warning(
+            "each process sees only its own GPU, which can break NCCL. If it does, use Slurm's "
+            "--gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
+        )
+
+
+def check_scaling(device: torch.device, tracked: Collection[Any]) -> None:
+    """On MPS, fused optimizers long ignored the scale of fp16 gradients."""
+    is_scaled = any(isinstance(one, torch.GradScaler) and one.is_enabled() for one in tracked)
+    optimizers = (one for one in tracked if isinstance(one, torch.optim.Optimizer))
+    is_fused = any(optimizer.defaults.get("fused") for optimizer in optimizers)
+    fix = "set optimizer.fused=false, or precision=bf16"
+    require(not (device.type == "mps" and is_scaled and is_fused), f"for fp16 on MPS, {fix}")
+
+
+@contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """False leaves torch's setting, or yours, as it is."""
+    before = torch.backends.cuda.matmul.allow_tf32 if allowed else None
+    if allowed:
+        torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        if allowed:
+            torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def describe_device(device: torch.device) -> str:

@@ -1,14 +1,17 @@
 """Who am I, and how processes started by torchrun or srun find and talk to each other."""
 
 import os
+import socket
 import subprocess
 import time
 import uuid
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -51,11 +54,31 @@ def _launch_env() -> dict[str, str]:
 
 def _slurm_meeting_point() -> dict[str, str]:
     address = "127.0.0.1"
-    if int(os.environ["SLURM_STEP_NUM_NODES"]) > 1:
+    if int(os.environ["SLURM_STEP_NUM_NODES"]) > 1 and "MASTER_ADDR" not in os.environ:
         command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
         address = subprocess.check_output(command, text=True).split()[0]
     step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
     return {"MASTER_ADDR": address, "MASTER_PORT": str(10000 + zlib.crc32(step.encode()) % 10000)}
+
+
+def _outward_interface(master: str) -> str | None:
+    """Gloo offers its peers whatever the host's name resolves to, even a loopback address."""
+    with suppress(OSError):
+        if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+            return None
+    if master == "localhost" or master.startswith("127."):
+        return None
+    outward = {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and not entry.address.startswith("127.")
+    }
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((master, 1))  # only picks a route, and sends nothing
+        if name := outward.get(probe.getsockname()[0]):
+            return name
+    return next(iter(outward.values()), None)
 
 
 def join() -> "dist.Store | None":
@@ -68,6 +91,9 @@ def join() -> "dist.Store | None":
     store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
     if is_alone:
         return store
+    nodes = int(env.get("GROUP_WORLD_SIZE") or env.get("SLURM_STEP_NUM_NODES") or 1)
+    if nodes > 1 and (interface := _outward_interface(os.environ["MASTER_ADDR"])):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     # After a restart the store still holds the dead workers' addresses, so use fresh keys.
     fresh = dist.PrefixStore(_agree_on_prefix(store, rank, size), store)
     nccl = torch.cuda.is_available() and dist.is_nccl_available()

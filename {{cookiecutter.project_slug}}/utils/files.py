@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import shutil
 import sys
@@ -14,11 +15,13 @@ from weakref import WeakValueDictionary
 
 from utils.errors import UserError, require
 
+log = logging.getLogger(__name__)
 ROOT = Path(__file__).resolve().parent.parent  # the working copy, or a snapshot of it
 MANIFEST = ".snapshot.json"  # the file that marks a snapshot
 IMPORTED_AT = time.time()
 # Closing any descriptor of a file drops this process's lock on it, so these must not be reopened.
 _locks: WeakValueDictionary[Path, BinaryIO] = WeakValueDictionary()
+_in_vain: set[Path] = set()  # those of them that the filesystem would not lock
 
 
 def project_of(path: Path) -> Path | None:
@@ -72,7 +75,7 @@ def _replace(source: Path, target: Path) -> None:
 def flush_to_disk(path: Path) -> None:
     """Make a file's text, or a folder's renames, outlast a power cut where the system can."""
     with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
@@ -103,6 +106,11 @@ def make_symlink(src: str | Path, dst: str | Path, overwrite: bool = False) -> N
     temporary.replace(dst)
 
 
+def stale_mark(link: Path) -> Path:
+    """It exists while `link` is out of date, since Windows replaces no file that is open."""
+    return link.with_name(f".{link.name}.stale")
+
+
 def point_at(path: Path, name: str) -> None:
     """A symbolic link; where those are not allowed, a hard link or a copy."""
     link, staged = path.with_name(name), temporary_name(path.with_name(name))
@@ -116,7 +124,12 @@ def point_at(path: Path, name: str) -> None:
             except OSError:
                 with path.open("rb") as source, atomic_open(staged) as copy:
                     shutil.copyfileobj(source, copy)
-        staged.replace(link)
+        try:
+            _replace(staged, link)
+            stale_mark(link).unlink(missing_ok=True)
+        except PermissionError:
+            log.warning(f"{link} is open in another program, so it is not yet {path.name}")
+            stale_mark(link).touch()
         staged.unlink(missing_ok=True)  # renaming a hard link onto its twin leaves both
 
 
@@ -143,14 +156,16 @@ def try_lock(path: Path) -> BinaryIO | None:
         if sys.platform == "win32":
             import msvcrt
 
+            file.seek(0)  # the lock starts where the file stands
             msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
         else:
             # Not flock: forked loader workers would keep that one after their parent is killed.
             os.lockf(file.fileno(), os.F_TLOCK, 0)
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):  # otherwise the filesystem has no locks
+        if error.errno in (errno.EACCES, errno.EAGAIN):
             file.close()
             return None
+        _in_vain.add(path.resolve())
     _locks[path.resolve()] = file
     return file
 
@@ -162,18 +177,31 @@ def _is_held_here(path: Path) -> bool:
 
 def is_locked(path: Path) -> bool:
     """Whether any process holds the lock. Writes nothing."""
+    return _is_held_here(path) or _probe(path) in (errno.EACCES, errno.EAGAIN)
+
+
+def lacks_locks(path: Path) -> bool:
+    """Whether this file's filesystem has none."""
     if _is_held_here(path):
-        return True
+        return path.resolve() in _in_vain
+    return _probe(path) not in (None, errno.EACCES, errno.EAGAIN)
+
+
+def _probe(path: Path) -> int | None:
+    """The error that taking its lock gives, if any."""
     try:
         file = path.open("rb", buffering=0)
     except OSError:
-        return False
+        return None
     with file:
         try:
             if sys.platform == "win32":
-                file.read(1)
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
             else:
                 os.lockf(file.fileno(), os.F_TEST, 0)
         except OSError as error:
-            return error.errno in (errno.EACCES, errno.EAGAIN)
-    return False
+            return error.errno
+    return None

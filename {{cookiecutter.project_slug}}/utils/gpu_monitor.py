@@ -56,6 +56,12 @@ class GPUMemoryMonitor:
     def get_memory_info(self) -> list[dict[str, float] | None]:
         return [self.get_device_mem_info(device) for device in range(torch.cuda.device_count())]
 
+    def driver(self) -> tuple[int, str]:
+        """The cards that it sees, whatever torch does, and the newest CUDA that it can run."""
+        count = self._ask(pynvml.nvmlDeviceGetCount) if self._open else None
+        version = self._ask(pynvml.nvmlSystemGetCudaDriverVersion) if count else None
+        return count or 0, f"{version // 1000}.{version % 1000 // 10}" if version else "unknown"
+
     def other_jobs(self, device: int) -> list[str]:
         processes = self._ask_card(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
         return [
@@ -70,7 +76,7 @@ def card_uuid(device: int) -> str:
 
 
 def _describe_process(pid: int) -> str:
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
         return f"{process.name()} of {process.username()} (pid {pid})"
     return f"pid {pid}"

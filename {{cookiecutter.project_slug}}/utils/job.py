@@ -19,8 +19,9 @@ from omegaconf import DictConfig
 
 from utils import distributed, hints, signals
 from utils.callbacks import opened_folder
+from utils.device import allowing_tf32
 from utils.errors import JobEnded, UserError
-from utils.launch import heap
+from utils.launch import heap, slurm
 from utils.launch.config import fill_in, resolve
 from utils.launch.replay import resume_line, runs_line
 from utils.records import RUN_FILE, logs
@@ -118,7 +119,7 @@ def _run(train: Train, cfg: DictConfig, folder: RunFolder, show_bar: bool) -> No
     fill_in(cfg, absent(resolve(cfg)))
     set_deterministic(cfg.deterministic)  # also the last of the big imports
     heap.prepare_for_job()
-    with Run(cfg, folder, show_bar) as run:
+    with allowing_tf32(cfg.tf32), Run(cfg, folder, show_bar) as run:
         signals.stop_at_once(distributed.get_world_size() == 1)  # several must stop together
         train(cfg, run)
 
@@ -149,6 +150,8 @@ def _summarize(folder: RunFolder) -> None:
 
 def _stop(signum: int, in_pool: bool) -> NoReturn:
     try:
+        if signum == signal.SIGTERM and distributed.is_main_process():
+            slurm.requeue_if_preempted()
         signals.hand_on(signum)
     finally:
         with suppress(RuntimeError):  # the scheduler may have ended the other ranks by now

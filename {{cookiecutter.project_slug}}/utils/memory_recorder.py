@@ -18,6 +18,7 @@ from utils.plots import plot_memory
 from utils.text import format_csv
 
 MIB = 2**20
+UNANSWERED = (psutil.Error, OSError)  # a process has gone, or the system will not say
 SERIES = ("process_mib", "workers_mib", "torch_gpu_mib", "gpu_mib")
 
 
@@ -38,10 +39,15 @@ class MemoryRecorder:
         self._started = time.monotonic() - self._open_record()
         self._monitor = GPUMemoryMonitor()
         self._allocator_peak = 0
-        self._first_card = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        self._current_card = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         if torch.cuda.is_initialized():  # an earlier job's peak is not ours
             torch.cuda.reset_peak_memory_stats(self._card())
-        self._start()
+        self._process = psutil.Process()
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._workers: dict[psutil.Process, int] = {}
+        self._unwritten = dict.fromkeys(SERIES, 0.0)
+        self._written_peak = self._written_at = self._listed_at = 0.0
+        self._thread = self._start_watching()
 
     def _open_record(self) -> float:
         """Returns the seconds on record so far."""
@@ -56,18 +62,16 @@ class MemoryRecorder:
             return float(whole[-1].partition(b",")[0])
         return 0.0
 
-    def _start(self) -> None:
-        self._process = psutil.Process()
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._workers: dict[psutil.Process, int] = {}
-        self._unwritten = dict.fromkeys(SERIES, 0.0)
-        self._written_peak = self._written_at = self._listed_at = 0.0
-        self._thread = threading.Thread(target=self._watch, name="memory", daemon=True)
-        self._thread.start()
+    def _start_watching(self) -> threading.Thread:
+        thread = threading.Thread(target=self._watch, name="memory", daemon=True)
+        thread.start()
+        return thread
 
     def record(self, label: str) -> None:
         if os.getpid() != self._process.pid:  # forked: neither the thread nor the process is ours
-            self._start()
+            self._process, self._lock = psutil.Process(), threading.Lock()
+            self._closed, self._unwritten = threading.Event(), dict.fromkeys(SERIES, 0.0)
+            self._thread = self._start_watching()
         label = " ".join(str(label).split())
         with self._lock:
             self._list_workers()
@@ -90,16 +94,19 @@ class MemoryRecorder:
     def _list_workers(self) -> None:
         """Note how much of each worker's memory is shared, so as not to count it again."""
         self._workers, self._listed_at = {}, time.monotonic()
-        for worker in self._process.children(recursive=True):
-            self._workers[worker] = 0  # where the system will not say
-            with suppress(psutil.Error):
+        with suppress(*UNANSWERED):
+            self._workers = dict.fromkeys(self._process.children(recursive=True), 0)
+        for worker in self._workers:
+            with suppress(*UNANSWERED):
                 memory = worker.memory_full_info()
                 self._workers[worker] = memory.rss - memory.uss
 
     def _sample(self) -> None:
-        workers = allocated = card = 0.0
+        own = workers = allocated = card = 0.0
+        with suppress(*UNANSWERED):
+            own = self._process.memory_info().rss
         for worker, shared in self._workers.items():
-            with suppress(psutil.Error):
+            with suppress(*UNANSWERED):
                 workers += max(0, worker.memory_info().rss - shared)
         if torch.cuda.is_initialized():
             device = self._card()
@@ -107,15 +114,17 @@ class MemoryRecorder:
             rose, self._allocator_peak = highest > self._allocator_peak, highest
             allocated = highest if rose else torch.cuda.memory_allocated(device)
             card = (self._monitor.get_device_mem_info(device) or {}).get("used", 0) * 2**30
-        sizes = (self._process.memory_info().rss, workers, allocated, card)
+        sizes = (own, workers, allocated, card)
         for name, size in zip(SERIES, sizes, strict=True):
             self._unwritten[name] = max(self._unwritten[name], size / MIB)
             self.peak[name] = max(self.peak[name], size / MIB)
 
     def _card(self) -> int:
         # The current device is a setting of each thread, so go by where the memory is.
-        cards = [self._first_card, *range(torch.cuda.device_count())]
-        return max(cards, key=torch.cuda.memory_reserved)
+        if not torch.cuda.memory_reserved(self._current_card):
+            cards = [self._current_card, *range(torch.cuda.device_count())]
+            self._current_card = max(cards, key=torch.cuda.memory_reserved)
+        return self._current_card
 
     def _write(self, label: str) -> None:
         self._written_at = time.monotonic()

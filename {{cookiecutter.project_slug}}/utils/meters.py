@@ -212,7 +212,10 @@ class MetricLogger:
         print(f"{header or ''} Total time: {elapsed} ({step_time.global_avg:.4f} s / it)".strip())
 
 
-def topk_hits(output: Tensor, target: Tensor, topk: Sequence[int] = (1,)) -> list[Tensor]:
+@torch.no_grad()
+def topk_hits(
+    output: Tensor, target: Tensor, topk: Sequence[int] = (1,), may_be_nan: bool = True
+) -> list[Tensor]:
     """For each k, 100 for the examples whose class is among the k highest scores, else 0."""
     if output.ndim == 2 and target.shape == output.shape:  # soft targets
         if output.shape[1] == 1:
@@ -223,10 +226,12 @@ def topk_hits(output: Tensor, target: Tensor, topk: Sequence[int] = (1,)) -> lis
             "expected scores [batch, classes] and targets [batch], "
             f"not {list(output.shape)} and {list(target.shape)}"
         )
-    scores, classes = output.detach().topk(min(max(topk), output.shape[1]))
-    hits = classes.eq_(target.reshape(-1, 1)).masked_fill_(scores.isnan(), 0)  # NaN sorts first
-    within = hits.cumsum_(1).mul_(100)
-    return [within.select(1, min(k, within.shape[1]) - 1) for k in topk]
+    scores, classes = output.topk(min(max(topk), output.shape[1]))
+    hits = classes.eq_(target.reshape(-1, 1))
+    if may_be_nan:  # which sorts first
+        hits.masked_fill_(scores.isnan(), 0)
+    within = hits.cumsum_(1).mul_(100).unbind(1)
+    return [within[min(k, len(within)) - 1] for k in topk]
 
 
 def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,)) -> list[Tensor]:

@@ -19,7 +19,11 @@ T = TypeVar("T")
 
 
 def parallelize(
-    model: nn.Module, device: torch.device, parallel: str, compile: bool | str = False
+    model: nn.Module,
+    device: torch.device,
+    parallel: str,
+    compile: bool | str = False,
+    precision: str = "fp32",
 ) -> Any:
     """What to call while training. Build optimizers afterwards: FSDP replaces the parameters."""
     trainable = any(parameter.requires_grad for parameter in model.parameters())
@@ -30,15 +34,7 @@ def parallelize(
         # of sums; a resumed run would then differ on three or more ranks.
         net = DistributedDataParallel(model, find_unused_parameters=True)
     elif get_world_size() > 1:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = init_device_mesh(device.type, (get_world_size(),))
-        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-        blocks = [block for stack in stacks for block in stack if list(block.children())]
-        for unit in [*reversed(blocks), model]:  # only one block is whole in memory at a time
-            if not isinstance(unit, nn.ModuleList | nn.ModuleDict):
-                fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        shard(model, device, precision)
     if compile:
         backend = "inductor" if compile is True else compile
         known = torch.compiler.list_backends(exclude_tags=())
@@ -48,23 +44,37 @@ def parallelize(
     return net
 
 
+def shard(model: nn.Module, device: torch.device, precision: str) -> None:
+    """With FSDP, so that only one block at a time is whole in memory."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(device.type, (get_world_size(),))
+    # Gathered in fp32, each weight's autocast copy would stay whole until the backward pass.
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+    policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
+    for module in model.modules() if dtype else ():
+        is_cpu_norm = device.type == "cpu" and "Norm" in type(module).__name__
+        if is_cpu_norm or hasattr(module, "running_mean"):  # their kernels need fp32 weights
+            fully_shard(module, mesh=mesh)
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    blocks = [block for stack in stacks for block in stack if list(block.children())]
+    for unit in [*reversed(blocks), model]:
+        if not isinstance(unit, nn.ModuleList | nn.ModuleDict):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+
+
 def sync_on_last(net: Any, micro_batches: Sequence[T]) -> Iterator[T]:
-    """Yield the micro-batches, exchanging gradients only in the last one's backward pass."""
-    is_fsdp = get_world_size() > 1 and hasattr(net, "set_requires_gradient_sync")
-    if is_fsdp:  # DDP does this itself
-        _share_buffers(net)
+    """Yield the micro-batches. DDP exchanges gradients only in the last one's backward pass.
+
+    FSDP does so in each, since it would otherwise keep whole gradients.
+    """
+    if get_world_size() > 1 and hasattr(net, "set_requires_gradient_sync"):
+        _share_buffers(net)  # DDP does this itself
     if len(micro_batches) > 1:
-        pause = getattr(net, "no_sync", nullcontext)  # DDP
-        with _fsdp_no_sync(net) if is_fsdp else pause():
+        with getattr(net, "no_sync", nullcontext)():
             yield from micro_batches[:-1]
     yield micro_batches[-1]
-
-
-@contextmanager
-def _fsdp_no_sync(net: Any) -> Iterator[None]:
-    net.set_requires_gradient_sync(False)
-    yield
-    net.set_requires_gradient_sync(True)
 
 
 def _share_buffers(model: nn.Module) -> None:

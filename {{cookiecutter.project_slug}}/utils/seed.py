@@ -30,6 +30,15 @@ def seed_everything(device: torch.device, *parts: object) -> None:
         torch.get_device_module(device).manual_seed(derive_seed(*parts))
 
 
+def seed_step(device: torch.device, seed: int, step: int, rank: int) -> None:
+    """For dropout. A new seed makes cuDNN's RNNs wait for the card, so that is the price of exact
+    resume; where cuDNN may pick its fastest kernels, the card's generator mostly just runs on.
+    """
+    if device.type == "cuda" and torch.backends.cudnn.benchmark and step % 100:
+        device = torch.device("cpu")
+    seed_everything(device, seed, "model", step, rank)
+
+
 def set_deterministic(deterministic: bool) -> None:
     """Choose between kernels that give the same bits every time and the fastest ones."""
     if deterministic:

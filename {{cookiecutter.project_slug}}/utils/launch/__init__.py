@@ -9,6 +9,8 @@ surroundings   pins the settings that came from the environment
 heap           makes the imports quicker
 sweep          freezes a sweep, and ends it
 replay         the command that runs a stored attempt again
+spawn          starts several ranks on Windows
+slurm          requeues a preempted job
 restart        eval.py and predict.py, restarted from a run's snapshot
 
 An entry script imports this first, since its last lines act before the slow imports.

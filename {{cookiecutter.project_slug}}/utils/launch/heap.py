@@ -16,6 +16,8 @@ def pause_collector() -> None:
 def prepare_for_job() -> None:
     if gc.isenabled():
         gc.collect()  # an earlier job's memory is not this one's
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
     else:
         gc.freeze()  # what the imports made is here to stay
         gc.enable()

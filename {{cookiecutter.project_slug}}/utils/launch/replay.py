@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -80,6 +81,8 @@ def import_path(script: Path, env: Mapping[str, str] = os.environ) -> dict[str, 
 
 def train_command(script: Path, args: Sequence[str], processes: int = 1) -> list[str]:
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+    if sys.platform == "win32":
+        torchrun = [str(Path(__file__).with_name("spawn.py")), str(processes)]
     return [sys.executable, *(torchrun if processes > 1 else []), str(script), *args]
 
 
@@ -90,7 +93,8 @@ def with_overrides(args: list[str], *overrides: str) -> list[str]:
 
 
 def write_command(folder: Path, command: Sequence[str], cwd: str | None = None) -> None:
-    script = Path(next((word for word in command if word.endswith(".py")), ROOT / "any.py"))
+    scripts = (word for word in command if word.endswith(".py") and Path(word).name != "spawn.py")
+    script = Path(next(scripts, ROOT / "any.py"))
     env = [f"{name}={value}" for name, value in import_path(script, {}).items()]
     words = ["env", *env, *command] if env else command
     line = f"{shlex.join(['cd', cwd or os.getcwd()])} && {shlex.join(words)}"
@@ -147,5 +151,7 @@ def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     """Replace this process, so that signals and the exit status are the command's own."""
     sys.stdout.flush()
     if sys.platform == "win32":  # exec there returns to the shell while the command still runs
-        sys.exit(subprocess.call(command, env=env))
+        process = subprocess.Popen(command, env=env)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # it reaches the command too, which saves
+        sys.exit(process.wait())
     os.execve(command[0], list(command), env)

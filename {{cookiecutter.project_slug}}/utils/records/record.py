@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import platform
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,13 +17,14 @@ from typing import Any, TypedDict, cast
 import yaml
 
 from utils.errors import UserError, require
-from utils.files import ROOT, is_locked
+from utils.files import ROOT, is_locked, lacks_locks, stale_mark
 
 FORMAT = 1
 RUN_FILE, SWEEP_FILE, LOCK_FILE = "run.json", "sweep.json", ".lock"
 SPARE_RUN_FILE = ".run.json.spare"
 HALVING_FILE = "halving.json"  # in a sweep: the jobs that each round dropped
 PAUSE_AT = "PAUSE_AT"  # environment variable: the share of the run after which a job pauses
+BEAT_SECONDS = 10  # a live run touches its lock file so often
 OUR_FILES = ["config.yaml", "command.sh", "source", "requirements.txt", "metrics.jsonl"]
 OUR_FILES += ["checkpoints", "data.json", SWEEP_FILE]
 REPRODUCTIONS = "reproductions"  # a folder in outputs/
@@ -67,6 +70,7 @@ class Attempt(TypedDict, total=False):
     fork: dict[str, Any]  # if it starts at a fork: `parent`, and `changed`: old and new by key
     changes: list[str]  # since the attempt before
     false_start: bool  # it has trained no step, so it is not the run's own
+    ended: str  # interrupted or failed
     error: str
 
 
@@ -164,11 +168,25 @@ class RunRecord:
     @property
     def status(self) -> str:
         """A killed process cannot correct its record, but its lock goes with it."""
-        status, attempts = self.data["status"], self.data["attempts"]
-        may_be_live = status == "running" or (attempts and attempts[-1].get("false_start"))
-        if may_be_live and is_locked(self.path / LOCK_FILE):
+        if self._claims_to_run and (is_locked(self.path / LOCK_FILE) or self.may_be_live_elsewhere):
             return "running"
-        return "interrupted" if status == "running" else status
+        return "interrupted" if self.data["status"] == "running" else self.data["status"]
+
+    @property
+    def _claims_to_run(self) -> bool:
+        last = self.data["attempts"][-1] if self.data["attempts"] else {}
+        is_starting = last.get("false_start") and "ended" not in last
+        return self.data["status"] == "running" or bool(is_starting)
+
+    @property
+    def may_be_live_elsewhere(self) -> bool:
+        """Whether it has given a sign of life lately, from where its lock might not be seen."""
+        lock = self.path / LOCK_FILE
+        if not self._claims_to_run or not lock.exists():
+            return False
+        is_recent = abs(time.time() - lock.stat().st_mtime) < 4 * BEAT_SECONDS
+        is_far = self.data["attempts"][-1]["host"] != platform.node()
+        return is_recent and (is_far or lacks_locks(lock))
 
     @property
     def was_dropped(self) -> bool:
@@ -219,7 +237,8 @@ class RunRecord:
             self.data["best"].get("step") if which == "best" else max([0, *self.checkpoint_steps()])
         )
         files = self.path / "checkpoints" / f"{which}.pt", self.step_file(step or 0)
-        return next((file for file in files if file.exists()), None)
+        is_stale = stale_mark(files[0]).exists()
+        return next((file for file in files[is_stale:] if file.exists()), None)
 
     def checkpoint_steps(self) -> list[int]:
         """Those that have a file, in order."""

@@ -60,6 +60,7 @@ CORE = {
     "best.mode": Setting(optional(one_of("max", "min"))),
     "device": Setting(resume="free", before="auto"),
     "deterministic": Setting(SWITCH, "free", changes_bits=True, before=True),
+    "tf32": Setting(SWITCH, "free", changes_bits=True, before=False),
     "log_every": Setting(whole(1), "free", before=50),
     "profile": Setting(SWITCH, "free", before=False),
     "stop_at_step": Setting(optional(whole(1)), "free"),

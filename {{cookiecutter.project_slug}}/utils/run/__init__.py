@@ -16,6 +16,7 @@ code_watch   holds what is imported against the snapshot
 file_watch   tells the files that a run writes from its inputs
 progress     the bar and its lines; profiling traces a few steps
 attempts     whether a start in a folder may go ahead; sameness, whether it is the same experiment
+heartbeat    shows that a run is live where locks cannot
 live_folder  the one owner of run.json
 """
 

@@ -23,9 +23,10 @@ from utils.records.inputs import fingerprints, input_paths
 from utils.records.mending import mend, trust_the_record
 from utils.records.record import RunData, script_of
 from utils.records.redact import scrub
-from utils.records.settings import about, absent, flatten
+from utils.records.settings import about, absent, flatten, table
 from utils.records.snapshot import Snapshot, changed_files, read_snapshot
 from utils.run.file_watch import FileWatch
+from utils.run.heartbeat import wait_for_others
 from utils.run.live_folder import RunFolder
 from utils.run.sameness import check_same_experiment, fork_at
 
@@ -55,6 +56,7 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
     if lock is None:
         raise UserError(f"{path} is in use by a running process; stop it or choose another folder")
     try:
+        wait_for_others(path)
         attempt = cast(Attempt, provenance.describe_start() | scrub(launch.facts))
         start = Path(attempt["cwd"])
         attempt |= {"inputs": fingerprints(settings, start, path), "changes": []}
@@ -137,7 +139,11 @@ def _describe_changes(run: RunRecord, new: Attempt) -> list[str]:
 
 
 def _deciding_bits(attempt: Attempt) -> dict[str, Any]:
-    settings = {key: v for key, v in attempt["settings"].items() if about(key).changes_bits}
+    settings = {
+        key: attempt["settings"].get(key, entry.before)
+        for key, entry in table().items()
+        if entry.changes_bits
+    }
     machine = {"processes": attempt["processes"], "threads": attempt["threads"]}
     return settings | machine | {"cpu": attempt["cpu"]}
 

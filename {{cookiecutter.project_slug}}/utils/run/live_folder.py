@@ -83,6 +83,7 @@ class RunFolder(RunRecord):
 
     def end(self, status: str, **fields: Any) -> None:
         """Record a bad end, even on a full disk: overwriting in place needs no room."""
+        self.attempt["ended"] = status
         if "error" in fields:
             self.attempt["error"] = fields["error"]
         is_spared = self.attempt["false_start"] and any(self.sound_attempts)

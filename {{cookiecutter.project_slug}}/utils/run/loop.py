@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 
 from utils import distributed, schedules, signals
 from utils.checkpoint import State
-from utils.device import describe_device, get_device
+from utils.device import check_own_cards, check_scaling, describe_device, get_device
 from utils.errors import UserError, did_you_mean, require
 from utils.memory_recorder import MemoryRecorder
 from utils.plots import plot_curves
@@ -26,6 +26,7 @@ from utils.run.best import Best, Reports
 from utils.run.code_watch import CodeWatch
 from utils.run.divergence import ADVICE, Diverged, check_loss
 from utils.run.forks import NewSettings
+from utils.run.heartbeat import beating
 from utils.run.journal import Journal
 from utils.run.live_folder import RunFolder
 from utils.run.media import as_png
@@ -33,7 +34,7 @@ from utils.run.profiling import profiled
 from utils.run.progress import Progress
 from utils.run.step_meters import StepMeters
 from utils.run.tracked import TrackedState
-from utils.seed import seed_everything
+from utils.seed import seed_everything, seed_step
 from utils.text import short_path
 
 log = logging.getLogger(__name__)
@@ -151,7 +152,7 @@ class Loop:
         for step in self._progress.timed(steps):
             self.step = self.meters.step = step
             self._in_step, self.is_logging = True, self.every(self._log_every)
-            self._reseed("model", step - 1)
+            seed_step(self.device, self._seed, step - 1, self._rank)
             yield step
             self._end_step(self.is_logging)
             self._between_steps(save=self.best.step == self.step)
@@ -171,6 +172,7 @@ class Loop:
 
     def _track(self, owners: dict[str, Any]) -> None:
         require(self._state is None, "a run has one loop; give it everything to be saved at once")
+        check_scaling(self.device, owners.values())
         keep, trainable_only = self.cfg.checkpoint.keep, self.cfg.checkpoint.get("trainable_only")
         self._state = TrackedState(self.path, keep, owners, self.device, trainable_only)
         self.folder.note_hub_revisions()
@@ -324,8 +326,10 @@ class Loop:
         }
 
     def __enter__(self: Self) -> Self:
+        check_own_cards(self.device)
         self.folder.note_devices(distributed.gather(describe_device(self.device)))
         if not self._rank:
+            self._cleanup.enter_context(beating(self.path))
             self._memory = self._cleanup.enter_context(MemoryRecorder(self.path))
         self.mark("resume" if self.resumed else "start")
         log.info(f"run {short_path(self.path)} on {', '.join(self.folder.attempt['devices'])}")
