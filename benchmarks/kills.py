@@ -55,8 +55,9 @@ def kill(folder: Path, processes: list[Any], since: int, chance: random.Random) 
             time.sleep(0.001)
 
     aim = chance.choice(["start", "any", "any", "any", "save", "save"])
+    patience = 0.3 * len(processes) ** 2  # several ranks step slowly, and must still get on
     wait(lambda: is_new("run.json" if aim == "start" else "metrics.jsonl"))
-    time.sleep(chance.uniform(0, 0.1 if aim == "start" else 0.3))
+    time.sleep(chance.uniform(0, 0.1 if aim == "start" else patience))
     if aim == "save":
         wait(is_saving)
     if not processes[0].running:

@@ -2,6 +2,7 @@ import re
 import sys
 import zipfile
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 import tomli
@@ -19,8 +20,8 @@ FILES = {
         shakespeare.yaml""",
     "configs/groups/": "no_decay.yaml",
     "configs/order/": "weighted.yaml",
-    "docs/": """data.md exporting.md helpers.md own-loop.md recipes.md resume.md run-folder.md
-        scaling.md sweeps.md training.md updating.md using-a-run.md""",
+    "docs/": """data.md exporting.md helpers.md machines.md own-loop.md recipes.md resume.md
+        run.md run-folder.md scaling.md sweeps.md training.md updating.md using-a-run.md""",
     "configs/launch/": "halving.yaml joblib.yaml optuna.yaml slurm.yaml",
     "configs/model/": "cnn.yaml gpt.yaml lora.yaml mlp.yaml",
     "configs/optimizer/": "adamw.yaml muon.yaml sgd.yaml",
@@ -172,6 +173,18 @@ def test_imports_run_one_way_and_each_file_says_its_job():
                 assert layer(path) >= layer(name), f"{name} imports {imported}"
 
 
+def test_links_in_the_docs_lead_somewhere():
+    pages = [REPO / "README.md", TEMPLATE / "README.md", *REPO.glob("docs/*.md")]
+    for page in [*pages, *TEMPLATE.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = (page.parent / unquote(name)).resolve() if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            assert TEMPLATE not in page.parents or TEMPLATE in target.parents
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in anchors, f"{page.name}: {name}#{anchor}"
+
+
 def layer(path):
     """From the project's own code down to the toolbox."""
     names = ["utils/(job|callbacks)", "utils/run", "utils/launch", "utils/records", "utils"]
@@ -187,7 +200,7 @@ def test_each_package_maps_its_files(package):
 
 def test_unneeded_parts_can_be_deleted(project):
     patterns = "readers/t*.py readers/[fi]*.py readers/digits* models/[cg]*.py tasks/[lr]*.py"
-    patterns += " examples/*"
+    patterns += " examples/* readers/[jow]*.py models/lora.py hydra_plugins/*"
     for pattern in patterns.split():
         for file in project.root.glob(pattern):
             file.unlink()
