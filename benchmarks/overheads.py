@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -86,6 +87,26 @@ def listing(root: Path) -> None:
         config.write_text(config.read_text().replace("\nseed: 0", f"\nseed: {number}"))
     times = [seconds_to_run("runs.py", "list", "outputs/many") for _ in range(5)]
     print(f"runs.py list of 1,000 runs: {spread(times)} s")
+
+
+def report(root: Path) -> None:
+    """300 runs of 400 rows, and one of them with a million."""
+    seconds_to_run("train.py", "experiment=debug", "hydra.run.dir=outputs/seed")
+    for number in range(300):
+        copy, rows = root / f"outputs/report/{number}", 10**6 if number == 0 else 400
+        shutil.copytree(root / "outputs/seed", copy, ignore=shutil.ignore_patterns("*.pt"))
+        text = (copy / "config.yaml").read_text().replace("\nseed: 0", f"\nseed: {number % 3}")
+        (copy / "config.yaml").write_text(text.replace("lr: 0.003", f"lr: {1 + number // 3}.0e-4"))
+        record = json.loads((copy / "run.json").read_text())
+        (copy / "run.json").write_text(json.dumps(record | {"step": rows}))
+        with (copy / "metrics.jsonl").open("w") as file:
+            for step in range(1, rows + 1):
+                scores = {"loss": (1 + number) / step**0.5, "acc1": 99 - 50 / step, "lr": 1 / step}
+                row = {"step": step, "split": "train" if step % 10 else "val"}
+                file.write(json.dumps(row | scores) + "\n")
+    page = Path(tempfile.gettempdir(), "report.html")
+    seconds = seconds_to_run("runs.py", "report", "outputs/report", "-o", str(page))
+    print(f"{page}, of 300 runs: {page.stat().st_size / 2**20:.0f} MiB in {seconds:.0f} s")
 
 
 def memory_marks(folder: Path) -> list[dict[str, str]]:
@@ -184,7 +205,7 @@ def tokens(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    actions = startup, saving, snapshot, listing, scaling, own_loop, allocator, tokens
+    actions = startup, saving, snapshot, listing, report, scaling, own_loop, allocator, tokens
     known = {action.__name__: action for action in actions}
     if unknown := set(sys.argv[1:]) - known.keys():
         sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")

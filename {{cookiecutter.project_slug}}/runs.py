@@ -5,6 +5,7 @@ In a notebook, `from runs import load_run` gives a run's model, config and histo
 """
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Callable
@@ -100,6 +101,8 @@ def main() -> None:
         options["overrides"] += rest
     if sys.platform != "win32":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is not an error
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take every letter
+        sys.stdout.reconfigure(errors="backslashreplace")
     with plain_errors():
         options.pop("action")(**options)
 

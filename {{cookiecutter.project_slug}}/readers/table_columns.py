@@ -26,7 +26,8 @@ TEXT_RECIPE = "see 'A table's text column' in docs/recipes.md"
 def fit_column(table: Table, name: str, train: np.ndarray, as_text: bool) -> Info:
     """How to encode a column, from the training rows alone."""
     column: Info = {"name": name}
-    if not as_text and table.number_share(name) > 0.5 and not _is_mixed(table, name):
+    has_numbers = not as_text and table.number_share(name) > 0.5
+    if has_numbers and not _is_mixed(table, name):
         known = _fit_scale(column, table.numbers(name)[train])
         # The cheap tests come first: an ID is a whole number, in a range that it nearly fills.
         unique = len(known) >= 20 and not (known[:20] % 1).any()
@@ -44,7 +45,9 @@ def fit_column(table: Table, name: str, train: np.ndarray, as_text: bool) -> Inf
             label for label, count in Counter(counts).most_common(MAX_CATEGORIES) if count > 1
         }
         column["categories"] = [label for label in counts if label in common and any(counts)]
-        unique = _judge_text(name, {label: n for label, n in counts.items() if label}, as_text)
+        unique = _judge_text(
+            name, {label: n for label, n in counts.items() if label}, as_text or has_numbers
+        )
     if unique or re.search(r"(?i:(^|[\W_])(id|uuid|index)$)|[a-z]I[dD]$", name):
         log.warning(f"{name!r} looks like an ID, which can leak the answer; see data.ignore=[...]")
     return column

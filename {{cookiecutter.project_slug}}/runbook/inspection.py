@@ -66,9 +66,8 @@ def show(name: str) -> None:
     if run.status in ("interrupted", "failed"):
         facts += [("continue", resume_line(run.path))]
     print(format_table(facts))
-    for number, attempt in enumerate(data["attempts"], start=1):
-        if attempt.get("fork", {}).get("is_pending"):  # only the announcement of the next
-            continue
+    started = (a for a in data["attempts"] if not a.get("fork", {}).get("is_pending"))
+    for number, attempt in enumerate(started, start=1):
         git = attempt["git"]
         problems = tampering(run.path / attempt["source"], attempt["source_digest"])
         problems += [f"not the {name} that ran" for name in attempt.get("strayed", ())]

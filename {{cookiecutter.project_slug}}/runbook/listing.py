@@ -97,10 +97,10 @@ def _telling_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
         within |= dict(zip((run.path for run in members), differing_settings(members), strict=True))
     telling = []
     for run, across in zip(runs, differing_settings(runs), strict=True):
-        keys = [key for key in ("name", "script", "fork", *run.typed) if key in across]
-        if across.get("script") == "train.py":
-            keys.remove("script")
-        telling.append({key: across[key] for key in keys} | within[run.path])
+        experiment = {"name": across["name"]} if "name" in across else {}
+        own = {key: value for key, value in within[run.path].items() if key != "fork" or value}
+        keys = [key for key in ("script", *run.typed) if across.get(key, "train.py") != "train.py"]
+        telling.append(experiment | own | {key: across[key] for key in keys})
     return telling
 
 
@@ -131,7 +131,12 @@ def verdicts(groups: Sequence[Group]) -> list[str]:
     for group in best_first(groups):
         if group.mean() is not None:
             contests[str(group.runs[0].settings["name"]), group.metric].append(group)
-    return [line for ranked in contests.values() if ranked[1:] for line in verdict(ranked)]
+    lines = []
+    for (name, _), ranked in contests.items():
+        if ranked[1:]:  # grouped anew, for the settings that differ among these alone
+            first, *more = verdict(best_first(group_runs([run for g in ranked for run in g.runs])))
+            lines += [f"{name}: {first}" if len(contests) > 1 else first, *more]
+    return lines
 
 
 def _format_groups(groups: Sequence[Group]) -> str:

@@ -3,13 +3,13 @@ const byId = id => document.getElementById(id);
 const groups = JSON.parse(byId("data").textContent);
 const boxes = [...document.querySelectorAll("#groups input")];
 const COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"];
-const OPTIONS = { responsive: true, displaylogo: false };
+const OPTIONS = { responsive: true, displaylogo: false, showSendToCloud: false, modeBarButtonsToRemove: ["select2d", "lasso2d"] };
 const colour = number => COLOURS[number % COLOURS.length];
 const distinct = items => [...new Set(items)];
 // plotly reads tags in its labels.
 const plain = text => String(text).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const shown = () => boxes.filter(box => !box.closest("tr").hidden).map(box => Number(box.value));
-const layout = (x, y) => ({ xaxis: x, yaxis: y, showlegend: false, hovermode: "closest", margin: { t: 30, r: 10, b: 45, l: 65 } });
+const layout = (x, y) => ({ xaxis: { ...x, exponentformat: "e" }, yaxis: { ...y, exponentformat: "e" }, showlegend: false, hovermode: "closest", margin: { t: 30, r: 10, b: 45, l: 65 } });
 
 function tracesOf(number, curve) {
   const name = `#${number + 1} ${plain(groups[number].label.slice(0, 90))}`;
@@ -59,7 +59,7 @@ function drawScatter() {
     x: numbers.flatMap((number, index) => groups[number].scores.map(() => x[index])),
     y: numbers.flatMap(number => groups[number].scores), mode: "markers", marker: { size: 4, color: "#99a" }, hoverinfo: "y",
   };
-  const axis = { title: { text: plain(key) }, type: isWide ? "log" : isNumeric ? "linear" : "category" };
+  const axis = { title: { text: plain(key) }, type: isWide ? "log" : isNumeric ? "linear" : "category", dtick: isWide ? "D2" : undefined };
   Plotly.react("scatter", [repeats, means], layout(axis, { title: { text: plain(`val ${metric}`) } }), OPTIONS);
 }
 

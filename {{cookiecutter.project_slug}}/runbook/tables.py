@@ -22,7 +22,7 @@ def fitted(table: Sequence[Sequence[object]], spare: Sequence[str]) -> str:
     if not sys.stdout.isatty():
         return format_table(table)
     width = shutil.get_terminal_size().columns
-    wanted = min(36, max(cell_len(str(row[-1])) for row in table))
+    wanted = min(56, max(cell_len(str(row[-1])) for row in table))
     for name in spare:
         before = format_table([[*row[:-1], "|"] for row in table]).partition("\n")[0]
         if cell_len(before) + wanted > width and name in table[0]:

@@ -115,22 +115,28 @@ def point_at(path: Path, name: str) -> None:
     """A symbolic link; where those are not allowed, a hard link or a copy."""
     link, staged = path.with_name(name), temporary_name(path.with_name(name))
     with writing(link):
-        staged.unlink(missing_ok=True)
         try:
-            make_symlink(path, staged)
-        except OSError:
-            try:
-                os.link(path, staged)
-            except OSError:
-                with path.open("rb") as source, atomic_open(staged) as copy:
-                    shutil.copyfileobj(source, copy)
-        try:
-            _replace(staged, link)
+            if not (link.exists() and link.samefile(path)):
+                staged.unlink(missing_ok=True)
+                _link_or_copy(path, staged)
+                _replace(staged, link)
             stale_mark(link).unlink(missing_ok=True)
         except PermissionError:
-            log.warning(f"{link} is open in another program, so it is not yet {path.name}")
             stale_mark(link).touch()
-        staged.unlink(missing_ok=True)  # renaming a hard link onto its twin leaves both
+            log.warning(f"{link} is open in another program, so it is not yet {path.name}")
+            with suppress(PermissionError):
+                staged.unlink(missing_ok=True)
+
+
+def _link_or_copy(path: Path, link: Path) -> None:
+    try:
+        make_symlink(path, link)
+    except OSError:
+        try:
+            os.link(path, link)
+        except OSError:
+            with path.open("rb") as source, atomic_open(link) as copy:
+                shutil.copyfileobj(source, copy)
 
 
 def claim_folder(wanted: Path) -> Path:

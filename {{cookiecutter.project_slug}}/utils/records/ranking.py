@@ -91,7 +91,10 @@ def group_runs(runs: Sequence[Summary]) -> list[Group]:
         origin = run.origin if run.status == "finished" else next(iter(origins), None)
         origins.setdefault(origin, Group([])).runs.append(run)
     groups = [group for origins in by_setting.values() for group in origins.values()]
-    has_origins = len({group.runs[0].origin for group in groups if group.counted}) > 1
+    origins_of = defaultdict(set)  # by experiment
+    for group in (group for group in groups if group.counted):
+        origins_of[str(group.runs[0].settings["name"])].add(group.runs[0].origin)
+    has_origins = any(len(found) > 1 for found in origins_of.values())
     grids = {folder: grid_of(folder) for folder in {Path(run.path).parent for run in readable}}
     for group, own in zip(groups, differing_settings([g.runs[0] for g in groups]), strict=True):
         first = group.runs[0]
@@ -135,7 +138,7 @@ def verdict(ranked: Sequence[Group]) -> list[str]:
         return [f"No winner: the data changed between these jobs ({', '.join(mixed)})."]
     best = ranked[0]
     one = short_path(Path(best.runs[0].path))
-    who = one if len(best.runs) == 1 else f"by the mean of {len(best.counted)} runs,"
+    who = one if len(best.runs) == 1 else f"the mean of {len(best.counted)} runs"
     score = f"val {best.metric} {best.estimate()}"
     lines = [f"Winner: {who}  {score}  {format_settings(best.settings)}".rstrip()]
     if best.gaps:

@@ -82,7 +82,7 @@ def summarize(folder: Path) -> Summary:
         return Summary(str(folder), "damaged", f"run.json is damaged ({error!r})")
 
 
-def _fork_settings(forks: Sequence[Attempt]) -> dict[str, str]:
+def _fork_settings(forks: Sequence[Attempt]) -> dict[str, str | None]:
     """What came before a fork is part of the experiment."""
     earlier = {
         attempt["start_step"]: {
@@ -91,7 +91,7 @@ def _fork_settings(forks: Sequence[Attempt]) -> dict[str, str]:
         for attempt in forks
     }
     parts = [f"{format_settings(old)} until step {step}" for step, old in earlier.items() if old]
-    return {"fork": "; ".join(parts)} if parts else {}
+    return {"fork": "; ".join(parts) or None}
 
 
 def describe_scores(run: RunRecord) -> dict[str, str]:

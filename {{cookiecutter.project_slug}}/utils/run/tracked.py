@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,8 @@ class TrackedState:
 
     def _tidy(self, state: State | None) -> None:
         for leftover in self.directory.glob(".*.tmp"):
-            leftover.unlink()
+            with suppress(PermissionError):  # on Windows, a link to a file that is open
+                leftover.unlink()
         if state is not None:
             checkpoint.point_at(
                 checkpoint.checkpoint_path(self.directory, state["step"]), "last.pt"
