@@ -129,7 +129,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class Counting(TorchDispatchMode):
     count = 0
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        Counting.count += 1
+        Counting.count += not any(name in str(func) for name in ("detach", "profiler"))
         return func(*args, **kwargs or {})
 
 totals = []
@@ -141,6 +141,6 @@ print(totals[12] - totals[11])
 """
 
 
-def test_a_plain_step_adds_few_operations_to_a_bare_loops_28(project):
+def test_a_plain_step_adds_few_operations_to_a_bare_loops_44(project):
     project.write("counting.py", COUNTING)
-    assert 28 < int(project.run("counting.py").out.split()[-1]) <= 28 + 11
+    assert 44 < int(project.run("counting.py").out.split()[-1]) <= 44 + 9

@@ -90,7 +90,7 @@ def test_a_script_in_a_subfolder_is_recorded_and_replayed(noisy, walked):
 
 def test_a_copy_of_train_py_is_resumed_with_its_own_loop(project):
     shutil.copy(project / "train.py", project / "other.py")
-    project.edit("other.py", ".sum() * weight", ".sum().square() * weight")
+    project.edit("other.py", 'scale(metrics["loss"])', 'scale(metrics["loss"] ** 2)')
     walk(project, "a", "max_steps=8", script="other.py")
     walk(project, "b", "max_steps=8", "stop_at_step=3", script="other.py", status=143)
     project.write("train.py", "broken(")

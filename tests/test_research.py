@@ -98,7 +98,7 @@ def test_further_splits_and_none(noisy):
     noisy.write("configs/data/noisy.yaml", f"_target_: readers.data.Data\n{parts}")
     output = noisy.train("outputs/run", "experiment=noisy").out.partition("best checkpoint")[2]
     splits = [row["split"] for row in rows(noisy / "outputs/run")]
-    assert splits.count("val_hard") == splits.count("val") == 4 and splits.count("far") == 1
+    assert splits.count("val") == 4 and splits[-3:] == ["test", "val_hard", "far"]
     for text in (output, noisy.runs("show", "latest").out, noisy.runs("list", "--json").out):
         assert "val_hard" in text and "far" in text
     scored = json.loads(noisy.run("eval.py", "latest", "--split", "far", "--json").out)

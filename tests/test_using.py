@@ -142,9 +142,9 @@ def test_a_change_to_data_that_the_config_does_not_name_is_said(own):
     own.train("run", *args, "stop_at_step=1", status=143)
     assert "changed" not in own.train("run", *args, "stop_at_step=2", status=143).err
     own.edit("t.csv", "\n7,1", "\n7,0")
-    assert "items have changed" in own.run("eval.py", "run").err
+    assert "items have changed" in own.run("eval.py", "run", "--split", "train").err
     assert "data: items" in own.runs("reproduce", "run", status=1).out
-    assert "its items differ" in own.train("run", *args).err
+    assert "the data has changed" in own.train("run", *args, status=1).err
 
 
 def test_data_beside_the_code_is_explained(own):

@@ -69,7 +69,7 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     finally:  # once the model's code is imported, and also if that is why it does not load
         for change in notes + changes_around(run, as_asked):
             log.warning(f"since the run, {change}; the score may differ")
-    splits = train.make_batches(cfg, data, task, device)
+    splits = {name: b for name, b in train.make_batches(cfg, data, task, device).items() if b}
     split = args.split or next(name for name in ("test", "val", "train") if name in splits)
     require(split in splits, f"this run has no {split} split; choose from {', '.join(splits)}")
     for key in changed & asked.keys() if not is_other_data else ():

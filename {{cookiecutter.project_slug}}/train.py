@@ -60,7 +60,8 @@ def make_batches(
     cfg: DictConfig, data: Data, task: Task, device: torch.device
 ) -> dict[str, Batches]:
     order = build(cfg, "order", **data.info, data=data) if cfg.get("order") else None
-    return {
+    no_validation: dict[str, Any] = {"val": ()}
+    return no_validation | {
         split: batches_for(dataset)(
             dataset,
             task.count,
@@ -100,7 +101,7 @@ def train(cfg: DictConfig, run: Run) -> None:
     model, task = build_model(cfg, data.info | {"get_step": run.get_step}, device)
     batches, shares = make_batches(cfg, data, task, device), LossShares(task, cfg.accumulate)
     total_steps = run.plan(batches["train"], data.info)
-    sample = next(iter(batches.get("val", batches["train"])))
+    sample = next(iter(batches["val"] or batches["train"]))
     seed_everything(device, cfg.seed, "setup")  # for lazy layers, and whatever is built below
     run.check_metric(evaluate(cfg, model, task, [sample], device, is_trial=True))
 
@@ -132,11 +133,10 @@ def train(cfg: DictConfig, run: Run) -> None:
             scaler.update()
             optimizer.zero_grad()
             scheduler.step()
-        for split in data.validated:
-            run.report(split, evaluate(cfg, model, task, run.watch(batches[split]), device))
+        run.report("val", evaluate(cfg, model, task, run.watch(batches["val"]), device))
 
     run.restore_best()
-    for split in data.tested:
+    for split in data.tested:  # test, and any further ones
         run.report(split, evaluate(cfg, model, task, run.watch(batches[split]), device))
 
 

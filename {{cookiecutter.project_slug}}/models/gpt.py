@@ -49,9 +49,7 @@ class GPT(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        require(
-            target_kind in ("token", None), "model=gpt needs text or tokens; use model=mlp here"
-        )
+        require(target_kind in ("token", None), "model=gpt needs data=text or data=tokens")
         require(min(layers, heads, width) > 0, "model.layers, heads and width must be 1 or more")
         require(width % (2 * heads) == 0, f"model.width={width} must be a multiple of {2 * heads}")
         require(0 <= dropout < 1, f"model.dropout={dropout} must be at least 0 and below 1")

@@ -25,8 +25,7 @@ TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 class Data:
     """Datasets, and `info`: plain JSON values for the model, the task and predict.py.
 
-    `others` are further splits by name. Those that start with "val" are scored at each validation,
-    and the rest at the end.
+    `others` are further splits by name, which are scored at the end like `test`.
     """
 
     train: Any
@@ -46,12 +45,8 @@ class Data:
         }
 
     @property
-    def validated(self) -> list[str]:
-        return [name for name in self.splits if name.startswith("val")]
-
-    @property
     def tested(self) -> list[str]:
-        return [name for name in self.splits if name not in ("train", *self.validated)]
+        return [name for name in self.splits if name not in ("train", "val")]
 
 
 @dataclass

@@ -21,6 +21,7 @@ from utils.text import with_progress
 log = logging.getLogger(__name__)
 SUFFIX = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[pg]m)", re.IGNORECASE)
 SAMPLE = 2000  # training images that the statistics are fitted to
+PREPARED_AT_ONCE = 1 << 26  # pixels; a larger split stays bytes, and is prepared batch by batch
 MAX_PIXELS = 64_000_000  # to be decoded; a large JPEG is decoded at up to an eighth of its size
 DAMAGE = (OSError, SyntaxError, ValueError)
 
@@ -150,7 +151,10 @@ def from_arrays(
         augment = name == "train" and (flip or shift > 0)
         prepare = Prepare(info, flip, shift) if name == "train" else Prepare(info)
         targets = torch.tensor(np.searchsorted([int(name) for name in classes], labels))
-        splits[name] = Arrays(torch.tensor(images), targets, prepare, augment)
+        if augment or images.size > PREPARED_AT_ONCE:
+            splits[name] = Arrays(torch.tensor(images), targets, prepare, augment)
+        else:
+            splits[name] = Arrays(prepare(torch.tensor(images)), targets)
     return Data(splits["train"], splits["val"], splits["test"], info)
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -184,6 +185,8 @@ def _train_again(
         command = replay.attempt_command(run.path, untracked, [*quoted(overrides), *own])
         if attempt["nodes"] > 1:
             advice = replay.multi_node_advice(command.script, command.args, attempt)
+            with suppress(OSError):
+                folder.rmdir()  # if it is still empty
             sys.exit(f"{advice}\nThen compare the two with `runs.py diff`.")
         if "fork" in attempt and not is_copy:
             announce_fork(RunRecord.read(folder), attempt["fork"]["parent"], attempt["args"], [])

@@ -28,7 +28,9 @@ class SplitScores:
 
     def compute(self, is_trial: bool = False) -> dict[str, float]:
         """All ranks must call it. A trial only shows the names: one batch may lack a class."""
-        scores = self._task.summarize(self._meters.averages())
+        if not (means := self._meters.averages()):  # as with holdout.val=0
+            return {}
+        scores = self._task.summarize(means)
         if is_trial or not self._metrics:
             return scores | dict.fromkeys(self._metrics, math.nan)
         turns = zip(*distributed.gather(self._outputs), strict=True)  # and so in the split's order

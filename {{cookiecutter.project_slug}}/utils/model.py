@@ -110,7 +110,9 @@ def _pick(
 
 
 def gradient_norm(model: nn.Module) -> torch.Tensor:
-    norm: Any = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    norm: Any = nn.utils.get_total_norm(dense)
     return norm.full_tensor() if is_sharded(norm) else norm
 
 

@@ -22,6 +22,7 @@ class CodeWatch:
     def __init__(self, folder: "RunFolder") -> None:
         self._folder = folder
         self._count = 0
+        self._names: set[str] = set()
         self._seen: set[str] = set()
 
     def look(self) -> None:
@@ -29,7 +30,8 @@ class CodeWatch:
         if len(sys.modules) == self._count or not self._folder.lock:
             return
         modules, self._count = dict(sys.modules), len(sys.modules)
-        files = {n: str(getattr(modules[n], "__dict__", {}).get("__file__")) for n in modules}
+        new, self._names = modules.keys() - self._names, set(modules)
+        files = {name: str(getattr(modules[name], "__dict__", {}).get("__file__")) for name in new}
         files |= {str(file): str(file) for file in config_source.files_read}
         for name, file in sorted(files.items()):
             if file not in self._seen and os.path.isabs(file) and not _is_installed(file):
@@ -64,7 +66,9 @@ class CodeWatch:
 
 
 def _is_installed(file: str) -> bool:
+    if "-packages" in file:
+        return True
     standard_library = os.path.dirname(os.__file__)
     programs = (os.path.dirname(sys.executable), os.path.join(sys.base_prefix, "DLLs"))
     is_ours = file.startswith(str(ROOT))
-    return "-packages" in file or (not is_ours and file.startswith((standard_library, *programs)))
+    return not is_ours and file.startswith((standard_library, *programs))

@@ -102,7 +102,7 @@ class Loop:
 
     def report(self, split: str, scores: Mapping[str, Any]) -> None:
         """Record the scores of any named split. Those of "val" choose best.pt by best.metric."""
-        if self._journal.is_muted:
+        if self._journal.is_muted or scores == {}:
             return
         step, scores = self.get_step(), _as_numbers(split, scores)
         if split == "val" and self.step and not self._restored_step:

@@ -22,7 +22,8 @@ def check_same_experiment(
     before, now = (flatten(side) | absent(side) for side in (run.config, settings))
     identities = identity(run.config, old), identity(settings, new)
     as_typed = differences(before, now)  # a file that changed where it lies is not among these
-    changed = {key: as_typed[key] for key in differences(*identities) if key in as_typed}
+    deciding = differences(*identities)
+    changed = {key: text for key, text in as_typed.items() if key in deciding}
     typed = {arg.partition("=")[0].removeprefix("+") for arg in new["args"]}
     gained = [key for key in changed if key not in before and key not in typed]
     raised = [key for key in changed if about(key).resume == "grows" and key not in gained]
