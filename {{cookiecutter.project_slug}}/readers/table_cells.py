@@ -22,11 +22,15 @@ NOT_DIGITS = r"[$€£¥%]|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))"  # units, and gaps
 
 def by_distinct(cells: pd.Series, rule: Callable[[pd.Series], Any]) -> pd.Series:
     """Apply a rule to each distinct cell only once. Text comes back as categories."""
-    codes, distinct = cells.factorize(use_na_sentinel=False)
-    results = np.asarray(rule(pd.Series(np.asarray(distinct, object), dtype=object)))
+    codes, found = cells.factorize(use_na_sentinel=False)
+    distinct = np.asarray(found, object)
+    results = np.asarray(rule(pd.Series(distinct, dtype=object)))
     if results.dtype.kind in "biuf":
         return pd.Series(results[codes], cells.index)
-    numbers, texts = pd.factorize(results)
+    is_same = np.array_equal(results, distinct)
+    if is_same and cells.dtype == "category" and len(cells.cat.categories) == len(distinct):
+        return cells
+    numbers, texts = (np.arange(len(results)), results) if is_same else pd.factorize(results)
     kinds = pd.Index(texts, dtype=object)
     return pd.Series(pd.Categorical.from_codes(numbers[codes], kinds, validate=False), cells.index)
 
@@ -77,15 +81,15 @@ class Table:
         words = {*(MISSING_LABELS if is_label else MISSING), *own}
         classes = self.also_classes if is_label else ()
 
-        def blank_gaps(cells: pd.Series) -> list[str]:
-            texts = map(str, cells.tolist())
-            return ["" if x.lower() in words and x not in classes else x for x in texts]
+        longest = max(map(len, words))
+
+        def blank_gaps(cells: pd.Series) -> np.ndarray:
+            texts = [*map(str, cells.tolist())]
+            gaps = {x for x in texts if len(x) <= longest and x.lower() in words} - {*classes}
+            return np.array(["" if x in gaps else x for x in texts] if gaps else texts, object)
 
         if (column, is_label) not in self._texts:
-            texts = by_distinct(
-                self.cells[column], lambda cells: np.array(blank_gaps(cells), object)
-            )
-            self._texts[column, is_label] = texts
+            self._texts[column, is_label] = by_distinct(self.cells[column], blank_gaps)
         return self._texts[column, is_label]
 
     def is_parsed(self, column: str) -> bool:
@@ -106,6 +110,9 @@ class Table:
     def number_share(self, column: str) -> float:
         if self.is_parsed(column):
             return float(self.cells[column].notna().any())
+        few = self.text(column).iloc[:: 1 + len(self.cells) // 1000]
+        if sum(bool(re.search("[a-df-zA-DF-Z:]", cell)) for cell in few) > 0.9 * len(few) > 100:
+            return 0.0  # plainly text, which spares a look at a million IDs
         filled = (self.text(column) != "").sum()
         return (filled - len(self.strays(column))) / max(1, filled)
 

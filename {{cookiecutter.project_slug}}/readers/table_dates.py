@@ -29,13 +29,13 @@ WIDTHS = {"hour": 4, "weekday": 7, "season": 4}
 def holds_dates(table: Table, name: str) -> bool:
     if table.is_parsed(name):
         return False
-    first = [cell for cell in table.text(name).unique()[:200] if cell]
+    first = [cell for cell in table.text(name).cat.categories[:200] if cell]
     return sum(bool(DATE.fullmatch(cell)) for cell in first) > 0.8 * len(first)
 
 
 def is_day_first(table: Table, name: str, usual: bool | None = None) -> bool | None:
     """None where the spelling leaves no choice. `usual` is how the run's own file had it."""
-    cells = np.asarray(table.text(name).unique()).tolist()
+    cells = table.text(name).cat.categories.tolist()
     if not any(re.match(EITHER, cell) for cell in cells[:200] + cells[-200:]):
         return None
     found = [match for match in map(re.compile(EITHER).match, cells) if match]

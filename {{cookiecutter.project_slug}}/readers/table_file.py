@@ -26,7 +26,7 @@ from utils.text import with_progress, yaml_spellings
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 512 << 20
-BLOCK = 1 << 20
+BLOCK = 1 << 16  # characters; pandas fills up short rows many times slower in larger blocks
 STRAY_QUOTE = 'Look for a stray or unclosed ", or set data.quotes=false to take quotes literally.'
 # Before 3.1, pandas rounds the last digit of a long number otherwise than Python does.
 _IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
@@ -168,7 +168,7 @@ def _parse(
             quoting=layout.quoting,
             names=range(width),
             index_col=False,
-            dtype={index: object for index in range(width) if index not in numeric},
+            dtype={n: _text_type(layout.column(n)) for n in range(width) if n not in numeric},
             na_values=na_values,
             keep_default_na=False,
             skipinitialspace=True,
@@ -176,8 +176,14 @@ def _parse(
             **PRECISION,
         )
     frame.index += layout.start + 1
-    columns = {index: _compact(frame.pop(index), index in numeric) for index in range(width)}
-    return pd.DataFrame(columns, copy=False)
+    return pd.DataFrame(
+        {n: _compact(cells, n in numeric) for n, cells in frame.items()}, copy=False
+    )
+
+
+def _text_type(first: list[str]) -> Any:
+    """pandas sorts its categories, which is slow where most cells differ."""
+    return "category" if len(set(first)) <= len(first) / 2 else object
 
 
 def _is_word(name: str) -> bool:
@@ -189,7 +195,12 @@ def _compact(column: pd.Series, is_numeric: bool) -> pd.Series:
         return pd.to_numeric(column, downcast="integer")
     if is_numeric:
         return column
-    return by_distinct(column, lambda cells: cells.fillna("").map(lambda cell: tidy(str(cell))))
+    return by_distinct(column, _tidied)
+
+
+def _tidied(distinct: pd.Series) -> np.ndarray:
+    cells = distinct.fillna("").tolist()
+    return np.array([*map(str.strip if "".join(cells).isascii() else tidy, cells)], object)
 
 
 def _is_plain(column: pd.Series, kind: type) -> bool:
