@@ -168,7 +168,7 @@ def _parse(
             quoting=layout.quoting,
             names=range(width),
             index_col=False,
-            dtype={n: _text_type(layout.column(n)) for n in range(width) if n not in numeric},
+            dtype={index: str for index in range(width) if index not in numeric},
             na_values=na_values,
             keep_default_na=False,
             skipinitialspace=True,
@@ -179,11 +179,6 @@ def _parse(
     return pd.DataFrame(
         {n: _compact(cells, n in numeric) for n, cells in frame.items()}, copy=False
     )
-
-
-def _text_type(first: list[str]) -> Any:
-    """pandas sorts its categories, which is slow where most cells differ."""
-    return "category" if len(set(first)) <= len(first) / 2 else object
 
 
 def _is_word(name: str) -> bool:

@@ -29,7 +29,8 @@ NARROW, WIDE = ["utf_8", "cp1252"], ["utf_32", "utf_16", "utf_16_le", "utf_16_be
 def detect_encoding(path: Path) -> str:
     """A Unicode form, or else Western Windows."""
     sample = _telling_part(path)
-    is_wide = b"\0" in sample.rstrip(b"\0")[:-1] or sample.startswith((b"\xff\xfe", b"\xfe\xff"))
+    has_zeros = sample.rstrip(b"\0")[:-1].count(0) > len(sample) / 500  # not just a stray one
+    is_wide = has_zeros or sample.startswith((b"\xff\xfe", b"\xfe\xff"))
     matches = from_bytes(sample, cp_isolation=WIDE if is_wide else NARROW, threshold=math.inf)
     best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
     name = codecs.lookup(best.encoding if best else "utf-8").name
