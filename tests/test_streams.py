@@ -119,7 +119,7 @@ def test_an_endless_stream_trains_on_several_ranks(project):
 
 @pytest.mark.parametrize("size", [1, 2, 5, 64, 1000, 4097])
 def test_a_huge_order_is_a_permutation(size):
-    first, second = (shuffled(torch.arange(size), size, 0, epoch) for epoch in (0, 1))
+    first, second = (shuffled(torch.arange(size), size, 0, epoch).numpy() for epoch in (0, 1))
     assert sorted(first.tolist()) == list(range(size))
     if size >= 1000:
         assert abs(np.corrcoef([first, second, np.arange(size)]) - np.eye(3)).max() < 0.1

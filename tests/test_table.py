@@ -246,6 +246,7 @@ def test_a_fault_far_down_is_found(read, row, message):
 
 def test_a_spelling_that_changes_far_down_and_a_table_too_large_to_expand(read, monkeypatch):
     lines = ["u,v,kind", *(f"{i % 900},{'pqr'[i % 3]},{'ab'[i % 2]}" for i in range(3000))]
+    monkeypatch.setattr(table_file, "CHUNK_CELLS", 4000)
     plain = read("\n".join([*lines, "1234,p,a", "NA,q,b"]))
     odd = "\n".join([*lines, "", lines[0], '"$1,234.00",p,a,,', "n/A,q,b"])
     assert_same(read(odd), plain)

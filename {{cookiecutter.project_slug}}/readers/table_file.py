@@ -26,6 +26,7 @@ from utils.text import with_progress, yaml_spellings
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 512 << 20
+CHUNK_CELLS = 1 << 24
 BLOCK = 1 << 16  # characters; pandas fills up short rows many times slower in larger blocks
 STRAY_QUOTE = 'Look for a stray or unclosed ", or set data.quotes=false to take quotes literally.'
 # Before 3.1, pandas rounds the last digit of a long number otherwise than Python does.
@@ -161,7 +162,7 @@ def _parse(
     with layout.opened() as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # such a column is read again
         blocks: Any = _Blocks(layout, file)
-        frame: Any = pd.read_csv(
+        chunks: Any = pd.read_csv(
             blocks,
             sep=layout.separator,
             decimal=mark,
@@ -173,24 +174,32 @@ def _parse(
             keep_default_na=False,
             skipinitialspace=True,
             skip_blank_lines=False,
+            chunksize=1 + CHUNK_CELLS // width,
             **PRECISION,
         )
-    frame.index += layout.start + 1
-    return pd.DataFrame(
-        {n: _compact(cells, n in numeric) for n, cells in frame.items()}, copy=False
-    )
+        whole = [index for index, kind in numeric.items() if kind is int]
+        frame = pd.concat([_with_small_integers(chunk, whole) for chunk in chunks])
+    frame.index = pd.RangeIndex(len(frame)) + layout.start + 1
+    columns = {
+        n: cells if n in numeric else by_distinct(cells, _tidied) for n, cells in frame.items()
+    }
+    return pd.DataFrame(columns, copy=False)
+
+
+def _with_small_integers(chunk: pd.DataFrame, whole: list[int]) -> pd.DataFrame:
+    """Eight bytes for each digit of a large file would be too many."""
+    columns = dict(chunk.items())
+    for index in whole:
+        if chunk[index].dtype.kind == "i":
+            columns[index] = pd.to_numeric(chunk[index], downcast="integer")
+        elif chunk[index].dtype.kind == "f" and chunk[index].abs().max() < 2**24:
+            is_exact = not (chunk[index] % 1 > 0).any()  # whole numbers with gaps
+            columns[index] = chunk[index].astype("float32" if is_exact else "float64")
+    return pd.DataFrame(columns, copy=False)
 
 
 def _is_word(name: str) -> bool:
     return not re.fullmatch(r"[\d.,eE+-]*\d", name)
-
-
-def _compact(column: pd.Series, is_numeric: bool) -> pd.Series:
-    if column.dtype.kind == "i" and is_numeric:
-        return pd.to_numeric(column, downcast="integer")
-    if is_numeric:
-        return column
-    return by_distinct(column, _tidied)
 
 
 def _tidied(distinct: pd.Series) -> np.ndarray:
@@ -270,6 +279,6 @@ def _read_parquet(path: Path, may_be_numbers: Any) -> pd.DataFrame:
     for name, column in typed.set_axis(range(1, len(typed) + 1)).items():
         is_plain = isinstance(column.dtype, np.dtype) and _is_plain(column, float)
         if not (is_plain and may_be_numbers(str(name))):
-            column = _compact(column.astype(object).map(str, na_action="ignore"), False)
+            column = by_distinct(column.astype(object).map(str, na_action="ignore"), _tidied)
         columns[tidy(str(name))] = column
     return pd.DataFrame(columns, copy=False)

@@ -46,7 +46,9 @@ class WandB:
     def __init__(self, folder: Path, run_id: str, settings: dict[str, Any], **options: Any) -> None:
         import wandb
 
-        self.run = wandb.init(dir=folder, id=run_id, resume="allow", config=settings, **options)
+        self.run = wandb.init(
+            dir=str(folder), id=run_id, resume="allow", config=settings, **options
+        )
         self.wandb, self.exit_code = wandb, 0
         self.run.define_metric("*", step_metric="step")  # W&B's own counter cannot go back
 

@@ -46,6 +46,8 @@ def run_hydra(main: Callable[[], object]) -> None:
         argparse.ArgumentParser.add_argument = _add_argument
     with plain_errors():
         sys.argv[1:] = prepare_arguments(sys.argv[1:], _is_sweep())
+        is_asking = any(word.startswith(("--cfg", "--info")) for word in sys.argv)
+        require(not (is_asking and _is_sweep()), "--cfg and --info show one job; leave out -m")
         sweep.check_plugins(sys.argv)
         config_source.register()
         folder = sweep.frozen_folder()
