@@ -233,7 +233,8 @@ class Loop:
         if self.step == self.folder.attempt["start_step"] + 1:
             self._state.reserve()
             self._journal.open()
-            self.folder.update(total_steps=self.total_steps)
+            if self.folder.data.get("total_steps") != self.total_steps:
+                self.folder.update(total_steps=self.total_steps)
         if log_row:
             self._check_finite()
             scores = self._training_scores(self.meters.averages())
