@@ -1,5 +1,6 @@
 """`runs.py list`: choosing, ordering and grouping runs."""
 
+import gc
 import json
 import operator
 import re
@@ -92,16 +93,22 @@ def _telling_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
     experiments = defaultdict(list)
     for run in runs:
         experiments[str(run.settings.get("name")), run.settings.get("script")].append(run)
+    if len(experiments) == 1:
+        return [_without_empty_fork(own) for own in differing_settings(runs)]
     within: dict[str, dict[str, Any]] = {}
     for members in experiments.values():
         within |= dict(zip((run.path for run in members), differing_settings(members), strict=True))
     telling = []
     for run, across in zip(runs, differing_settings(runs), strict=True):
         experiment = {"name": across["name"]} if "name" in across else {}
-        own = {key: value for key, value in within[run.path].items() if key != "fork" or value}
+        own = _without_empty_fork(within[run.path])
         keys = [key for key in ("script", *run.typed) if across.get(key, "train.py") != "train.py"]
         telling.append(experiment | own | {key: across[key] for key in keys})
     return telling
+
+
+def _without_empty_fork(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != "fork" or value}
 
 
 def format_runs(runs: Sequence[Summary]) -> str:
@@ -183,6 +190,7 @@ def list_runs(
     form: str | None,
 ) -> None:
     """Each run's name, status, best score, duration and the settings that differ."""
+    gc.disable()  # it would search a thousand parsed configs again and again
     runs = select(places, filters)
     if sort:
         _check_key(sort, runs)

@@ -6,6 +6,7 @@ One that is given as a setting is moved into a variable named after its key.
 
 import os
 import re
+from functools import cache
 from typing import Any
 
 SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH)(_|$)", re.I)
@@ -24,13 +25,18 @@ _moved: dict[str, str] = {}  # secret -> its variable
 
 
 def is_secret(key: str, value: object) -> bool:
-    if type(value) not in (str, int) or re.match(
-        r"\$\{|[<\[]|(null|true|false|~|\?+|)$", str(value)
-    ):
+    if type(value) not in (str, int) or not (_is_named_like_one(key) or "@" in str(value)):
         return False
+    if re.match(r"\$\{|[<\[]|(null|true|false|~|\?+|)$", str(value)):
+        return False
+    is_named = _is_named_like_one(key) and not os.path.exists(str(value))
+    return is_named or bool(URL_WITH_PASSWORD.search(str(value)))
+
+
+@cache
+def _is_named_like_one(key: str) -> bool:
     key = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
-    is_named = SECRET_KEY.search(key) and not ORDINARY_KEY.search(key)
-    return bool(URL_WITH_PASSWORD.search(str(value)) or is_named and not os.path.exists(str(value)))
+    return bool(SECRET_KEY.search(key) and not ORDINARY_KEY.search(key))
 
 
 def stand_in(key: str, secret: str) -> str:

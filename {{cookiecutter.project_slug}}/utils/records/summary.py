@@ -114,11 +114,12 @@ def differing_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
     members: dict[tuple[str, str], int] = defaultdict(int)  # runs that chose (group, option)
     holders: dict[tuple[str, str], int] = defaultdict(int)  # those of them that have a key
     for run in runs:
-        for key, value in run.settings.items():
-            option = repr(run.settings.get(key.partition(".")[0]))
+        options = {key: repr(value) for key, value in run.settings.items()}
+        for key in options:
+            option, text = options.get(key.partition(".")[0], "None"), options[key]
             # model=cnn implies its _target_, so that counts only among runs with one option.
-            values[key, option if key.endswith("_") else ""].add(repr(value))
-            members[key, repr(value)] += 1
+            values[key, option if key.endswith("_") else ""].add(text)
+            members[key, text] += 1
             holders[key, option] += 1
     varying = {key for (key, _), seen in values.items() if len(seen) > 1}
     for (key, option), count in holders.items():  # a key that was added with +
