@@ -40,7 +40,9 @@ def mixed(rows: int) -> dict[str, Any]:
 
 def dated(rows: int) -> dict[str, Any]:
     """Each row has a time of its own."""
-    return numbers(rows, 8) | {"when": pd.to_datetime(random.integers(1e9, 1.7e9, rows), unit="s")}
+    return numbers(rows, 8) | {
+        "when": pd.to_datetime(random.integers(10**9, 17 * 10**8, rows), unit="s")
+    }
 
 
 def pixels(rows: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ const distinct = items => [...new Set(items)];
 // plotly reads tags in its labels.
 const plain = text => String(text).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const shown = () => boxes.filter(box => !box.closest("tr").hidden).map(box => Number(box.value));
-const layout = (x, y) => ({ xaxis: { ...x, exponentformat: "e" }, yaxis: { ...y, exponentformat: "e" }, showlegend: false, hovermode: "closest", margin: { t: 30, r: 10, b: 45, l: 65 } });
+const layout = (x, y) => ({ xaxis: { ...x, exponentformat: "none" }, yaxis: { ...y, exponentformat: "e" }, showlegend: false, hovermode: "closest", margin: { t: 30, r: 10, b: 45, l: 65 } });
 
 function tracesOf(number, curve) {
   const name = `#${number + 1} ${plain(groups[number].label.slice(0, 90))}`;
