@@ -171,22 +171,36 @@ def own_loop(root: Path) -> None:
     print(f"run.steps and one run.log: {spread(times, 3)} ms a step")
 
 
+CNN_STEPS = """
+import resource, sys, time, torch
+from models.cnn import CNN
+from utils.launch import heap
+torch.set_num_threads(1)
+if sys.argv[1] == "tuned":
+    heap.prepare_for_job()
+model, images = CNN([1, 28, 28], 10, [16, 32, 64], 2), torch.randn(128, 1, 28, 28)
+for step in range(43):
+    if step == 3:
+        began, faults = time.process_time(), resource.getrusage(0).ru_minflt
+    model(images).sum().backward()
+print(time.process_time() - began, (resource.getrusage(0).ru_minflt - faults) / 40)
+"""
+
+
 def allocator(root: Path) -> None:
-    """Pairs of processes, with and without the mallopt settings in utils/launch/heap.py."""
-    file = root / "utils/launch/heap.py"
-    tuned, ratios = file.read_text(), []
-    args = ["train.py", "experiment=fashion_mnist", "data.path=/usr/share/datasets/fashion-mnist"]
-    for number in range(7):
-        seconds = {}
-        for is_tuned in (True, False)[:: 1 if number % 2 else -1]:
-            file.write_text(tuned if is_tuned else tuned.replace("libc.mallopt", "max"))
-            folder = root / f"outputs/{number}{is_tuned}"
-            seconds_to_run(*args, "stop_at_step=100", f"hydra.run.dir={folder}", status=143)
-            marks = {mark["label"]: float(mark["seconds"]) for mark in memory_marks(folder)}
-            seconds[is_tuned] = marks["end"] - marks["model"]
-        ratios.append(seconds[True] / seconds[False])
-    file.write_text(tuned)
-    print(f"100 steps of a CNN with the allocator's settings: {spread(ratios)} of the time without")
+    """Pairs of processes, with and without the settings in utils/launch/heap.py."""
+
+    def measure(how: str) -> list[float]:
+        return [
+            *map(float, subprocess.check_output([sys.executable, "-c", CNN_STEPS, how]).split())
+        ]
+
+    pairs = [(measure("tuned"), measure("plain")) for _ in range(7)]
+    print(
+        f"a CNN's CPU time with the allocator's settings: {spread([a[0] / b[0] for a, b in pairs])}"
+    )
+    faults = [spread([run[1] for run in side], 0) for side in zip(*pairs, strict=True)]
+    print(f"page faults a step: {faults[0]} with them, and {faults[1]} without")
 
 
 def tokens(root: Path) -> None:

@@ -127,3 +127,9 @@ def test_the_sbatch_example(slurm, noisy, two_ranks):
     noisy.run("--exec", "sbatch", "slurm.sbatch", NOISY, env=PAUSE)
     interrupt(noisy, noisy / "outputs/slurm/1", "scancel", "--signal=USR1", "1")
     assert_same_run(two_ranks, noisy / "outputs/slurm/1")
+
+
+def test_halving_submits_an_array_for_each_round(slurm, noisy, straight):
+    args = [NOISY, "optimizer.lr=0.03,0", "launch=[halving,slurm]", "hydra.sweeper.rounds=[0.5]"]
+    assert "dropped at step 10" in noisy.run("train.py", "-m", "hydra.sweep.dir=s", *args).out
+    assert_same_run(straight, noisy / "s/0")
