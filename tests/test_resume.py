@@ -30,7 +30,7 @@ def fault(text):
         "open@.step_:5",  # as a save begins
         "os.rename@step_:3",  # with a whole temporary file
         "os.rename@last.pt:4",
-        "os.rename@best.pt:3",
+        "os.rename@best.pt:2",  # before there is one
         "os.remove@step_00000002.pt:2",  # pruning
         "os.rename@curves:1",
     ],
@@ -41,6 +41,15 @@ def test_sigkill_anywhere(noisy, straight, where):
     noisy.train("run", NOISY, "workers=2" if where == "train:15" else "workers=0")
     assert_same_run(straight, noisy / "run")
     assert len(list((noisy / "run/checkpoints").iterdir())) <= 6
+
+
+def test_sigkill_while_the_best_link_moves(noisy):
+    by_loss = [NOISY, "best.metric=loss"]  # which is lower at every validation
+    noisy.train("straight", *by_loss)
+    noisy.train("run", *by_loss, env=fault("os.rename@best.pt:4:SIGKILL"), status=-9)
+    assert load(noisy / "run", "best")["step"] < load(noisy / "run", "last")["step"]
+    noisy.train("run", *by_loss)
+    assert_same_run(noisy / "straight", noisy / "run")
 
 
 @pytest.mark.parametrize(
