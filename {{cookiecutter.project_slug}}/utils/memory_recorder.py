@@ -46,7 +46,7 @@ class MemoryRecorder:
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._workers: dict[psutil.Process, int] = {}
         self._unwritten = dict.fromkeys(SERIES, 0.0)
-        self._written_peak = self._written_at = self._listed_at = 0.0
+        self._written_peak = self._written_at = self._next_listing = 0.0
         self._thread = self._start_watching()
 
     def _open_record(self) -> float:
@@ -82,7 +82,7 @@ class MemoryRecorder:
         while not self._closed.wait(self.interval):
             with self._lock:
                 now = time.monotonic()
-                if now - self._listed_at > 1:
+                if now > self._next_listing:
                     self._list_workers()
                 self._sample()
                 # A new high is written at once, as an out-of-memory kill may be next. Other
@@ -93,13 +93,15 @@ class MemoryRecorder:
 
     def _list_workers(self) -> None:
         """Note how much of each worker's memory is shared, so as not to count it again."""
-        self._workers, self._listed_at = {}, time.monotonic()
+        self._workers, began = {}, time.thread_time()
         with suppress(*UNANSWERED):
             self._workers = dict.fromkeys(self._process.children(recursive=True), 0)
         for worker in self._workers:
             with suppress(*UNANSWERED):
                 memory = worker.memory_full_info()
                 self._workers[worker] = memory.rss - memory.uss
+        # This reads every process of the machine, so it is done more seldom where they are many.
+        self._next_listing = time.monotonic() + max(1, 200 * (time.thread_time() - began))
 
     def _sample(self) -> None:
         own = workers = allocated = card = 0.0

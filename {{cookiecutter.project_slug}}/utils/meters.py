@@ -212,7 +212,6 @@ class MetricLogger:
         print(f"{header or ''} Total time: {elapsed} ({step_time.global_avg:.4f} s / it)".strip())
 
 
-@torch.no_grad()
 def topk_hits(
     output: Tensor, target: Tensor, topk: Sequence[int] = (1,), may_be_nan: bool = True
 ) -> list[Tensor]:
