@@ -151,10 +151,11 @@ def from_arrays(
         augment = name == "train" and (flip or shift > 0)
         prepare = Prepare(info, flip, shift) if name == "train" else Prepare(info)
         targets = torch.tensor(np.searchsorted([int(name) for name in classes], labels))
+        pixels = torch.from_numpy(images) if images.flags.writeable else torch.tensor(images)
         if augment or images.size > PREPARED_AT_ONCE:
-            splits[name] = Arrays(torch.tensor(images), targets, prepare, augment)
+            splits[name] = Arrays(pixels, targets, prepare, augment)
         else:
-            splits[name] = Arrays(prepare(torch.tensor(images)), targets)
+            splits[name] = Arrays(prepare(pixels), targets)
     return Data(splits["train"], splits["val"], splits["test"], info)
 
 
