@@ -63,7 +63,7 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     elif args.split != "train":
         is_same_code = is_same_reader and not changed_outside_code(run)
         check_holdout(run, as_asked, saved["data"], data.info, is_same_code)
-    notes = ["the dataset's items have changed"] * (is_edited and is_same_reader)
+    notes = ["the dataset's items have changed"] if is_edited and is_same_reader else []
     try:
         model, task = trained_model(train, cfg, saved, data.info, device)
     finally:  # once the model's code is imported, and also if that is why it does not load

@@ -61,15 +61,15 @@ class CartPoles:
         vars(self.envs).update(state)
 
 
+def _network(outputs: int) -> nn.Module:
+    hidden = nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()
+    return nn.Sequential(*hidden, nn.Linear(64, outputs))
+
+
 class Agent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.actor, self.critic = (
-            nn.Sequential(
-                nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
-            )
-            for outputs in (2, 1)
-        )
+        self.actor, self.critic = _network(2), _network(1)
 
     def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
         """Each action's log-probability, and the value, which can reach 100."""

@@ -16,7 +16,7 @@ from utils.errors import require
 from utils.seed import seed_host
 from utils.streams import first_items, is_stream
 from utils.tensors import as_bytes, map_tensors
-from utils.text import with_progress
+from utils.text import first_few, with_progress
 
 log = logging.getLogger(__name__)
 TASKS = {"class": "task=classify", "value": "task=regress", "token": "task=language model=gpt"}
@@ -74,9 +74,9 @@ def _describe(data: Data) -> None:
         f"a {name} stream" if is_stream(split) else f"{len(split):,} {name}"
         for name, split in data.splits.items()
     )
-    classes = data.info.get("classes", [])
-    names = ", ".join(name[:20] for name in classes[:10]) + ", ..." * (len(classes) > 10)
-    log.info(f"data: {sizes}" + f"; {len(classes)} classes: {names}" * bool(classes))
+    if classes := data.info.get("classes"):
+        sizes += f"; {len(classes)} classes: {first_few([name[:20] for name in classes], 10)}"
+    log.info(f"data: {sizes}")
 
 
 def _is_unbounded(dataset: Any) -> bool:

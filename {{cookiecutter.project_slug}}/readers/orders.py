@@ -38,7 +38,8 @@ def weighted(
         given = (given if len(given) else 1 / np.bincount(labels).clip(1))[labels]
     elif isinstance(train, Subset) and len(given) == len(train.dataset):  # type: ignore[arg-type]
         given = given[list(train.indices)]  # they include those that were held out
-    wanted = f"{len(classes)} classes or " * bool(classes) + f"{len(train):,} training examples"
+    examples = f"{len(train):,} training examples"
+    wanted = f"{len(classes)} classes or {examples}" if classes else examples
     require(given.shape == (len(train),), f"order.weights needs a number for each of the {wanted}")
     is_usable = torch.tensor(given).isfinite().all() and given.min() >= 0 and given.sum() > 0
     require(is_usable, "order.weights must be finite, 0 or more, and not all 0")

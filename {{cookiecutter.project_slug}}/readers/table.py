@@ -18,6 +18,7 @@ from readers.table_columns import Encoder, describe_columns, fit_column, values_
 from readers.table_dates import holds_dates, seconds_of
 from readers.table_file import find_column, name_key, read_frame
 from utils.errors import require
+from utils.text import first_few
 
 log = logging.getLogger(__name__)
 EXPANDED_AT_ONCE = 1 << 22  # inputs; a larger split is expanded batch by batch
@@ -46,8 +47,9 @@ def read(
     time: str | int | None = None,
 ) -> Data:
     require(target_kind != "token", "a table has no next token; use task=classify or task=regress")
-    by_class, tables, targets = target_kind != "value", {}, {}
-    as_text = [*categorical, *[target] * by_class, *[group] * (group is not None)]
+    by_class = target_kind != "value"
+    as_text = [*categorical, target] if by_class else [*categorical]
+    as_text += [] if group is None else [group]
     as_text += _category_columns(fitted) if fitted else []
     spelling: Any = {
         "separator": separator,
@@ -56,6 +58,7 @@ def read(
         "quotes": quotes,
     }
     own = {} if holdout.whole else {"val": val_path, "test": test_path}
+    tables, targets = {}, {}
     for split, file in ({"train": path} | {k: v for k, v in own.items() if v}).items():
         found = existing(file, "data.path" if split == "train" else f"data.{split}_path")
         require(
@@ -172,12 +175,11 @@ def _split_off_target(table: Table, target: str | int, by_class: bool) -> tuple[
         targets = pd.Series(table.numbers(column), table.cells.index)
         absent = targets.isna()
     if absent.any():
-        numbers = ", ".join(map(str, absent[absent].index[:5])) + ", ..." * bool(absent.sum() > 5)
+        numbers = first_few(absent[absent].index.tolist(), 5)
         words = ",".join(sorted(set(table.cells[column][absent]) - {""})[:3]) if by_class else ""
-        log.warning(
-            f"{table.path}: leaving out {absent.sum()} row(s) with no {column!r}: {numbers}"
-            + f". If {words} names a class, set data.also_classes=[{words}]." * bool(words)
-        )
+        problem = f"{table.path}: leaving out {absent.sum()} row(s) with no {column!r}: {numbers}"
+        fix = f". If {words} names a class, set data.also_classes=[{words}]." if words else ""
+        log.warning(problem + fix)
         table = replace(table, cells=table.cells[~absent])
     return table, targets[~absent]
 
@@ -258,10 +260,8 @@ def _positions(path: Path, found: int, trained: int, target: str) -> list[str]:
 
 def _warn_of_novelties(table: Table, column: Info, ranges: Info) -> None:
     """Far is further from the training range than that range is wide."""
-    name, values = (
-        find_column(list(table.cells.columns), column["name"], "INPUT"),
-        values_of(table, column),
-    )
+    name = find_column(list(table.cells.columns), column["name"], "INPUT")
+    values = values_of(table, column)
     if "categories" in column:
         is_new, how = values < 0, "were unseen or rare in training"
     else:
@@ -269,7 +269,8 @@ def _warn_of_novelties(table: Table, column: Info, ranges: Info) -> None:
         low, high = ranges.get(column["name"], usual)
         is_new = (values < 2 * low - high) | (values > 2 * high - low)
         how = "lie far outside the training range"
-        how += f" of {low:.4g} to {high:.4g}" * ("cycles" not in column)
+        if "cycles" not in column:
+            how += f" of {low:.4g} to {high:.4g}"
     if len(new := table.cells[name][is_new]):
         places = ", ".join(f"{str(cell)!r} in row {row}" for row, cell in new.head(3).items())
         log.warning(f"{column['name']!r} has {len(new)} value(s) that {how}, such as {places}")

@@ -14,7 +14,7 @@ from readers import table_dates as dates
 from readers.data import Info, varies
 from readers.table_cells import Table, counted, label_numbers, usual_spellings
 from readers.table_file import find_column
-from utils.text import format_table
+from utils.text import first_few, format_table
 
 log = logging.getLogger(__name__)
 MAX_CATEGORIES = 100  # in a column; rarer and unseen ones are all encoded as "none of these"
@@ -115,12 +115,12 @@ def describe_columns(columns: list[Info], target: str, about: Info) -> None:
 
 
 def _some(labels: list[str]) -> str:
-    shown = [label[:24] or "(missing)" for label in labels[:4]]
-    return f"{len(labels)}: {', '.join(shown)}{', ...' * (len(labels) > 4)}"
+    shown = [label[:24] or "(missing)" for label in labels]
+    return f"{len(labels)}: {first_few(shown, 4)}"
 
 
 def _describe(column: Info) -> str:
-    gaps = ", some missing" * column.get("has_gaps", 0)
+    gaps = ", some missing" if column.get("has_gaps") else ""
     if "cycles" in column:
         middle = date(1970, 1, 1) + timedelta(seconds=column["mean"])
         return f"date, around {middle}: {', '.join(['trend', *column['cycles']])}{gaps}"

@@ -22,7 +22,7 @@ from readers.table_layout import Layout, find_layout
 from readers.table_layout import name_key as name_key
 from readers.table_layout import tidy as tidy
 from utils.errors import UserError, did_you_mean, require
-from utils.text import with_progress, yaml_spellings
+from utils.text import first_few, with_progress, yaml_spellings
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 512 << 20
@@ -42,7 +42,7 @@ def find_column(columns: Sequence[str], name: object, where: str) -> str:
     require(len(matches) < 2, f"{where}: {name!r} could be any of {matches}; spell it exactly")
     if not matches:
         hint = did_you_mean(str(name), columns) if len(columns) > 1 else " (set data.separator?)"
-        listed = ", ".join(columns[:40]) + ", ..." * (len(columns) > 40)
+        listed = first_few(columns, 40)
         raise UserError(f"{where}: no column {name!r}{hint}. The columns are: {listed}")
     return matches[0]
 
@@ -158,7 +158,7 @@ def _parse(
     spellings = {spell(word) for word in gaps for spell in (str.lower, str.upper, str.title)}
     words = [word for word in [*spellings, "NaN"] if not re.search(r"\d", word)]
     # A column's name turns up in it where two files were joined.
-    na_values: Any = {n: words + [layout.header[n]] * _is_word(layout.header[n]) for n in numeric}
+    na_values: Any = {n: [*words, *filter(_is_word, [layout.header[n]])] for n in numeric}
     with layout.opened() as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # such a column is read again
         blocks: Any = _Blocks(layout, file)
@@ -227,7 +227,8 @@ def _distinct(column: pd.Series) -> Any:
 
 def _check_rows(layout: Layout) -> tuple[list[int], int]:
     """Refuse a row of the wrong width. Returns the rows without data, and the greatest width."""
-    header, width, skipped, widest = layout.header, layout.width, [], 0
+    header, width = layout.header, layout.width
+    skipped, widest = [], 0
     with layout.opened() as file:
         for number, row in enumerate(layout.rows(file), start=layout.start + 1):
             first = tidy(row[0]) if row else ""

@@ -27,11 +27,9 @@ def doctor(overrides: list[str], folder: Path | None) -> None:
     """Check this machine in about a minute: its GPUs, its filesystem, and a kill and resume."""
     from utils.launch.overrides import literal
 
-    folder, overrides, has_failed = (
-        (folder or default_outputs()).absolute(),
-        quoted(overrides),
-        False,
-    )
+    folder = (folder or default_outputs()).absolute()
+    overrides = quoted(overrides)
+    has_failed = False
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(
@@ -89,7 +87,7 @@ def _filesystem(folder: Path) -> Iterator[Finding]:
     if is_linked:
         yield "ok", "symbolic links work"
     else:
-        fix = "; on Windows, Developer Mode allows them" * (sys.platform == "win32")
+        fix = "; on Windows, Developer Mode allows them" if sys.platform == "win32" else ""
         yield "note", f"no symbolic links, so best.pt and last.pt are hard links or copies{fix}"
 
 

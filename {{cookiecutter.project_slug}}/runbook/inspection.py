@@ -83,9 +83,8 @@ def show(name: str) -> None:
             *(f"{name} at revision {commit}" for name, commit in attempt.get("hub", {}).items()),
         ]
         lines += attempt["changes"] + ([attempt["error"]] if "error" in attempt else [])
-        _section(
-            f"\nattempt {number}" + " (trained no step)" * attempt.get("false_start", 0), lines
-        )
+        remark = " (trained no step)" if attempt.get("false_start") else ""
+        _section(f"\nattempt {number}{remark}", lines)
     _section("\nsettings", (format_settings({k: v}) for k, v in flatten(run.config).items()))
 
 
@@ -121,7 +120,8 @@ def _code(run: RunRecord) -> dict[str, bytes]:
 
 
 def code_difference(first: RunRecord, second: RunRecord) -> list[str]:
-    old, new, lines = _code(first), _code(second), []
+    old, new = _code(first), _code(second)
+    lines = []
     for name in sorted(differences(old, new)):
         a, b = (code.get(name, b"").decode(errors="replace").splitlines() for code in (old, new))
         diff = difflib.unified_diff(a, b, f"a/{name}", f"b/{name}", n=2, lineterm="")

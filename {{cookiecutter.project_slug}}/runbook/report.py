@@ -50,7 +50,8 @@ def _media(run: Path, allowance: int) -> list[dict[str, str]]:
 def _details(runs: Sequence[Summary]) -> list[dict[str, Any]]:
     details, code = [], {}
     for number, summary in enumerate(runs):
-        path, blocks, media = Path(summary.path), {"Problem": [summary.problem or ""]}, []
+        path = Path(summary.path)
+        blocks, media = {"Problem": [summary.problem or ""]}, []
         if summary.status != "damaged":
             run, first = RunRecord.read(path), RunRecord.read(Path(runs[0].path))
             attempts, digest = run.data["attempts"], run.attempt["source_digest"]
@@ -60,7 +61,8 @@ def _details(runs: Sequence[Summary]) -> list[dict[str, Any]]:
             blocks["Changed between attempts"] = [text for a in attempts for text in a["changes"]]
             if digest not in code:
                 code[digest] = code_difference(first, run)
-                code[digest][200:] = ["... see `runs.py diff`"] * bool(code[digest][200:])
+                if len(code[digest]) > 200:
+                    code[digest][200:] = ["... see `runs.py diff`"]
             for title, lines in ({"code": code[digest]} | circumstances(first, run)).items():
                 blocks[f"{title.capitalize()}, against the first run in the table"] = lines
             media = _media(path, MEDIA_BYTES // len(runs))

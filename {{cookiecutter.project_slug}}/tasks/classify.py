@@ -29,11 +29,9 @@ class Classify:
         device: torch.device,
         metrics: Mapping[str, Any] | None = None,
     ) -> None:
-        self.loss, self.classes, self.split_metrics = (
-            fixed_loss(loss, device),
-            classes,
-            metrics or {},
-        )
+        self.loss = fixed_loss(loss, device)
+        self.classes = classes
+        self.split_metrics = metrics or {}
 
     def count(self, batch: Any) -> int:
         return len(unpack(batch)[1])

@@ -30,7 +30,8 @@ class Language:
         write_outputs: str = "",  # the dotted name of a function from tokens to text
     ) -> None:
         require(temperature >= 0, f"task.temperature={temperature} must be 0 or more")
-        self.loss, self.alphabet, self.input_shape = fixed_loss(loss, device), alphabet, input_shape
+        self.loss = fixed_loss(loss, device)
+        self.alphabet, self.input_shape = alphabet, input_shape
         self.length, self.temperature = length, temperature
         self.shift_labels, self.end_token = shift_labels, end_token
         self.tokenizer, self.write_outputs = tokenizer, write_outputs

@@ -126,7 +126,7 @@ def _check_arguments(
     try:
         (signature.bind_partial if is_partial else signature.bind)(*positional, **given)
     except TypeError as error:
-        fix = f"; only these are filled in by name: {', '.join(offered)}" * bool(offered)
+        fix = f"; only these are filled in by name: {', '.join(offered)}" if offered else ""
         if "." in key:  # an argument of another target
             fix = ", or add `_partial_: true` to pass it uncalled"
         raise UserError(f"{key}: {path} is {error}. Set it there{fix}.") from error

@@ -49,7 +49,9 @@ class AverageMeter:
     def update(self, val: Any, n: float | None = None) -> None:
         total, n = total_and_count(val, n)
         if n:
-            self._latest, self._total, self.count = (total, n), self._total + total, self.count + n
+            self._latest = total, n
+            self._total = self._total + total
+            self.count += n
 
     @property
     def val(self) -> float:

@@ -99,9 +99,8 @@ def plot_memory(rows: Iterable[tuple[float, str, dict[str, float]]], path: Path)
         if label:
             marks = [*(marks[::2] if len(marks) > 400 else marks), (seconds, label)]
     end = points[-1][0] if points else 0
-    unit, scale = (
-        ("hours", 3600) if end > 7200 else ("minutes", 60) if end > 300 else ("seconds", 1)
-    )
+    unit = "hours" if end > 7200 else "minutes" if end > 300 else "seconds"
+    scale = {"hours": 3600, "minutes": 60, "seconds": 1}[unit]
     with _figure(path, 8, 4.2) as figure:
         from matplotlib.collections import LineCollection
 

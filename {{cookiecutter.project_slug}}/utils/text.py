@@ -61,7 +61,7 @@ def quoting_hint(value: object) -> str:
     if any(isinstance(item, bool) for item in values):
         return '; YAML reads yes, no, on and off as true or false, unless quoted as in "No"'
     is_quoted = any(re.fullmatch(r"'([\d.e+-]+|true|false|null)'", repr(v), re.I) for v in values)
-    return "; in quotes it is text, so take them away" * is_quoted
+    return "; in quotes it is text, so take them away" if is_quoted else ""
 
 
 def shell_line(words: Iterable[str | Path]) -> str:
@@ -79,6 +79,11 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
+def first_few(words: Sequence[object], most: int) -> str:
+    listed = ", ".join(map(str, words[:most]))
+    return f"{listed}, ..." if len(words) > most else listed
+
+
 def format_value(value: object) -> str:
     return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
@@ -90,7 +95,7 @@ def decimals_for(margin: float) -> int:
 
 def format_estimate(mean: float | None, margin: float | None) -> str:
     if mean is None or not margin:
-        return format_value(mean) + " ± 0" * (margin == 0)
+        return f"{format_value(mean)} ± 0" if margin == 0 else format_value(mean)
     decimals = min(decimals_for(margin), 8)
     return f"{mean:.{decimals}f} ± {margin:.{decimals}f}"
 

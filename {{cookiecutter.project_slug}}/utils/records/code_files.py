@@ -74,7 +74,7 @@ def _read_rules(file: Path, folder: Path) -> Rules:
 
 def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
     for folder, spec in reversed(rules):  # the deepest file that has an opinion decides
-        name = Path(os.path.relpath(path, folder)).as_posix() + "/" * is_folder
+        name = Path(os.path.relpath(path, folder)).as_posix() + ("/" if is_folder else "")
         if (verdict := spec.check_file(name).include) is not None:
             return verdict
     return False
@@ -99,7 +99,7 @@ def _walk(
     rules = [*rules, *_read_rules(folder / ".gitignore", folder)]
     for entry in entries:
         is_folder = os.path.isdir(entry)
-        name = prefix + entry.name + "/" * is_folder
+        name = prefix + entry.name + ("/" if is_folder else "")
         ignored = name not in tracked and _is_ignored(Path(entry), is_folder, rules)
         if ignored or _not_code.match_file(name):
             continue

@@ -166,7 +166,7 @@ def closing_table(folders: Sequence[Path]) -> tuple[str, bool]:
     groups = best_first(group_runs(runs))
     ranked = rivals(groups)
     has_repeats = any(len(group.runs) + len(group.missing) > 1 for group in groups)
-    val = f"val {ranked[0].metric if ranked else ''}" + " ± 95%" * has_repeats
+    val = f"val {ranked[0].metric if ranked else ''}" + (" ± 95%" if has_repeats else "")
     table: list[Sequence[object]] = [("rank", "job", "status", val, "test", "settings")]
     for place, group in enumerate(groups, start=1):
         jobs = ",".join(sorted((Path(run.path).name for run in group.runs), key=_job_order))

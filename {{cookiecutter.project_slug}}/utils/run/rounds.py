@@ -70,8 +70,9 @@ class Run(Loop):
     def rounds(self, summarize: Callable[[Scores], Scores]) -> Iterator[Steps]:
         """Each round is the steps up to the next validation; none, if a stop cut that short."""
         assert self._state and self._batches, "call run.plan() and run.track() first"
-        cfg, batches, self._summarize = self.cfg, self._batches, summarize
-        every = cfg.get("eval_every") or batches.per_epoch or self.total_steps
+        self._summarize = summarize
+        batches = self._batches
+        every = self.cfg.get("eval_every") or batches.per_epoch or self.total_steps
         fetched = self._cleanup.enter_context(closing(batches.steps(self.step, self.total_steps)))
         steps = self._start_loop(self._saving_on_error(fetched), batches.per_epoch)
         while self.best.latest_step < self.total_steps and not self._is_out_of_patience():

@@ -44,9 +44,8 @@ def check_same_experiment(
     if raised and "patience" not in raised and _has_stopped_early(run):
         log.warning("this run stopped early, so it goes on only with a higher patience, or null")
         return False, []
-    notes = [f"the run's length changes ({'; '.join(changed[key] for key in raised)})"] * bool(
-        raised
-    )
+    lengths = "; ".join(changed[key] for key in raised)
+    notes = [f"the run's length changes ({lengths})"] if raised else []
     notes += [f"{key}={now[key]} is a setting that the run did not have" for key in gained]
     return bool(raised), notes
 
