@@ -39,6 +39,22 @@ def test_it_continues_to_the_same_bits(noisy, walked, fault, status):
     assert_same_state(walked / "outputs/run", noisy / "run")
 
 
+def test_state_may_have_the_names_that_the_run_uses_itself(noisy):
+    names = "state owners name model optimizer scheduler stream best meters reports ranks replaced"
+    counters = f"counters = {{name: [0] for name in '{names} total_steps'.split()}}"
+    noisy.edit("walk.py", "    history = []", f"    history = []\n    {counters}")
+    noisy.edit("walk.py", "history=history):", "history=history, **counters):")
+    counting = "for counter in counters.values(): counter[0] += step"
+    noisy.edit("walk.py", "history.append(step)", counting)
+    walk(noisy, "run", "best.metric=error", "best.mode=min", fault="train:15:SIGKILL", status=-9)
+    output = noisy.runs("reproduce", "run", "--quick").out
+    assert "IDENTICAL" in output and "it is unfinished" in output
+    noisy.runs("fork", "run", "rate=0.01")
+    noisy.runs("resume", "run")
+    saved = load(noisy / "run")
+    assert all(saved[name] == [sum(range(21))] for name in [*names.split(), "total_steps"])
+
+
 def test_what_a_run_without_a_score_holds_and_shows(walked):
     run = walked / "outputs/run"
     names = [f"grid%2Fall_{step:08d}.png" for step in (6, 12, 18, 20)]

@@ -154,12 +154,17 @@ def reproduce(name: str, overrides: list[str], quick: bool = False) -> None:
     start = _recent_checkpoint(run, [0, *(until for _, until in stretches)][-2]) if quick else 0
     if quick and not start:
         print("there is no earlier checkpoint to start from, so this trains from the start")
+    if run.status != "finished":
+        print(f"this run is unfinished, so the new one will stop at step {last:,}, as on SIGTERM")
+    sys.stdout.flush()  # ahead of the new run's lines
     stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
     folder = claim_folder(default_outputs() / REPRODUCTIONS / stamp)
     if start:
         copy_until(run, start, folder)
     again = _train_again(run, stretches[-1:] if start else stretches, overrides, folder)
     covered = f"steps {start + 1:,} to {last:,}, {(last - start) / last:.0%} of the run"
+    if run.status != "finished":
+        covered += " so far; it is unfinished"
     difference, outside = first_difference(run, again), changed_outside_code(run)
     if difference is None:
         lines = [f"\nIDENTICAL: {short_path(folder)} has the same bits as {short_path(run.path)}"]

@@ -6,6 +6,7 @@ import logging
 import pickle
 import re
 import zipfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -152,6 +153,11 @@ def set_aside(path: Path, problem: Exception) -> None:
 
 def restore(state: State, **owners: Any) -> None:
     """Load each entry of `state` into the model, optimizer, ... of the same name."""
+    restore_each(state, owners)
+
+
+def restore_each(state: State, owners: Mapping[str, Any]) -> None:
+    """`restore` for names that a user chose, of which `state` may be one."""
     has_model = "model" in state or "model" not in owners
     require(has_model, f"the checkpoint has {list(state)}; save the weights as 'model'")
     for name, owner in owners.items():
@@ -166,7 +172,7 @@ def restore(state: State, **owners: Any) -> None:
         except (RuntimeError, ValueError) as error:
             raise UserError(
                 f"the checkpoint's {name} does not fit this code: {' '.join(str(error).split())} "
-                "Use the run's own snapshot, or start a new run with init_from=."
+                "Use the run's own snapshot and model settings, or start anew with init_from=."
             ) from error
 
 
@@ -174,5 +180,5 @@ def auto_load_model(directory: str | Path, model: torch.nn.Module, **others: Any
     """Restore `model` and the others (`optimizer=...`) from the newest good checkpoint, if any."""
     state = load_newest(directory)
     if state is not None:
-        restore(state, model=model, **others)
+        restore_each(state, {"model": model, **others})
     return state

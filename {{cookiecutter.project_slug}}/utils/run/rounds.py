@@ -61,7 +61,10 @@ class Run(Loop):
 
     def track(self, **owners: Any) -> None:
         """Save these in every checkpoint, as `steps` would; restore them now if resuming."""
-        self._track(owners | ({"stream": self._batches} if self._is_streaming else {}))
+        if self._is_streaming:
+            require("stream" not in owners, "the data is saved as `stream`; choose another name")
+            owners["stream"] = self._batches
+        self._track(owners)
 
     @property
     def _is_streaming(self) -> bool:

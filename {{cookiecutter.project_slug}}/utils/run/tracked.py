@@ -71,7 +71,7 @@ class TrackedState:
             tracked.replaced = state.get(self._own("replaced"), {}).get(name, {})
         if edit:
             edit(state)
-        checkpoint.restore(state, **self._tracked)
+        checkpoint.restore_each(state, self._tracked)
         return {n.removeprefix("run."): entry for n, entry in state.items() if n not in self.owners}
 
     def _tidy(self, state: State | None) -> None:
@@ -170,7 +170,7 @@ class TrackedState:
         state = checkpoint.load_checkpoint(checkpoint.checkpoint_path(self.directory, step))
         modules = [name for name, owner in self.owners.items() if isinstance(owner, nn.Module)]
         names = ["model"] if "model" in self.owners else modules
-        checkpoint.restore(state, **{name: self._tracked[name] for name in names})
+        checkpoint.restore_each(state, {name: self._tracked[name] for name in names})
 
 
 def _step_in(path: Path) -> int | None:
