@@ -102,7 +102,7 @@ def test_halving(noisy, launch):
         output = noisy.runs("resume", "s", status=1).out
     else:
         output = noisy.run("train.py", *GRID, f"launch={launch}", status=1).out
-    assert re.search(r"\n1 +2,3 +n=2 ", output) and "dropped at step 10" in output
+    assert re.search(r"\n1 +2,3 +n=2 ", output) and re.search(r"dropped at step 10, on \d", output)
     listed = json.loads(noisy.runs("list", "s", "--json").out)
     assert [run["status"] for run in listed[::2]] == ["dropped", "finished", "failed"]
     noisy.train("survivor", NOISY, "best.metric=loss")

@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 from readers.data import Holdout
+from runbook.listing import verdicts
 from runbook.tables import fitted, paper_table
 from utils.errors import UserError
 from utils.records.intervals import half_width, unpaired_half_width
@@ -62,6 +63,19 @@ def test_repeats_are_paired_where_they_can_be():
     assert "not clearly" in verdict(ranked(runs("low", low), runs("high", high, first_seed=9)))[1]
     assert "may be luck" in verdict(ranked(runs("a", [1]), runs("b", [2])))[1]
     assert "failed: seed=1" in verdict(ranked(runs("a", [9, None]), runs("b", [2, 3])))[1]
+
+
+def test_a_tie_has_no_lead():
+    assert "level with the next" in verdict(ranked(runs("a", [1, 2]), runs("b", [1, 2])))[1]
+
+
+def test_each_data_set_has_its_own_winner():
+    easy, hard = runs("a", [99]), runs("b", [60]) + runs("c", [70])
+    for run in easy + hard:
+        run.inputs = {"data.path": "same size"}
+        run.settings |= {"data": "table", "data.path": "easy.csv" if run in easy else "hard.csv"}
+    winner, _ = verdicts(group_runs(easy + hard))
+    assert winner.startswith("n data=table data.path=hard.csv: Winner") and winner.endswith("lr=c")
 
 
 def test_tables_to_paste():

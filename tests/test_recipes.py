@@ -59,6 +59,7 @@ def test_a_recipe_learns_and_resumes_exactly(project, title):
     (project / "outputs/a").rename(project / "a")
     test = record(project / "a")["metrics"]["test"]
     assert test["acc1"] > 85
+    assert bool(record(project / "a")["baselines"]) == (title != "A contrastive loss")
     assert f"loss {test['loss']:.5g}" in project.run("eval.py", "a").out
     if "f1" in test:
         with (project / "a/eval/test_best/per_class.csv").open() as file:

@@ -22,7 +22,7 @@ def test_what_a_snapshot_holds(tmp_path, with_git):
     kept = "a.py configs/data/x.yaml data/loader.py sub/keep.tmp utils/secrets.py notes.md"
     left = """.env .env.local keys/a.PEM id_rsa ignored/a.py sub/x.tmp env/pyvenv.cfg env/lib.py
         outputs/a.py old/run.json old/source/a.py data/x.txt a.csv photos/cat/1.JPG corpus.txt
-        __pycache__/a.pyc slurm-1.out"""
+        __pycache__/a.pyc slurm-1.out model.onnx model.onnx.data"""
     for name in [*kept.split(), *left.split()]:
         project.write(name, "text")
     project.write("deploy", KEY)

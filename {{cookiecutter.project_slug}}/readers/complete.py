@@ -51,6 +51,8 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
     elif not fitted and all(hasattr(split, "targets") for split in data.splits.values()):
         _add_baselines(data, {name: np.asarray(d.targets) for name, d in data.splits.items()})
     data.info = data.info | {"cut": holdout.cut}
+    if target_kind is None:  # the task predicts something else, so the guess is no yardstick
+        data.info.pop("baselines", None)
     kind = data.info["target_kind"]
     require(
         target_kind in (None, kind),
@@ -122,7 +124,8 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
         if targets is not None and kind == "class":
             count = int(targets.max()) + 1 if by_class else targets.shape[1]
             if not is_cut and not _class_names(dataset):
-                log.warning(f"{SAMPLE:,} items show {count} classes; list them all in `classes`")
+                fix = "if there are more, give the dataset a list of them all, as `.classes`"
+                log.warning(f"the first {SAMPLE:,} items show {count} classes; {fix}")
             info |= class_info(_class_names(dataset) or [str(number) for number in range(count)])
         elif targets is not None:
             info |= value_info(targets[rows["train"]])

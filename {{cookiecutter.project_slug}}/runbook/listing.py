@@ -24,6 +24,7 @@ from utils.text import format_csv, format_duration, printable, short_path
 
 TESTS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 TESTS |= {">": operator.gt, ">=": operator.ge}
+NUMBER, TEXT, NOTHING = range(3)
 
 
 def select(places: Sequence[str], filters: Sequence[str] = ()) -> list[Summary]:
@@ -39,6 +40,9 @@ def select(places: Sequence[str], filters: Sequence[str] = ()) -> list[Summary]:
         key, test, wanted = match[1], TESTS[match[2]], _comparable(match[3])
         _check_key(key, everything)
         values = [_comparable(_lookup(run, key)) for run in runs]
+        kinds = {kind for kind, _ in values} - {NOTHING}
+        is_futile = match[2][0] in "<>" and kinds == {NUMBER} and wanted[0] != NUMBER
+        require(not is_futile, f"in the filter {text!r}, {key} must be compared with a number")
         runs = [
             run
             for run, value in zip(runs, values, strict=True)
@@ -66,11 +70,11 @@ def _check_key(key: str, runs: Sequence[Summary]) -> None:
 def _comparable(value: Any) -> tuple[int, Any]:
     """Numbers, then text, then nothing; 1e-3 equals 0.001."""
     if value is None or value == "null":
-        return 2, ""
+        return NOTHING, ""
     text = format_settings({"": value})[1:] if isinstance(value, bool | list) else str(value)
     with suppress(ValueError):
-        return 0, float(text)
-    return 1, text
+        return NUMBER, float(text)
+    return TEXT, text
 
 
 def run_table(runs: Sequence[Summary]) -> list[list[object]]:
@@ -133,17 +137,23 @@ def _as_json(group: Group) -> dict[str, Any]:
 
 
 def verdicts(groups: Sequence[Group]) -> list[str]:
-    """For each experiment that has several settings with a score."""
+    """For each experiment and data set that has several settings with a score."""
     contests = defaultdict(list)
     for group in best_first(groups):
         if group.mean() is not None:
-            contests[str(group.runs[0].settings["name"]), group.metric].append(group)
+            contests[_contest_of(group.runs[0]), group.metric].append(group)
     lines = []
-    for (name, _), ranked in contests.items():
+    for (title, _), ranked in contests.items():
         if ranked[1:]:  # grouped anew, for the settings that differ among these alone
             first, *more = verdict(best_first(group_runs([run for g in ranked for run in g.runs])))
-            lines += [f"{name}: {first}" if len(contests) > 1 else first, *more]
+            lines += [f"{title}: {first}" if len(contests) > 1 else first, *more]
     return lines
+
+
+def _contest_of(run: Summary) -> str:
+    keys = ["data", *(key for key in run.inputs if key.startswith("data")), "data.target"]
+    data = {key: run.settings[key] for key in keys if key in run.settings}
+    return f"{run.settings['name']} {format_settings(data)}".rstrip()
 
 
 def _format_groups(groups: Sequence[Group]) -> str:

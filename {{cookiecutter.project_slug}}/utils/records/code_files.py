@@ -21,8 +21,8 @@ SECRETS = """.env .env.* *.env .envrc .netrc _netrc .pypirc .npmrc .git-credenti
     credentials credentials.* secrets.* .secrets *.secret *_token token.* *_key.txt
     *secret*.json !*.py"""
 DATA = """/data/** /datasets/** *.csv *.tsv *.parquet *.arrow *.feather *.jsonl *.xlsx *.npy *.npz
-    *.h5 *.hdf5 *.pkl *.pt *.pth *.ckpt *.safetensors *.bin *-ubyte *.gz *.zip *.tar *.png *.jpg
-    *.jpeg *.bmp *.gif *.tif *.tiff *.webp *.wav *.flac *.mp3 *.mp4 !*.py"""
+    *.h5 *.hdf5 *.pkl *.pt *.pth *.ckpt *.safetensors *.onnx *.onnx.data *.gguf *.bin *-ubyte *.gz
+    *.zip *.tar *.png *.jpg *.jpeg *.bmp *.gif *.tif *.tiff *.webp *.wav *.flac *.mp3 *.mp4 !*.py"""
 _not_code, _secrets, _data = (
     GitIgnoreSpec.from_lines(s.split()) for s in (NOT_CODE, SECRETS, DATA)
 )

@@ -20,7 +20,7 @@ from utils.records.summary import (
     mixed_data,
     summarize,
 )
-from utils.text import format_estimate, format_table, printable, short_path
+from utils.text import format_estimate, format_table, format_value, printable, short_path
 
 Repeat = tuple[str, ...]  # a value for each of REPEATS
 
@@ -145,7 +145,9 @@ def verdict(ranked: Sequence[Group]) -> list[str]:
         lines.append(f"Its mean leaves out some repeats ({best.notes}).")
     if len(ranked) > 1:
         ahead, margin, method = lead(best, ranked[1])
-        if margin is None:
+        if not ahead:
+            lines.append("It is level with the next, and first only by its place in the list.")
+        elif margin is None:
             lines.append("Its lead may be luck; repeats, such as seed=0,1,2, would tell.")
         else:
             claim = "clearly" if ahead > margin else "not clearly"
@@ -171,8 +173,11 @@ def closing_table(folders: Sequence[Path]) -> tuple[str, bool]:
     for place, group in enumerate(groups, start=1):
         jobs = ",".join(sorted((Path(run.path).name for run in group.runs), key=_job_order))
         first = group.runs[0]
-        status = f"dropped at step {first.step}" if first.status == "dropped" else first.status
-        if has_repeats and first.status != "dropped":
+        status = first.status
+        if status == "dropped":
+            so_far = [run.score for run in group.runs if run.score is not None]
+            status += f" at step {first.step}, on {format_value(fmean(so_far) if so_far else None)}"
+        elif has_repeats:
             status = "; ".join(filter(None, [f"n={len(group.counted)}", group.notes]))
         scores = (group.estimate(), group.estimate("test")) if group in ranked else (None, None)
         rank = place if group in ranked else None

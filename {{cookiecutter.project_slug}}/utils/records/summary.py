@@ -90,7 +90,9 @@ def _fork_settings(forks: Sequence[Attempt]) -> dict[str, str | None]:
         }
         for attempt in forks
     }
-    parts = [f"{format_settings(old)} until step {step}" for step, old in earlier.items() if old]
+    parts = [
+        f"at step {step} from ({format_settings(old)})" for step, old in earlier.items() if old
+    ]
     return {"fork": "; ".join(parts) or None}
 
 
