@@ -181,7 +181,7 @@ def reproduce(name: str, overrides: list[str], quick: bool = False) -> None:
 def _train_again(
     run: RunRecord, stretches: list[tuple[Attempt, int]], overrides: list[str], folder: Path
 ) -> RunRecord:
-    is_copy = _attempts_in(folder) > 0
+    is_copy, has_finished = _attempts_in(folder) > 0, False
     for attempt, until in stretches:
         is_end = run.status == "finished" and attempt is stretches[-1][0]
         own = [f"stop_at_step={'null' if is_end else until}", _folder_override("run", folder)]
@@ -197,8 +197,11 @@ def _train_again(
             announce_fork(RunRecord.read(folder), attempt["fork"]["parent"], attempt["args"], [])
         before = _attempts_in(folder)
         _train(command)
-        require(_attempts_in(folder) != before, "NOT REPRODUCED: the snapshot did not start")
+        has_started = has_finished or _attempts_in(folder) != before
+        require(has_started, "NOT REPRODUCED: the snapshot did not start")
         again = RunRecord.read(folder)
+        if has_finished := again.status == "finished" and again.data["step"] == until:
+            continue  # it may have been extended after a `break`
         if again.status != "interrupted" or "error" in again.data["attempts"][-1]:
             break
         is_short = is_end or again.data["step"] < until

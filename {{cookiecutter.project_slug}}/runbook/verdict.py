@@ -53,8 +53,11 @@ def _differing_checkpoint(
 
 
 def _differing_media(run: RunRecord, again: RunRecord) -> str | None:
+    """Where a run was extended, it keeps what its earlier ending saved, and a replay has none."""
     old, new = ({f.name: file_digest(f) for f in x.path.glob("media/*")} for x in (run, again))
-    return min(differences(old, new), default=None)
+    joins = [f"_{a['start_step']:08d}." for a in again.sound_attempts if a["start_step"]]
+    names = (name for name in differences(old, new) if not any(join in name for join in joins))
+    return min(names, default=None)
 
 
 def _rows(run: RunRecord, step: int, finished: bool) -> list[Row]:

@@ -45,6 +45,6 @@ def non_finite(state: Any, name: str = "") -> Iterator[str]:
     elif torch.is_tensor(state) and state.layout != torch.strided:
         yield from non_finite(state.to_sparse().coalesce().values(), name)
     elif torch.is_tensor(state) and state.is_floating_point() and state.numel():
-        extremes = state.aminmax()  # unlike isfinite, this makes nothing of the tensor's size
+        extremes = state.detach().aminmax()  # unlike isfinite, this makes no large tensor
         if not all(map(math.isfinite, extremes)):
             yield name

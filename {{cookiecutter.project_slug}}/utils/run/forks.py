@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from utils import schedules
 from utils.checkpoint import State
+from utils.run.plain import Place, dotted, saved_at
 
 log = logging.getLogger(__name__)
 
@@ -17,32 +18,44 @@ log = logging.getLogger(__name__)
 class NewSettings:
     """Make it before anything is restored, while the objects are as the config built them."""
 
-    def __init__(self, owners: dict[str, Any], changed: Collection[str]) -> None:
+    def __init__(self, owners: dict[Place, Any], changed: Collection[str]) -> None:
         self._optimizers = {n: o for n, o in owners.items() if isinstance(o, Optimizer)}
         self._groups = {n: o.state_dict()["param_groups"] for n, o in self._optimizers.items()}
         self._groups = copy.deepcopy(self._groups)
         schedulers = {n: o for n, o in owners.items() if isinstance(o, LRScheduler)}
         # A rate that followed the scores cannot be worked out again, so it stays unless asked.
         is_asked = any(word in key for key in changed for word in ("lr", "rate", "sched"))
+        if is_asked and not self._optimizers:
+            log.warning(
+                "no optimizer is tracked by itself, or in a list or dict. One inside another "
+                "object's state_dict() keeps the parent's settings."
+            )
         watching = {n: s for n, s in schedulers.items() if isinstance(s, ReduceLROnPlateau)}
         self._keep_their_rates = [] if is_asked else [s.optimizer for s in watching.values()]
         self._schedulers = {n: s for n, s in schedulers.items() if is_asked or n not in watching}
         self._starts = {n: copy.deepcopy(s.state_dict()) for n, s in self._schedulers.items()}
-        self._steps: dict[str, int] = {}
+        self._steps: dict[Place, int] = {}
 
     def put_into(self, saved: State) -> None:
         """Before the checkpoint is loaded."""
-        for name in self._optimizers.keys() & saved.keys():
-            groups, old = copy.deepcopy(self._groups[name]), saved[name]["param_groups"]
-            if list(map(_form, groups)) != list(map(_form, old)):
-                log.warning(f"{name} is of another kind, or has other groups, so it starts afresh")
-                saved[name]["state"] = {}
-            elif self._optimizers[name] in self._keep_their_rates:
-                groups = [new | {"lr": was["lr"]} for new, was in zip(groups, old, strict=True)]
-            saved[name]["param_groups"] = groups
-        for name in self._schedulers.keys() & saved.keys():
-            self._steps[name] = saved[name].get("last_epoch", 0)
-            saved[name] = copy.deepcopy(self._starts[name])
+        for place in self._optimizers:
+            if entry := saved_at(saved, place):
+                self._reset_optimizer(place, entry)
+        for place in self._schedulers:
+            if entry := saved_at(saved, place):
+                self._steps[place] = entry.get("last_epoch", 0)
+                entry.clear()
+                entry.update(copy.deepcopy(self._starts[place]))
+
+    def _reset_optimizer(self, place: Place, entry: State) -> None:
+        groups, old = copy.deepcopy(self._groups[place]), entry["param_groups"]
+        if list(map(_form, groups)) != list(map(_form, old)):
+            name = dotted(place)
+            log.warning(f"{name} is of another kind, or has other groups, so it starts afresh")
+            entry["state"] = {}
+        elif self._optimizers[place] in self._keep_their_rates:
+            groups = [new | {"lr": was["lr"]} for new, was in zip(groups, old, strict=True)]
+        entry["param_groups"] = groups
 
     def catch_up(self) -> None:
         """Afterwards: take each schedule as far along its new curve as it was along the old."""

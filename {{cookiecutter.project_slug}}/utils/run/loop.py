@@ -66,7 +66,8 @@ class Loop:
         self._state: TrackedState | None = None
         self._when_saved: Callable[[], None] = lambda: None
         self._saved_at = time.monotonic()
-        self._unsaved = self._in_step = self._has_ended = False
+        self._unsaved = self._in_step = self._is_looping = self._has_ended = False
+        self._was_left = False  # by a `break`, after which a resume must not train on
         self._restored_step: int | None = None  # later scores belong to those weights
         self._schedule_replays: list[Callable[[int], None]] = []
         self._new_settings: NewSettings | None = None
@@ -105,6 +106,8 @@ class Loop:
         if self._journal.is_muted or scores == {}:
             return
         step, scores = self.get_step(), _as_numbers(split, scores)
+        if split == "val" and self.best.metric:  # all ranks must agree on when to save
+            scores = distributed.gather(scores)[0]
         if split == "val" and self.step and not self._restored_step:
             self._validate(scores)
         self._reports.latest[split] = step, scores
@@ -134,7 +137,7 @@ class Loop:
             require(name in scores, f"best.metric={name} is not one of {', '.join(scores)}{hint}")
 
     def restore_best(self) -> None:
-        """After the loop: load the best checkpoint's weights, if the run has chosen one."""
+        """After the loop: go back to the best checkpoint, if the run has chosen one."""
         assert self._state, "call this after the loop"
         self._end_loop()
         if self.best.step is not None and not self._state.confirm_best(self.best.step, True):
@@ -143,10 +146,15 @@ class Loop:
             self.best.step, self.best.scores = self.step, self.best.latest_scores
             self._state.confirm_best(self.step)
         if self.best.step is not None:
-            self._state.load_model(self.best.step)
+            self._load_best(self._state, self.best.step)
             self._restored_step = self.best.step
 
+    def _load_best(self, state: TrackedState, step: int) -> None:
+        state.load_all(step)
+
     def _count_steps(self) -> Iterator[int]:
+        if self._was_left:  # and entries stay muted up to the point where that was saved
+            return
         steps = self._start_loop(iter(range(self.step + 1, self.total_steps + 1)), per_epoch=0)
         self._journal.is_muted = False
         for step in self._progress.timed(steps):
@@ -156,8 +164,8 @@ class Loop:
             yield step
             self._end_step(self.is_logging)
             self._between_steps(save=self.best.step == self.step)
+        self._is_looping = False
         self._end_loop()
-        self._reseed("end")
 
     def _reseed(self, *moment: object) -> None:
         seed_everything(self.device, self._seed, *moment, self._rank)
@@ -172,15 +180,17 @@ class Loop:
 
     def _track(self, owners: dict[str, Any]) -> None:
         require(self._state is None, "a run has one loop; give it everything to be saved at once")
-        check_scaling(self.device, owners.values())
         keep, trainable_only = self.cfg.checkpoint.keep, self.cfg.checkpoint.get("trainable_only")
         self._state = TrackedState(self.path, keep, owners, self.device, trainable_only)
+        objects = self._state.objects
+        check_scaling(self.device, objects.values())
         self.folder.note_hub_revisions()
-        self._schedule_replays = [schedules.replayer(owner) for owner in owners.values()]
+        self._schedule_replays = [schedules.replayer(one) for one in objects.values()]
         if changed := self.folder.attempt.get("fork", {}).get("changed"):
-            self._new_settings = NewSettings(owners, changed)
+            self._new_settings = NewSettings(objects, changed)
         if saved := self._restore():
             self._load_own(saved)
+            self._was_left = saved.get("left_within") == self._limits() and not changed
             if changed:  # the parent's scores were earned with other settings
                 self.best = Best(**self.cfg.best, latest_step=self.best.latest_step)
                 self._reports = Reports()
@@ -208,7 +218,12 @@ class Loop:
             "best": self.best.state_dict(),
             "reports": asdict(self._reports),
             "history": self._journal.history.state_dict(),
+            "left_within": self._limits() if self._was_left else None,
         }
+
+    def _limits(self) -> list[int | None]:
+        """Raising one of these asks a run to go on."""
+        return [self.total_steps, self.cfg.get("patience")]
 
     def _load_own(self, saved: State) -> None:
         self.meters.meters.clear()
@@ -223,7 +238,7 @@ class Loop:
         if self.cfg.profile and not self._rank:
             steps = profiled(steps, self.total_steps - self.step, self.path / "profile.json")
             self._cleanup.enter_context(closing(steps))
-        self._saved_at = time.monotonic()
+        self._saved_at, self._is_looping = time.monotonic(), True
         self._between_steps()
         return steps
 
@@ -309,9 +324,14 @@ class Loop:
 
     def _end_loop(self) -> None:
         """Save the last state, before any later code can change it."""
-        if self._in_step:  # a `break`
+        if self._is_looping:  # a `break`
+            self._is_looping = False
+            self._was_left = self._unsaved = self.step > 0
+        if self._in_step:
             self._end_step(log_row=True)
         self._save()
+        if not self._has_ended:
+            self._reseed("end")
         self._has_ended, self._journal.is_muted = True, False
         if self._state:
             self._state.wait()

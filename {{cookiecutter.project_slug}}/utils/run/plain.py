@@ -43,6 +43,15 @@ class Tracked:
         require(self._first, f"{name} is a {type(value).__name__}, which cannot be restored; {fix}")
         self.replaced: dict[Place, str] = {}  # with the type of the device that each was on
 
+    @property
+    def objects(self) -> dict[Place, Any]:
+        """The modules, optimizers, weights and so on, by their places in a checkpoint."""
+        return {
+            (self.name, *place): part
+            for place, part in self._first.items()
+            if hasattr(part, "state_dict") or getattr(part, "requires_grad", False)
+        }
+
     def state_dict(self) -> Any:
         self.replaced = {}
         return self._encode(self.value, ())
@@ -137,6 +146,21 @@ class Tracked:
         if issubclass(cls, deque):
             return cls(items, saved["maxlen"])
         return cls(*items) if hasattr(cls, "_fields") else cls(items)
+
+
+def saved_at(state: Any, place: Place) -> Any:
+    """What a checkpoint holds at that place, or None."""
+    for key in place:
+        try:
+            is_wrapped = isinstance(state, dict) and KIND in state
+            state = state["items"][key] if is_wrapped else state[key]
+        except (LookupError, TypeError):
+            return None
+    return state
+
+
+def dotted(place: Place) -> str:
+    return ".".join(map(str, place))
 
 
 def _below(place: Place | None, key: Any) -> Place | None:

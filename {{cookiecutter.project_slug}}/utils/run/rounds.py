@@ -18,6 +18,7 @@ from utils.records.mending import fitted_info
 from utils.records.record import Row, Scores
 from utils.run.live_folder import RunFolder
 from utils.run.loop import Loop
+from utils.run.tracked import TrackedState
 
 log = logging.getLogger(__name__)
 Steps = Iterator[list[MicroBatch]]
@@ -73,6 +74,8 @@ class Run(Loop):
     def rounds(self, summarize: Callable[[Scores], Scores]) -> Iterator[Steps]:
         """Each round is the steps up to the next validation; none, if a stop cut that short."""
         assert self._state and self._batches, "call run.plan() and run.track() first"
+        if self._was_left:
+            return
         self._summarize = summarize
         batches = self._batches
         every = self.cfg.get("eval_every") or batches.per_epoch or self.total_steps
@@ -89,8 +92,14 @@ class Run(Loop):
             if self.best.latest_step < end:  # there was no validation
                 self.best.latest_step, self._unsaved = end, True
             self._between_steps(save=self.best.step == self.step)
+        self._is_looping = False
         self._end_loop()
-        self._reseed("end")
+
+    def _load_best(self, state: TrackedState, step: int) -> None:
+        if self._batches and "model" in state.owners:
+            state.load_model(step)
+        else:
+            state.load_all(step)
 
     def _is_out_of_patience(self) -> bool:
         patience = self.cfg.get("patience")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from utils import checkpoint, frozen
 from utils.checkpoint import State
@@ -15,10 +15,12 @@ from utils.distributed import is_main_process, on_main
 from utils.errors import require
 from utils.files import flush_to_disk
 from utils.model import get_model_obj
+from utils.parallel import full_state
 from utils.run import ranks
 from utils.run.divergence import ADVICE, Diverged, non_finite
-from utils.run.plain import Tracked
+from utils.run.plain import Tracked, dotted, saved_at
 from utils.run.saver import BackgroundSaver
+from utils.tensors import is_sharded
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
@@ -42,10 +44,20 @@ class TrackedState:
         self.saver = BackgroundSaver()
         self._tracked = {name: Tracked(name, owner, device) for name, owner in owners.items()}
         self._held: State | None = None
-        modules = {name: get_model_obj(o) for name, o in owners.items() if isinstance(o, nn.Module)}
-        buffers = {name: dict(module.named_buffers()) for name, module in modules.items()}
+        # With those inside a tracked list or dict.
+        self.objects = {p: o for t in self._tracked.values() for p, o in t.objects.items()}
+        self._modules = {
+            dotted(place): get_model_obj(one)
+            for place, one in self.objects.items()
+            if isinstance(one, nn.Module)
+        }
+        buffers = {name: dict(module.named_buffers()) for name, module in self._modules.items()}
         self._infinite_by_design = set(non_finite(buffers))  # attention masks, say
-        self._frozen = {n: frozen.FrozenParameters(m) for n, m in modules.items() if trainable_only}
+        self._frozen = {
+            name: frozen.FrozenParameters(module)
+            for name, module in self._modules.items()
+            if trainable_only and name in owners
+        }
 
     def _own(self, name: str) -> str:
         """The run's own entries give way to tracked objects of the same name."""
@@ -58,7 +70,16 @@ class TrackedState:
             hashes = state.setdefault(frozen.ENTRY, {})[name] = parameters.unchanged()
             for key in hashes:
                 state[name].pop(key, None)
-        return state | {self._own("replaced"): replaced}
+        # A loop may add up gradients over several steps.
+        gradients = {name: w.grad for name, w in self._weights().items() if w.grad is not None}
+        return state | {self._own("replaced"): replaced, self._own("gradients"): gradients}
+
+    def _weights(self) -> dict[str, Tensor]:
+        """Those that hold a gradient of their own."""
+        weights = {dotted(p): one for p, one in self.objects.items() if isinstance(one, Tensor)}
+        for name, module in self._modules.items():
+            weights.update(module.named_parameters(prefix=name))
+        return {name: w for name, w in weights.items() if w.is_leaf and not is_sharded(w)}
 
     def restore(self, edit: Callable[[State], None] | None = None) -> State | None:
         """Load the newest checkpoint into the tracked objects. Returns the run's own entries."""
@@ -66,13 +87,20 @@ class TrackedState:
         on_main(lambda: self._tidy(state))
         if state is None:
             return None
+        self._load(state, edit)
+        return {n.removeprefix("run."): entry for n, entry in state.items() if n not in self.owners}
+
+    def _load(self, state: State, edit: Callable[[State], None] | None = None) -> None:
         ranks.take_own(state, state.get(self._own("ranks"), {}))
         for name, tracked in self._tracked.items():
             tracked.replaced = state.get(self._own("replaced"), {}).get(name, {})
         if edit:
             edit(state)
         checkpoint.restore_each(state, self._tracked)
-        return {n.removeprefix("run."): entry for n, entry in state.items() if n not in self.owners}
+        gradients = state.get(self._own("gradients"), {})
+        for name, weight in self._weights().items():
+            if name in gradients:
+                weight.grad = gradients[name].to(weight)
 
     def _tidy(self, state: State | None) -> None:
         for leftover in self.directory.glob(".*.tmp"):
@@ -130,9 +158,7 @@ class TrackedState:
         """Needs no other rank. `when_saved` is called from the writing thread."""
 
         def write(copy: State) -> None:
-            learnt = {
-                n: copy[n] for n, owner in self.owners.items() if hasattr(owner, "state_dict")
-            }
+            learnt = {dotted(place): saved_at(copy, place) for place in self.objects}
             if bad := self._newly_non_finite(learnt):
                 problem = f"{bad} non-finite at step {copy['step']}, so that step was not saved"
                 raise Diverged(f"training diverged: {problem}. {ADVICE}")
@@ -155,22 +181,18 @@ class TrackedState:
 
     def non_finite_weights(self) -> str:
         """The names of some, on rank 0. Weights are modules' and tensors that need a gradient."""
-        weights = {
-            name: self._tracked[name].state_dict()
-            for name, owner in self.owners.items()
-            if isinstance(owner, nn.Module) or getattr(owner, "requires_grad", False)
-        }
-        return self._newly_non_finite(weights)
+        of_modules = {name: full_state(module) for name, module in self._modules.items()}
+        return self._newly_non_finite(self._weights() | of_modules)
 
     def wait(self) -> None:
         on_main(self.saver.wait)
 
     def load_model(self, step: int) -> None:
-        """Into the one named `model`, or else into every tracked module."""
         state = checkpoint.load_checkpoint(checkpoint.checkpoint_path(self.directory, step))
-        modules = [name for name, owner in self.owners.items() if isinstance(owner, nn.Module)]
-        names = ["model"] if "model" in self.owners else modules
-        checkpoint.restore_each(state, {name: self._tracked[name] for name in names})
+        checkpoint.restore(state, model=self._tracked["model"])
+
+    def load_all(self, step: int) -> None:
+        self._load(checkpoint.load_checkpoint(checkpoint.checkpoint_path(self.directory, step)))
 
 
 def _step_in(path: Path) -> int | None:

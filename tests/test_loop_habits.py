@@ -1,0 +1,122 @@
+"""What researchers' loops do: nest their objects, add up gradients, and leave early."""
+
+import pytest
+
+from helpers import assert_same_state, load, record, rows, torchrun
+
+SCRIPT = """
+from utils.launch import launch
+
+import hydra
+import torch
+
+from faults import reach
+from utils.distributed import get_rank
+from utils.job import execute
+
+
+def train(cfg, run):
+    parts = {"net": torch.nn.Linear(3, 1), "gain": torch.ones((), requires_grad=True)}
+    sgds = [torch.optim.SGD([*parts["net"].parameters(), parts["gain"]], cfg.rate)]
+    schedules = (torch.optim.lr_scheduler.LinearLR(sgds[0], 1, 0.1, cfg.max_steps),)
+
+    def answer():
+        return parts["gain"] * parts["net"](torch.ones(3))
+
+    for step in run.steps(cfg.max_steps, parts=parts, sgds=sgds, schedules=schedules):
+        (parts["gain"] * parts["net"](torch.rand(3)) - 1).square().sum().backward()
+        if step % 3 == 0:
+            sgds[0].step()
+            sgds[0].zero_grad()
+        schedules[0].step()
+        run.log(lr=sgds[0].param_groups[0]["lr"])
+        run.report("val", {"loss": abs(step - 6 - 3 * get_rank()), "answer": answer()})
+        if step == cfg.last:
+            break
+    run.save_text("final", str(answer()))
+    run.report("end", {"answer": answer()})
+    run.restore_best()
+    reach("eval")
+    run.report("test", {"answer": answer(), "luck": torch.rand(())})
+
+
+@hydra.main(config_path="configs", config_name="habits", version_base="1.3")
+def main(cfg):
+    return execute(train, cfg)
+
+
+if __name__ == "__main__":
+    launch(main)
+"""
+CONFIG = """
+defaults: [base, _self_]
+max_steps: 20
+log_every: 1
+rate: 0.05
+last: null
+best: {metric: loss}
+"""
+
+
+@pytest.fixture
+def habits(noisy):
+    noisy.write("habits.py", SCRIPT)
+    noisy.write("configs/habits.yaml", CONFIG)
+    return noisy
+
+
+def train(project, folder, *args, status=0, env=None):
+    project.run("habits.py", f"hydra.run.dir={folder}", *args, status=status, env=env)
+    return project / folder
+
+
+def rates(run):
+    return [row["lr"] for row in rows(run) if row["split"] == "train"]
+
+
+def test_pending_gradients_and_nested_objects(habits):
+    straight = train(habits, "straight")
+    train(habits, "run", "stop_at_step=8", status=143)
+    assert_same_state(straight, train(habits, "run"))
+    scores = record(straight)["metrics"]
+    assert scores["test"]["answer"] == scores["val"]["answer"] != scores["end"]["answer"]
+
+    habits.runs("fork", "run", "--step", "8", "rate=0.005")
+    (fork,) = (habits / "outputs").glob("*/*")
+    assert rates(fork)[8:] == pytest.approx([rate / 10 for rate in rates(straight)[8:]])
+
+
+def test_a_break_stands_after_a_kill(habits):
+    straight = train(habits, "straight", "last=11")
+    train(habits, "run", "last=11", env={"FAULT": "eval:1:SIGKILL"}, status=-9)
+    assert_same_state(straight, train(habits, "run", "last=11"))
+    assert load(straight)["step"] == 11
+
+
+def test_a_break_out_of_the_rounds_stands_after_a_kill(noisy):
+    ending = "\n\n    run.restore_best()"
+    noisy.edit("train.py", ending, "\n        if run.step == 10:\n            break" + ending)
+    noisy.train("straight", "experiment=noisy")
+    noisy.train("run", "experiment=noisy", env={"FAULT": "eval:6:SIGKILL"}, status=-9)
+    assert load(noisy / "run")["left_within"]
+    noisy.train("run", "experiment=noisy")
+    assert_same_state(noisy / "straight", noisy / "run")
+
+
+@pytest.mark.parametrize("last", ["null", "11"])
+def test_an_extended_run_goes_on_and_is_reproduced(habits, last):
+    run = train(habits, "run", f"last={last}")
+    habits.runs("resume", "run", "max_steps=30")
+    assert record(run)["step"] == 30 and rates(run)[-2] == pytest.approx(0.05 * (1 - 0.9 * 29 / 30))
+    assert "IDENTICAL" in habits.runs("reproduce", "run").out
+
+
+def test_ranks_whose_scores_differ_follow_the_first(habits):
+    def on_two(folder, *args, status=0):
+        torchrun(habits, 2, f"hydra.run.dir={folder}", *args, script="habits.py").wait(status)
+
+    on_two("straight")
+    on_two("run", "stop_at_step=8", status=None)
+    on_two("run")
+    assert_same_state(habits / "straight", habits / "run")
+    assert record(habits / "run")["best"]["step"] == 6
