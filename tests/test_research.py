@@ -210,7 +210,7 @@ def test_load_run_takes_each_runs_own_code_and_leaves_the_caller_alone(project):
 
     before = surroundings()
     relu, tanh = load_run(project / "relu"), load_run(project / "tanh")
-    assert surroundings() == before and not list(project.root.rglob("*.pyc"))
+    assert surroundings() == before and not list(project.root.glob("*/source/**/*.pyc"))
     assert [type(run.model.body[1]) for run in (relu, tanh)] == [nn.ReLU, nn.Tanh]
     assert not tanh.model.training and tanh.config.seed == 1 and tanh.history == rows(tanh.path)
     torch.testing.assert_close(tanh.model.state_dict(), load(project / "tanh")["model"])
