@@ -84,7 +84,9 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     question = [asked[key] for key in asked if about(key).resume != "free"]
     question = [text for text in question if "${oc.env:" not in text]
     is_on_record = not question or all(inputs.get(k, 0) == recorded.get(k) for k in asked)
-    question += [inputs[key] for key in changed] + ["current code"] * args.current_code
+    question += [inputs[key] for key in changed]
+    if args.current_code:
+        question.append("current code")
     question += [data.info["fingerprint"]] if is_edited else []
     suffix = f"_{zlib.crc32(repr(question).encode()):08x}" if question else ""
     folder = run.path / "eval" / f"{split}_{args.checkpoint}{suffix}"
@@ -93,7 +95,9 @@ def score(run: RunRecord, args: argparse.Namespace) -> dict[str, Any]:
     log.info(f"{split}, {batches.examples:,} examples, step {saved['step']}")
     log.info(f"  {format_scores(scores)}")
     if is_on_record:
-        notes += ["this is today's code"] * args.current_code + list(asked.values())
+        if args.current_code:
+            notes.append("this is today's code")
+        notes += asked.values()
         result["matches_record"] = compare_with_record(run, result, scores, as_asked, notes)
     try:
         write_json(folder / "scores.json", result | {"overrides": scrub(args.overrides)})

@@ -44,7 +44,9 @@ def fork(
     args = [arg for arg in attempt["args"] if not arg.startswith("stop_at_step=")]
     pinned = [arg for arg in attempt.get("pinned", []) if arg[2:].partition("=")[0] not in values]
     announce_fork(run, short_path(parent.path), replay.overridden(args, overrides), pinned)
-    flags = ["--step", str(step), *["--current-code"] * current_code]
+    flags = ["--step", str(step)]
+    if current_code:
+        flags.append("--current-code")
     again = ["fork", str(parent.path), *flags, *overrides]
     replay.write_command(folder, replay.train_command(ROOT / "runs.py", again))
     resume(str(folder), [], current_code, processes)

@@ -61,7 +61,8 @@ def show(name: str) -> None:
     facts += [("best step", data["best"]["step"])] if data["best"].get("step") else []
     facts += describe_scores(run).items()
     facts += [("since then", change) for change in changed_outside_code(run)]
-    facts += [("since then", "config.yaml was edited")] * config_was_edited(run)
+    if config_was_edited(run):
+        facts.append(("since then", "config.yaml was edited"))
     facts += [("command", command_of(run.path))]
     if run.status in ("interrupted", "failed"):
         facts += [("continue", resume_line(run.path))]

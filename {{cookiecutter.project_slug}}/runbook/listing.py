@@ -159,10 +159,14 @@ def _contest_of(run: Summary) -> str:
 def _format_groups(groups: Sequence[Group]) -> str:
     splits = splits_of(groups)
     has_gaps = any(group.gaps for group in groups)
-    titles = [f"{title} ± 95%" for title in splits] + ["not counted"] * has_gaps
+    titles = [f"{title} ± 95%" for title in splits]
+    if has_gaps:
+        titles.append("not counted")
     table: list[list[object]] = [["n", "metric", *titles, "settings"]]
     for group, telling in zip(groups, _telling_settings([g.runs[0] for g in groups]), strict=True):
-        scores = [*map(group.estimate, splits.values()), *[group.notes] * has_gaps]
+        scores = [group.estimate(name) for name in splits.values()]
+        if has_gaps:
+            scores.append(group.notes)
         settings = {k: group.settings[k] for k in [*telling, "origin"] if k in group.settings}
         table.append([len(group.counted), group.metric, *scores, format_settings(settings)])
     return fitted(table, spare=[])
