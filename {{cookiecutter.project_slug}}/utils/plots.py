@@ -42,8 +42,12 @@ def _shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def plot_curves(runs: Mapping[str, Sequence[Row]], path: Path) -> None:
-    """A panel for each metric. Several runs get a colour each; training lines are faint."""
+def plot_curves(runs: Mapping[str, Sequence[Row]], path: Path, loops: Iterable[int] = ()) -> None:
+    """A panel for each metric. Several runs get a colour each; training lines are faint.
+
+    `loops` are the steps at which a loop began. Each but the first gets a dotted line.
+    """
+    joins = sorted(set(loops) - {0})
     rows = [row for history in runs.values() for row in history if row["split"] != "test"]
     rows = rows or [row for history in runs.values() for row in history]
     names = list(
@@ -79,8 +83,10 @@ def plot_curves(runs: Mapping[str, Sequence[Row]], path: Path) -> None:
                     key = split if len(runs) == 1 else _shorten(label, 110)
                     if key not in legend or shade == 1:
                         legend[key] = line
+            for step in joins:
+                legend["next loop"] = axes.axvline(step + 0.5, color="0.6", linestyle=":")
         title = "solid: validation, faint: training" if len(runs) > 1 and scored else None
-        place = {"loc": "lower center", "ncols": len(splits) if len(runs) == 1 else 1}
+        place = {"loc": "lower center", "ncols": len(splits) + 1 if len(runs) == 1 else 1}
         figure.legend(list(legend.values()), list(legend), title=title, **place)
 
 

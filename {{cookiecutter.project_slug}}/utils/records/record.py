@@ -69,6 +69,8 @@ class Attempt(TypedDict, total=False):
     grid: dict[str, list[str]]  # the values that a sweep goes through
     fork: dict[str, Any]  # if it starts at a fork: `parent`, and `changed`: old and new by key
     changes: list[str]  # since the attempt before
+    inexact: list[str]  # why it does not go on as a run that was never stopped would have
+    checked: bool  # its first step was compared with the same step of the attempt before
     false_start: bool  # it has trained no step, so it is not the run's own
     ended: str  # interrupted or failed
     error: str
@@ -84,6 +86,9 @@ class RunData(TypedDict, total=False):
     saved_step: int
     total_steps: int
     steps_per_epoch: int
+    loops: list[int]  # the step at which each of the script's loops began
+    paused: dict[str, int]  # for successive halving: the step at which each share was reached
+    findings: list[str]  # what a resume would lose
     best: dict[str, Any]  # metric, mode and step
     metrics: dict[str, Scores]  # by split
     scored_at: dict[str, int]  # the step of each split's metrics
@@ -236,7 +241,9 @@ class RunRecord:
         step = (
             self.data["best"].get("step") if which == "best" else max([0, *self.checkpoint_steps()])
         )
-        files = self.path / "checkpoints" / f"{which}.pt", self.step_file(step or 0)
+        files = [self.path / "checkpoints" / f"{which}.pt", self.step_file(step or 0)]
+        if which == "best":  # see utils/run/_store.py
+            files.insert(1, files[1].with_name(files[1].name.replace("step", "scored")))
         is_stale = stale_mark(files[0]).exists()
         return next((file for file in files[is_stale:] if file.exists()), None)
 
