@@ -19,10 +19,11 @@ import torch
 from torch import nn
 
 POINT, COUNT, ACTION = os.environ.get("FAULT", "none:0:none").split(":")
-passed = Counter()
+sys.passed = Counter()  # as a variable of the project's, a resume would put it back
 
 
 def reach(point):
+    passed = sys.passed
     passed[point] += 1
     rank = os.environ.get("RANK", "0")
     if (point, passed[point]) != (POINT, int(COUNT)) or os.environ.get("FAULT_RANK", rank) != rank:

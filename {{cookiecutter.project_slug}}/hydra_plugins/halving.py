@@ -102,6 +102,7 @@ class Halving(Sweeper):
         if run.status == "failed":
             return -math.inf
         merit, due = -math.inf, round(share * run.data.get("total_steps", math.inf), 6)
+        due = run.data.get("paused", {}).get(str(float(share)), due)  # with several loops
         for row in (row for row in run.rows() if row["split"] == "val"):
             merit = max(merit, sign * row[metric])
             if row["step"] >= due:

@@ -40,9 +40,14 @@ def copy_until(run: RunRecord, step: int, folder: Path) -> RunRecord:
         data.pop("error", None)
         copy = RunRecord(folder, data)
         # A pruned best was beaten later. Until that happens again, any file can hold its place.
-        for kept in {step, best or step}:
-            source = run.step_file(kept if run.step_file(kept).exists() else step)
-            _share(source, copy.step_file(kept))
+        for kept in {step, best or step, *saved.get("run.place", {}).get("kept", ())}:
+            scored = run.step_file(kept).with_name(f"scored_{kept:08d}.pt")
+            if scored.exists():
+                _share(scored, folder / "checkpoints" / scored.name)
+            if run.step_file(kept).exists():
+                _share(run.step_file(kept), copy.step_file(kept))
+            elif not scored.exists():
+                _share(run.step_file(step), copy.step_file(kept))
     write_json(folder / RUN_FILE, data)
     mend(copy)
     return copy

@@ -1,6 +1,7 @@
 """Batches as a pure function of (seed, step), however many processes and workers make them."""
 
 import copy
+import logging
 import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -11,14 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from utils import distributed, signals
+from utils._generators import generator_state, is_private, set_generator_state, state_digest
 from utils.device import move_to_device
 from utils.errors import UserError, require
 from utils.orders import draw_batches, shuffled
-from utils.seed import derive_seed, seed_host, seed_step
+from utils.seed import derive_seed, generators_kept, seed_host, seed_step
 from utils.tensors import map_tensors
+
+log = logging.getLogger(__name__)
 
 
 class MicroBatch(NamedTuple):
@@ -57,6 +61,8 @@ class Batches:
         self._order: tuple[int, Any] = (-1, None)  # an epoch, and its order
         self._epoch_loader: Any = None
         self.examples, self.per_epoch = self._measure()
+        if self.workers and self.shuffle:
+            draws_on_its_own(self.dataset, self.workers)
 
     def _measure(self) -> tuple[int, int]:
         """The examples and the steps of an epoch."""
@@ -199,6 +205,30 @@ class Batches:
             self._epoch_loader = self._load(epoch)
         for micro_batches in self._deliver(epoch, self._epoch_loader):
             yield from micro_batches
+
+
+def draws_on_its_own(dataset: Any, workers: int) -> bool:
+    """Whether reading an item moves a generator that the dataset holds. With workers, say so."""
+    owners = [dataset]
+    for owner in owners:  # such as a Subset's dataset, or a transform
+        held = getattr(owner, "__dict__", {}).items()
+        owners += [v for n, v in held if n in ("dataset", "transform") and len(owners) < 10]
+    found = [v for o in owners for v in getattr(o, "__dict__", {}).values() if is_private(v)]
+    if not found or isinstance(dataset, IterableDataset) or hasattr(dataset, "get_batch"):
+        return False
+    before = [generator_state(generator) for generator in found]
+    with generators_kept():
+        dataset[0]
+    has_drawn = [*map(state_digest, before)] != [state_digest(generator_state(g)) for g in found]
+    for generator, state in zip(found, before, strict=True):
+        set_generator_state(generator, state)
+    if has_drawn and workers:
+        log.warning(
+            "the dataset draws from a random generator of its own. Each worker gets a copy of it, "
+            "so the workers repeat each other's draws, and a resume can differ. Draw from the "
+            "global generators, as with np.random.normal(), which are seeded for each batch."
+        )
+    return has_drawn
 
 
 @contextmanager

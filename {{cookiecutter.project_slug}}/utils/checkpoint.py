@@ -6,7 +6,7 @@ import logging
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,18 @@ def save_checkpoint(
     path = checkpoint_path(directory, state["step"])
     if not is_main_process():
         return path
+    _write(state, path)
+    if (newest := list_checkpoints(directory)[-1]) != path:
+        log.warning(f"{newest} has a later step, so a resume takes that; give each run a folder")
+    point_at(path, "last.pt")
+    if is_best:
+        point_at(path, "best.pt")
+    if keep is not None:
+        prune_checkpoints(directory, keep)
+    return path
+
+
+def _write(state: State, path: Path) -> None:
     with atomic_open(path) as file:
         try:
             torch.save({"format": FORMAT, **state}, file)
@@ -65,23 +77,17 @@ def save_checkpoint(
             "Keep to tensors, numbers, strings, lists and dicts in every state_dict().",
         )
     flush_to_disk(path.parent)  # the new name must be safe before an old file goes
-    if (newest := list_checkpoints(directory)[-1]) != path:
-        log.warning(f"{newest} has a later step, so a resume takes that; give each run a folder")
-    point_at(path, "last.pt")
-    if is_best:
-        point_at(path, "best.pt")
-    if keep is not None:
-        prune_checkpoints(directory, keep)
-    return path
 
 
-def prune_checkpoints(directory: str | Path, keep: int) -> None:
+def prune_checkpoints(directory: str | Path, keep: int, spared: Collection[int] = ()) -> None:
+    """Drop all but the newest `keep`, the best, and those of the `spared` steps."""
     require(keep >= 1, f"cannot keep {keep} checkpoints; keep at least 1")
     links = [Path(directory) / "best.pt", Path(directory) / "last.pt"]
     if stale_mark(links[0]).exists():  # so it does not show which one is the best
         return
-    for path in list_checkpoints(directory)[:-keep]:
-        if not any(_stands_for(link, path) for link in links):
+    for path in [*list_checkpoints(directory)[:-keep], *Path(directory).glob("scored_*.pt")]:
+        is_spared = path.stem.partition("_")[2] in {f"{step:08d}" for step in spared}
+        if not is_spared and not any(_stands_for(link, path) for link in links):
             with writing(path), suppress(PermissionError):  # open on Windows; the next save retries
                 path.unlink()
 

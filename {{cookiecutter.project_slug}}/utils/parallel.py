@@ -126,7 +126,26 @@ def load_full_state(owner: Any, state: Any) -> None:
         for index, parameter in enumerate(parameters):
             for name, value in state["state"].get(index, {}).items():
                 state["state"][index][name] = _laid_out_like(parameter, value)
+        return _load_optimizer(owner, parameters, state)
     owner.load_state_dict(state)
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, parameters: list[Tensor], state: Any) -> None:
+    """torch's own load makes new groups, which a script may hold, and casts the state."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(state)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        for key, value in dict(loaded).items():
+            if torch.is_tensor(value) and torch.is_tensor(group.get(key)):
+                group[key].detach().copy_(value)
+            elif key != "params":
+                group[key] = value
+    optimizer.param_groups = groups
+    for index, parameter in enumerate(parameters):
+        for name, saved in state["state"].get(index, {}).items():
+            loaded = optimizer.state[parameter].get(name)
+            if torch.is_tensor(saved) and torch.is_tensor(loaded) and name != "step":
+                optimizer.state[parameter][name] = saved.to(loaded.device)
 
 
 def _laid_out_like(current: Any, value: Any) -> Any:

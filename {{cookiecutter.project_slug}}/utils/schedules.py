@@ -46,19 +46,21 @@ def warmup_and_decay(
     return LambdaLR(optimizer, factor)
 
 
-def replayer(scheduler: Any) -> Callable[[int], None]:
+def replayer(scheduler: Any) -> Callable[..., None]:
     """For a run whose length has changed, since a saved schedule remembers the old one.
 
-    Call it on the new scheduler. The result takes that from its start to a given step.
+    Call it on the new scheduler. The result takes that from its start to where the loop stands,
+    given the loop's steps and epochs, provided that the scheduler counts one of those.
     """
     if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
-        return lambda steps: None
+        return lambda *counts: None
     groups = scheduler.optimizer.param_groups
     rates = [{key: value for key, value in group.items() if key != "params"} for group in groups]
     start, rates = copy.deepcopy((scheduler.state_dict(), rates))
 
-    def replay(steps: int) -> None:
-        if getattr(scheduler, "last_epoch", None) == steps:  # so it steps with the optimizer
+    def replay(*counts: int) -> None:
+        steps = getattr(scheduler, "last_epoch", -1) - start.get("last_epoch", 0)
+        if steps in counts and len(scheduler.optimizer.param_groups) == len(rates):
             scheduler.load_state_dict(start)
             for group, first in zip(scheduler.optimizer.param_groups, rates, strict=True):
                 group.update(first)

@@ -3,6 +3,9 @@
 import hashlib
 import os
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,6 +40,31 @@ def seed_step(device: torch.device, seed: int, step: int, rank: int) -> None:
     if device.type == "cuda" and torch.backends.cudnn.benchmark and step % 100:
         device = torch.device("cpu")
     seed_everything(device, seed, "model", step, rank)
+
+
+def generator_states() -> dict[str, Any]:
+    """Those of the global generators, in a form that a checkpoint can hold."""
+    kind, keys, *rest = np.random.get_state()
+    states = {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest)}  # type: ignore[attr-defined]
+    card = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
+    return states | {"torch": torch.get_rng_state()} | card
+
+
+def set_generator_states(states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if "cuda" in states and torch.cuda.is_available():
+        torch.cuda.set_rng_state(states["cuda"])
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    states = generator_states()
+    try:
+        yield
+    finally:
+        set_generator_states(states)
 
 
 def set_deterministic(deterministic: bool) -> None:

@@ -20,6 +20,17 @@ def as_bytes(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().to_dense().flatten().contiguous().view(torch.uint8).cpu().numpy()
 
 
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Of its bits and their order, worked out where it lies. Of a sharded one, this rank's part."""
+    tensor = tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    flat = tensor.detach().to_dense().flatten().contiguous()
+    bits = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    if flat.is_floating_point() and (rows := len(bits) // 1024) > 16:  # much quicker, and enough
+        sums = bits[: 1024 * rows].view(rows, 1024).sum(1, dtype=bits.dtype)
+        bits = torch.cat([sums, bits[1024 * rows :]])
+    return (bits * torch.arange(1, len(bits) + 1, device=bits.device)).sum()
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], sample: Any) -> Any:
     """Apply `function` to every tensor in nested containers, each of which keeps its type."""
     if isinstance(sample, torch.Tensor):

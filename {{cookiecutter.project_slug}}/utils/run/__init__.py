@@ -20,6 +20,6 @@ heartbeat    shows that a run is live where locks cannot
 live_folder  the one owner of run.json
 """
 
-from utils.run.rounds import Run
+from utils.run.loop import Run
 
 __all__ = ["Run"]

@@ -42,6 +42,8 @@ def non_finite(state: Any, name: str = "") -> Iterator[str]:
     if isinstance(state, Mapping | list | tuple):
         for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
             yield from non_finite(value, f"{name}.{key}" if name else str(key))
+    elif torch.nn.parameter.is_lazy(state):  # it has no values yet
+        return
     elif torch.is_tensor(state) and state.layout != torch.strided:
         yield from non_finite(state.to_sparse().coalesce().values(), name)
     elif torch.is_tensor(state) and state.is_floating_point() and state.numel():

@@ -15,6 +15,12 @@ from utils.run.plain import Place, dotted, saved_at
 log = logging.getLogger(__name__)
 
 
+def rates_in(objects: dict[Place, Any]) -> dict[str, list[float]]:
+    """Each optimizer's learning rates, for a fork to tell whether its settings change them."""
+    optimizers = {dotted(n): o for n, o in objects.items() if isinstance(o, Optimizer)}
+    return {n: [float(g.get("lr") or 0) for g in o.param_groups] for n, o in optimizers.items()}
+
+
 class NewSettings:
     """Make it before anything is restored, while the objects are as the config built them."""
 
@@ -35,20 +41,32 @@ class NewSettings:
         self._schedulers = {n: s for n, s in schedulers.items() if is_asked or n not in watching}
         self._starts = {n: copy.deepcopy(s.state_dict()) for n, s in self._schedulers.items()}
         self._steps: dict[Place, int] = {}
+        self._rates = rates_in(owners)
 
     def put_into(self, saved: State) -> None:
         """Before the checkpoint is loaded."""
         for place in self._optimizers:
             if entry := saved_at(saved, place):
+                self._keep_a_rate_set_by_hand(place, saved.get("run.rates", {}))
                 self._reset_optimizer(place, entry)
         for place in self._schedulers:
             if entry := saved_at(saved, place):
-                self._steps[place] = entry.get("last_epoch", 0)
+                self._steps[place] = entry.get("last_epoch", 0) - self._starts[place].get(
+                    "last_epoch", 0
+                )
                 entry.clear()
                 entry.update(copy.deepcopy(self._starts[place]))
 
+    def _keep_a_rate_set_by_hand(self, place: Place, first_rates: dict[str, Any]) -> None:
+        optimizer, name = self._optimizers[place], dotted(place)
+        is_scheduled = any(one.optimizer is optimizer for one in self._schedulers.values())
+        if not is_scheduled and first_rates.get(name) == self._rates[name]:
+            self._keep_their_rates.append(optimizer)
+
     def _reset_optimizer(self, place: Place, entry: State) -> None:
         groups, old = copy.deepcopy(self._groups[place]), entry["param_groups"]
+        if list(map(_form, groups)) == list(map(_form, old[: len(groups)])):
+            groups += old[len(groups) :]  # those that the loop has added
         if list(map(_form, groups)) != list(map(_form, old)):
             name = dotted(place)
             log.warning(f"{name} is of another kind, or has other groups, so it starts afresh")

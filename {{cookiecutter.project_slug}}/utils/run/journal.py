@@ -23,7 +23,6 @@ class Journal:
         self._is_main = distributed.is_main_process()
         self.history = History(folder.path / "metrics.jsonl" if self._is_main else None)
         self.is_open = False
-        self.is_muted = False  # while a resumed run repeats code whose entries it has already
         self._tracker = Guarded()
 
     def open(self) -> None:

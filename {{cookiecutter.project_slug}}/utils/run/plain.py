@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 import pkgutil
-import random
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,13 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from utils._generators import GENERATORS, generator_state, set_generator_state
 from utils.errors import UserError, require
 from utils.parallel import full_state, load_full_state
 
 KIND = "__kind__"  # the key of a dict that stands for something else
 SMALL_ARRAY = 64  # up to so many values go in a list: each tensor is a file in the checkpoint
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+SCALARS = (int, float, str, bool, type(None))
+DEFAULTS = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}  # of a defaultdict
 CONTAINERS = (dict, list, deque, set, np.ndarray, Tensor)
 Place = tuple[Any, ...]  # the keys that lead to a value
 
@@ -42,6 +44,7 @@ class Tracked:
         fix = f'put it in a dict, as in state={{"{name}": ...}}, and change it there'
         require(self._first, f"{name} is a {type(value).__name__}, which cannot be restored; {fix}")
         self.replaced: dict[Place, str] = {}  # with the type of the device that each was on
+        self.unsaveable: list[str] | None = None  # as a list, it takes the place of an error
 
     @property
     def objects(self) -> dict[Place, Any]:
@@ -61,18 +64,31 @@ class Tracked:
 
     def _encode(self, value: Any, place: Place | None) -> Any:
         """`place` is None inside a state_dict(), whose owner does its own restoring."""
-        if type(value) in (int, float, str, bool, type(None)):
+        if type(value) in SCALARS:
             return value
+        try:
+            return self._encode_more(value, place)
+        except UserError as error:
+            if self.unsaveable is None:
+                raise
+            self.unsaveable.append(f"{error} A resume would lose it.")
+            return None
+
+    def _encode_more(self, value: Any, place: Place | None) -> Any:
         if place is not None and has_own_state(value):
             fix = "make it before the loop starts, or keep its state_dict() there instead"
-            require(place in self._first, f"{self._label(place)} was added in the loop; {fix}")
+            require(place in self._first, f"{self._label(place)} was added in the loop; {fix}.")
             return self._encode(_get_state(value), None)
-        if place is not None and self._first.get(place) is not value:
+        if is_new := place is not None and self._first.get(place) is not value:
             device = value.device.type if isinstance(value, Tensor) else "cpu"
             if place in self._first or device != "cpu":
-                self.replaced[place] = device
+                self.replaced[place] = device  # type: ignore[index]
         if isinstance(value, Tensor):
-            return value
+            is_weight = value.is_leaf and (value.requires_grad or isinstance(value, Parameter))
+            return _encode_weight(value) if is_new and is_weight else value
+        if isinstance(value, np.ma.MaskedArray):
+            arrays = {"data": np.asarray(value.data), "mask": np.ma.getmaskarray(value)}
+            return {KIND: "masked"} | {name: _encode_array(part) for name, part in arrays.items()}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
             return _encode_array(value)
         if isinstance(value, dict):
@@ -82,7 +98,15 @@ class Tracked:
                 key = _plain_key(key)
                 self._check(key, place)
                 encoded[key] = self._encode(item, _below(place, key))
+            if is_new and (factory := getattr(value, "default_factory", None)):
+                if factory in DEFAULTS.values():
+                    return {KIND: "defaultdict", "items": encoded, "factory": factory.__name__}
+                fix = "Make it before the loop starts, or let its default be a class such as list."
+                is_made_again = place and self._is_in_a_table(place)
+                require(is_made_again, f"cannot save the default of {self._label(place)}. {fix}")
             return encoded
+        if type(value) is list and set(map(type, value)) <= {*SCALARS}:
+            return list(value)
         if isinstance(value, list | tuple | deque | set) and not isinstance(value, torch.Size):
             items = sorted(value, key=repr) if isinstance(value, set) else value
             parts = [self._encode(item, _below(place, i)) for i, item in enumerate(items)]
@@ -91,10 +115,16 @@ class Tracked:
             kind = f"{type(value).__module__}:{type(value).__qualname__}"
             fields, maxlen = getattr(value, "_fields", None), getattr(value, "maxlen", None)
             fix = "define its class at the top level of a module, under its own name"
-            require(fields or _named(kind), f"cannot save {self._label(place)}; {fix}")
+            require(fields or _named(kind), f"cannot save {self._label(place)}; {fix}.")
             return {KIND: kind, "items": parts, "fields": fields, "maxlen": maxlen}
         self._check(value, place)
         return value
+
+    def _is_in_a_table(self, place: Place) -> bool:
+        """Whether a defaultdict from before the loop makes what stands there."""
+        return any(
+            isinstance(self._first.get(place[:n]), defaultdict) for n in range(len(place) + 1)
+        )
 
     def _check(self, value: Any, place: Place | None) -> None:
         if type(value) in (int, str) or _loads_safely(value):
@@ -111,13 +141,13 @@ class Tracked:
         return self.name + "".join(f"[{key!r}]" for key in place)
 
     def _restore(self, current: Any, saved: Any, place: Place | None) -> Any:
-        if has_own_state(current):
+        if has_own_state(current) and saved is not None:
             _set_state(current, self._restore(None, saved, None))
             return current
         value = self._rebuild(current, saved, place)
         if place in self.replaced:
-            return value if self.replaced[place] == "cpu" else value.to(self.device)
-        if place not in self._first or not isinstance(current, CONTAINERS):
+            return value if self.replaced[place] == "cpu" else _moved(value, self.device)
+        if place not in self._first or not isinstance(current, CONTAINERS) or value is None:
             return value
         _fill(current, value)
         return current
@@ -127,7 +157,16 @@ class Tracked:
         kind = saved.get(KIND) if isinstance(saved, dict) else None
         if kind in ("array", "scalar"):
             array = np.array(np.asarray(saved["values"]), saved["dtype"]).reshape(saved["shape"])
+            array = np.asfortranarray(array) if saved.get("is_transposed") else array
             return array if kind == "array" else array[()]
+        if kind == "masked":
+            return np.ma.array(**{k: self._rebuild(None, saved[k], None) for k in ("data", "mask")})
+        if kind == "weight":
+            weight = Parameter(saved["values"]) if saved["is_parameter"] else saved["values"]
+            weight.grad = saved["grad"]
+            return weight.requires_grad_(saved["requires_grad"])
+        if kind == "defaultdict":
+            current, saved, kind = defaultdict(DEFAULTS[saved["factory"]]), saved["items"], None
         if isinstance(saved, dict) and kind is None:
             value = copy.copy(current if isinstance(current, dict) else saved)  # keeps its type
             value.clear()
@@ -136,6 +175,8 @@ class Tracked:
             return value
         if kind is None and type(saved) not in (list, tuple):
             return saved
+        if type(saved) is list and set(map(type, saved)) <= {*SCALARS}:
+            return list(saved)
         parts = list(current) if isinstance(current, list | tuple | deque) else []
         items = [
             self._restore(parts[i] if i < len(parts) else None, item, _below(place, i))
@@ -146,6 +187,49 @@ class Tracked:
         if issubclass(cls, deque):
             return cls(items, saved["maxlen"])
         return cls(*items) if hasattr(cls, "_fields") else cls(items)
+
+
+def pack(value: Any, device: torch.device) -> Any:
+    """Any plain value by itself, for `unpack`. Raises UserError for one that is not plain."""
+    if type(value) in SCALARS:
+        return value
+    if isinstance(value, GENERATORS):
+        return {"generator": type(value).__name__} | pack(generator_state(value), device)
+    holder = Tracked("value", [], device)
+    holder.value.append(value)
+    return {"state": holder.state_dict(), "replaced": holder.replaced}
+
+
+def unpack(packed: Any, device: torch.device) -> Any:
+    if type(packed) in SCALARS:
+        return packed
+    holder = Tracked("value", [], device)
+    holder.replaced = packed["replaced"]
+    holder.load_state_dict(packed["state"])
+    (value,) = holder.value
+    if "generator" not in packed:
+        return value
+    if isinstance(value, dict):
+        generator: Any = np.random.Generator(getattr(np.random, value["bit_generator"])())
+    else:
+        kinds: dict[str, Any] = {kind.__name__: kind for kind in GENERATORS}
+        generator = kinds[packed["generator"]]()
+    set_generator_state(generator, value)
+    return generator
+
+
+def fill_if_alike(current: Any, value: Any) -> bool:
+    """Give `current` the contents of `value`, if it can take them."""
+    if isinstance(value, GENERATORS) and isinstance(current, type(value)):
+        set_generator_state(current, generator_state(value))
+        return True
+    kind = next((kind for kind in CONTAINERS if isinstance(value, kind)), None)
+    if not kind or not isinstance(current, kind):
+        return False
+    if any(getattr(current, key, 0) != getattr(value, key, 0) for key in ("shape", "dtype")):
+        return False
+    _fill(current, value)
+    return True
 
 
 def saved_at(state: Any, place: Place) -> Any:
@@ -172,6 +256,8 @@ def _parts(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
     if has_own_state(value) or isinstance(value, CONTAINERS):
         yield place, value
     if isinstance(value, dict | list | tuple | deque) and not has_own_state(value):
+        if type(value) is list and set(map(type, value)) <= {*SCALARS}:
+            return
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _parts(item, (*place, key))
 
@@ -206,7 +292,22 @@ def _encode_array(value: np.ndarray | np.generic) -> dict[str, Any]:
     is_small = value.size <= SMALL_ARRAY or value.dtype.kind == "U"
     values = value.tolist() if is_small else torch.from_numpy(np.require(value, None, ["C", "W"]))
     kind = "array" if isinstance(value, np.ndarray) else "scalar"
-    return {KIND: kind, "dtype": value.dtype.str, "shape": value.shape, "values": values}
+    encoded = {KIND: kind, "dtype": value.dtype.str, "shape": value.shape, "values": values}
+    is_transposed = value.flags.f_contiguous and not value.flags.c_contiguous  # sums follow that
+    return encoded | ({"is_transposed": True} if is_transposed else {})
+
+
+def _encode_weight(weight: Tensor) -> dict[str, Any]:
+    kind = {"is_parameter": isinstance(weight, Parameter), "requires_grad": weight.requires_grad}
+    return {KIND: "weight", "values": weight, "grad": weight.grad} | kind
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """A weight must stay a leaf."""
+    moved = tensor.detach().to(device)
+    moved = Parameter(moved) if isinstance(tensor, Parameter) else moved
+    moved.grad = None if tensor.grad is None else tensor.grad.to(device)
+    return moved.requires_grad_(tensor.requires_grad)
 
 
 @cache
@@ -232,21 +333,8 @@ def _loads_safely(value: Any) -> bool:
 
 
 def _get_state(owner: Any) -> Any:
-    if isinstance(owner, np.random.Generator):
-        return owner.bit_generator.state
-    if isinstance(owner, random.Random):
-        return owner.getstate()
-    if isinstance(owner, torch.Generator | np.random.RandomState):
-        return owner.get_state()
-    return full_state(owner)
+    return generator_state(owner) if isinstance(owner, GENERATORS) else full_state(owner)
 
 
 def _set_state(owner: Any, state: Any) -> None:
-    if isinstance(owner, np.random.Generator):
-        owner.bit_generator.state = state
-    elif isinstance(owner, random.Random):
-        owner.setstate(state)
-    elif isinstance(owner, torch.Generator | np.random.RandomState):
-        owner.set_state(state)
-    else:
-        load_full_state(owner, state)
+    (set_generator_state if isinstance(owner, GENERATORS) else load_full_state)(owner, state)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Progress:
-    """`per_epoch` is 0 for a loop without epochs."""
+    """`per_epoch` is 0 for a loop that is not in rounds, and `total` is 0 while it is unknown."""
 
     def __init__(self, start: int, total: int, per_epoch: int, show_bar: bool) -> None:
         self.total, self.per_epoch = total, per_epoch
@@ -45,7 +45,7 @@ class Progress:
         self.step_time.update(now - self._began)
         if self._bar and now - self._drawn > 0.05:
             unit, size = ("epoch", self.per_epoch) if self.per_epoch else ("step", 1)
-            position = f"{unit} {-(-step // size)}/{-(-self.total // size)}"
+            position = f"{unit} {-(-step // size)}/{-(-self.total // size) or '?'}"
             self._bar.update(0, completed=step, description=position)
             self._drawn = now
 
@@ -55,13 +55,15 @@ class Progress:
 
     def show(self, row: Row) -> None:
         step, split = row["step"], row["split"]
-        place = ("step", "split", "epoch") if self.per_epoch else ("step", "split")
+        has_epoch = type(row.get("epoch")) is int  # one that the script logs itself is a float
+        place = ("step", "split", "epoch") if has_epoch else ("step", "split")
+        epoch = f"epoch {row['epoch']}  " if has_epoch else ""
         scores = {key: value for key, value in row.items() if key not in place}
         if split != "train":
-            epoch = f"epoch {row['epoch']}  " if self.per_epoch else ""
             log.info(f"{epoch}step {step}  {split}  {format_scores(scores)}")
             return
         eta = f"eta {format_duration((self.total - step) * self.step_time.avg)}"
+        eta = eta if self.total else ""
         if self.per_epoch:
             for name, value in scores.items():
                 self._meters.setdefault(name, AverageMeter(name, ":.4g")).update(value)
@@ -71,9 +73,8 @@ class Progress:
             if step % self.per_epoch == 0:
                 self._meters.clear()  # the averages in brackets are the epoch's
         else:
-            line = "  ".join(
-                filter(None, [f"step {step}/{self.total}", format_scores(scores), eta])
-            )
+            position_text = f"{epoch}step {step}/{self.total or '?'}"
+            line = "  ".join(filter(None, [position_text, format_scores(scores), eta]))
         log.info(line, extra=FILE_ONLY if self._bar else None)
         if self._bar:
             self._bar.update(0, scores=format_scores(scores))
@@ -114,6 +115,6 @@ def _start_bar(start: int, total: int) -> Any:
         transient=True,
         expand=True,
     )
-    bar.add_task("starting", total=total, completed=start, scores="")
+    bar.add_task("starting", total=total or None, completed=start, scores="")
     bar.start()
     return bar

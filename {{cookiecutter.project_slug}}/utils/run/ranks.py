@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from utils import distributed
 from utils.checkpoint import State
 from utils.parallel import is_sharded
-from utils.tensors import as_bytes, map_tensors
+from utils.tensors import as_bytes, checksum, map_tensors
 
 
 def differences(state: State, owners: dict[str, Any]) -> dict[int, State]:
@@ -50,10 +50,10 @@ def _comparable_parts(state: State, owners: dict[str, Any]) -> dict[Any, Any]:
 
 
 def _mark(part: Any, owner: Any) -> str:
-    """Weights are summed where they lie, since hashing them would hold up training."""
+    """Weights get a checksum where they lie, since hashing them would hold up training."""
 
     def total(tensor: Tensor) -> Any:
-        return (tensor if tensor.layout == torch.strided else tensor.to_dense()).sum().item()
+        return tensor.dtype, checksum(tensor).item()
 
     def digest(tensor: Tensor) -> str:
         return hashlib.sha256(as_bytes(tensor).data).hexdigest()

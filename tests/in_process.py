@@ -1,0 +1,145 @@
+"""Runs a script's text on the real core, without Hydra, a snapshot or a process of its own.
+
+The script sees `run`, `cfg` and `reach`. An attempt ends early at `stop_at_step`, or at the nth
+call of `reach()`, where it is "killed": nothing is saved, as after SIGKILL.
+"""
+
+import gc
+import json
+import logging
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import torch
+from omegaconf import OmegaConf
+
+from utils import checkpoint, signals
+from utils.files import ROOT, try_lock
+from utils.records.checkpoint_file import differing_entries, read_checkpoint
+from utils.run import Run
+from utils.run.live_folder import RunFolder
+
+BASE = OmegaConf.load(ROOT / "configs/base.yaml")
+del BASE["hydra"], BASE["defaults"]
+SETTINGS = {"device": "cpu", "log_every": 3, "best": {"metric": None, "mode": "min"}}
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    status: str = "finished"
+    said: list[str] = field(default_factory=list)  # every line of the log
+    warnings: list[str] = field(default_factory=list)
+    variables: dict = field(default_factory=dict)  # the script's globals at its end
+    reached: int = 0
+
+    @property
+    def record(self):
+        return json.loads((self.folder / "run.json").read_text())
+
+    @property
+    def rows(self):
+        lines = (self.folder / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+    @property
+    def start_step(self):
+        return self.record["attempts"][-1]["start_step"]
+
+    def load(self, name="last"):
+        return checkpoint.load_checkpoint(self.folder / "checkpoints" / f"{name}.pt")
+
+
+class _Heard(logging.Handler):
+    def __init__(self, outcome):
+        super().__init__()
+        self.outcome = outcome
+
+    def emit(self, record):
+        self.outcome.said.append(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            self.outcome.warnings.append(record.getMessage())
+
+
+def _open(path):
+    path.mkdir(parents=True, exist_ok=True)
+    data = {"format": 1, "status": "failed", "id": "0", "step": 0, "metrics": {}, "attempts": []}
+    data |= {"best": {"metric": None, "mode": None}}
+    if (path / "run.json").exists():
+        data = json.loads((path / "run.json").read_text())
+    folder = RunFolder(path, data, try_lock(path / ".lock"))
+    start = max([0, *folder.checkpoint_steps()])
+    folder.add_attempt({"start_step": start, "changes": [], "inputs": {}, "devices": []}, {})
+    return folder
+
+
+def attempt(text, path, kill_at=None, signal_at=None, **settings):
+    """Errors other than a stop or the kill come through."""
+    outcome, folder = Outcome(path), _open(path)
+    cfg = OmegaConf.merge(BASE, SETTINGS, settings)
+    run = Run(cfg, folder, show_bar=False)
+
+    def reach():
+        outcome.reached += 1
+        if outcome.reached == signal_at:
+            signals.received.append(signal.SIGTERM)
+        if outcome.reached == kill_at:
+            raise KeyboardInterrupt  # on which a run saves nothing
+
+    heard, level = _Heard(outcome), logging.root.level
+    script = path.with_suffix(".py")
+    script.write_text(text)
+    gc.freeze()  # as a job does with its imports
+    logging.root.addHandler(heard)
+    logging.root.setLevel(logging.INFO)
+    variables = {"__name__": "__main__", "run": run, "cfg": cfg, "reach": _Hidden(reach)}
+    outcome.variables = variables
+    try:
+        with (
+            mock.patch("utils.run._lifetime.Lifetime._draw"),
+            mock.patch("utils.run._lifetime.MemoryRecorder"),
+            mock.patch("utils.run.code_watch.CodeWatch.look"),
+            mock.patch("os.fsync"),
+            torch.enable_grad(),
+        ):
+            _execute(run, compile(text, str(script), "exec"), variables)
+    except (signals.Stopped, KeyboardInterrupt):
+        outcome.status = "interrupted"
+        folder.end("interrupted")
+    finally:
+        run._clock.store.state.saver._thread.shutdown()
+        logging.root.removeHandler(heard)
+        logging.root.setLevel(level)
+        signals.received.clear()
+        gc.unfreeze()
+        folder.close()
+    return outcome
+
+
+def _execute(run, code, variables):
+    with run:
+        exec(code, variables)
+
+
+class _Hidden(logging.Filter):
+    """A run passes over what belongs to logging, and so does not save the count of calls."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self):
+        self.function()
+
+
+def differences(first, second):
+    """Between two finished runs: their rows, media, and best and last checkpoints."""
+    found = [] if first.rows == second.rows else ["metrics.jsonl"]
+    media = ({f.name: f.read_bytes() for f in x.folder.glob("media/*")} for x in (first, second))
+    found += [] if next(media) == next(media) else ["media"]
+    for link in first.folder.glob("checkpoints/*st.pt"):
+        a, b = (read_checkpoint(x.folder / "checkpoints" / link.name) for x in (first, second))
+        names = differing_entries(a, b)
+        found += [f"{link.name}: {n}" for n in names if not n.startswith("run.variables")]
+    return found

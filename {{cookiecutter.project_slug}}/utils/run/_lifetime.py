@@ -1,0 +1,115 @@
+"""The start and the end of an attempt: its memory record, its last save, pictures and status."""
+
+import logging
+import sys
+from bdb import BdbQuit
+from contextlib import ExitStack, suppress
+
+import torch
+
+from utils import distributed, signals
+from utils.device import check_own_cards, describe_device
+from utils.errors import UserError, require
+from utils.memory_recorder import MemoryRecorder
+from utils.plots import plot_curves
+from utils.records.metrics_file import thinned
+from utils.run import _frames
+from utils.run._clock import Clock, Mode
+from utils.run._loops import LeftByAnError
+from utils.run.divergence import Diverged
+from utils.run.heartbeat import beating
+from utils.run.live_folder import RunFolder
+from utils.seed import seed_everything
+from utils.text import short_path
+
+log = logging.getLogger(__name__)
+
+
+class Lifetime:
+    def __init__(self, folder: RunFolder, device: torch.device, clock: Clock, seed: int) -> None:
+        self._folder, self._device, self._clock, self._seed = folder, device, clock, seed
+        self._memory: MemoryRecorder | None = None
+        self.examples_per_step = 0.0
+
+    def mark(self, label: str) -> None:
+        if self._memory:
+            self._memory.record(label)
+
+    def begin(self) -> None:
+        folder, cleanup = self._folder, self._clock.cleanup
+        check_own_cards(self._device)
+        folder.note_devices(distributed.gather(describe_device(self._device)))
+        if distributed.is_main_process():
+            cleanup.enter_context(beating(folder.path))
+            self._memory = cleanup.enter_context(MemoryRecorder(folder.path))
+        self.mark("resume" if self._clock.start else "start")
+        log.info(f"run {short_path(folder.path)} on {', '.join(folder.attempt['devices'])}")
+        signals.workers_needed().value = True
+        _frames.bottom = sys._getframe(2)
+        seed_everything(self._device, self._seed, "start")  # the same on every rank
+
+    def end(self, error: BaseException | None) -> bool:
+        """Returns whether `error` was only the script's way to end, as sys.exit(0) is."""
+        clock, folder = self._clock, self._folder
+        signals.stop_at_once(False)
+        if is_exit := isinstance(error, SystemExit) and not error.code:
+            error = None
+            if isinstance(clock.failure, LeftByAnError):
+                clock.mode, clock.failure = clock.failure.mode, None
+        if isinstance(error, KeyboardInterrupt | BdbQuit):  # which waits for nothing
+            self._close()
+            return False
+        with ExitStack() as last:
+            last.callback(lambda: clock.board.journal.close(folder.data["status"] == "finished"))
+            with ExitStack() as closing:
+                closing.callback(self._draw)
+                closing.callback(self._close)
+                if error is None and clock.failure is None:
+                    self._finish()
+                else:
+                    self._keep_the_work(error)
+            if error is None:
+                clock.board.progress.log_speed(self.examples_per_step)
+                folder.update(status="finished", **clock.board.outcome())
+        return is_exit
+
+    def _finish(self) -> None:
+        clock = self._clock
+        clock.end_loop()
+        require(
+            clock.mode is not Mode.REPLAYING,
+            "the script ended before it came to the loop that this run was stopped in. Continue "
+            "it with its own code, as `runs.py resume` does.",
+        )
+        clock.board.journal.open()
+        clock.board.write_training_row(even_if_empty=False)  # what was logged after the loop
+
+    def _keep_the_work(self, error: BaseException | None) -> None:
+        """The first failure is the one to report, also if the script has caught it."""
+        clock = self._clock
+        is_own = clock.failure is not None and not isinstance(clock.failure, LeftByAnError)
+        first = clock.failure if is_own or error is None else error
+        with suppress(*[] if isinstance(first, signals.Stopped) else [UserError]):
+            if not isinstance(first, Diverged):
+                clock.store.write_held()
+            clock.store.state.saver.wait()
+        if first is not None and first is not error:
+            raise first
+
+    def _close(self) -> None:
+        clock = self._clock
+        signals.workers_needed().value, _frames.bottom = False, None
+        is_lost = clock.store.audit.saves_only_between_epochs and clock.place.is_inside_an_epoch
+        self._folder.note_step(clock.place.epoch_began if is_lost else clock.place.step)
+        clock.store.code.look()
+        self.mark("end")
+        clock.board.progress.close()
+        clock.cleanup.close()
+
+    def _draw(self) -> None:
+        place = self._clock.place
+        if self._memory and self._clock.board.journal.is_open:
+            with suppress(UserError):  # pictures are not worth failing for
+                self._memory.plot()
+                if rows := thinned(self._folder.rows(), place.step):
+                    plot_curves({"": rows}, self._folder.path / "curves.png", place.starts)

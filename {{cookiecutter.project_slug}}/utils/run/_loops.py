@@ -1,0 +1,134 @@
+"""`run.steps` and `run.epochs`, and noticing how the script leaves a loop."""
+
+import math
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
+from itertools import count, islice
+from typing import Any, Generic, TypeVar
+
+from utils.errors import UserError, require
+from utils.run import _frames
+from utils.run._clock import Clock, Mode
+
+T = TypeVar("T")
+
+
+def numbered(total: Any, call: str) -> tuple[Iterable[Any], float]:
+    """What a loop yields, and how many of those there are."""
+    if isinstance(total, float) and total == math.inf:
+        return count(1), math.inf
+    is_scalar = isinstance(total, str) or getattr(total, "shape", None) == ()
+    if isinstance(total, Iterable) and not is_scalar:
+        return total, len(total) if isinstance(total, Sized) else math.inf
+    least = 1 if call == "steps" else 0
+    is_count = hasattr(total, "__index__") and total >= least
+    fix = "set max_steps" if call == "steps" else "give a whole number or a range"
+    require(is_count, f"run.{call}() needs a number of {call}, not {total}; {fix}")
+    return range(1, operator.index(total) + 1), operator.index(total)
+
+
+def each_step(clock: Clock, labels: Iterable[T]) -> Iterator[T]:
+    place = clock.place
+    if not clock.start_loop():
+        return
+    for label in clock.board.progress.timed(islice(labels, place.epoch, None)):
+        clock.begin_step(is_last=place.step + 1 == place.total_steps)
+        yield label
+        clock.end_epoch()
+
+
+def each_epoch(clock: Clock, labels: Iterable[T], loaders: Iterable[Any]) -> Iterator[T]:
+    """An epoch counts as one step until a `run.loader` starts to give batches in it."""
+    place = clock.place
+    if not clock.start_loop():
+        return
+    for label in clock.board.progress.timed(islice(labels, place.epoch, None)):
+        number = label if type(label) is int else place.epoch + 1
+        clock.board.epoch_at = lambda step, number=number: number  # type: ignore[misc]
+        for loader in loaders:
+            loader.set_epoch(number)
+        clock.begin_epoch()
+        if place.batches is None:
+            clock.begin_step(is_last=place.epoch + 1 == place.length, seed=False)
+        yield label
+        if place.batches is not None and not clock.is_muted:
+            _end_batches(clock)
+        clock.end_epoch()
+
+
+def _end_batches(clock: Clock) -> None:
+    """What was logged after the batches still belongs to this epoch."""
+    if clock.mode is Mode.BETWEEN_STEPS and clock.place.step == clock.place.epoch_began:
+        clock.begin_step(is_last=True, seed=False)  # this epoch had no batches
+    if clock.mode is Mode.IN_A_STEP:
+        clock.end_step()
+    clock.write_row(even_if_empty=False)
+
+
+class Epochs(Generic[T]):
+    """What the script's `for` goes through. It tells the clock of a `break` or an error."""
+
+    def __init__(self, clock: Clock, epochs: Iterator[T], length: float) -> None:
+        self._clock, self._epochs, self._length = clock, epochs, length
+        self._state = clock.store.state
+        self.is_in_use = False
+
+    def __len__(self) -> int:
+        """What remains, for a progress bar. An unknown length gives TypeError, as bars expect."""
+        return operator.index(self._length - self._clock.place.epoch) if self._length else 0  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __next__(self) -> T:
+        clock = self._clock
+        if clock.store.state is not self._state or not self._length:
+            raise StopIteration  # another loop has begun since
+        try:
+            with clock.breaking_off:
+                clock.raise_if_broken()
+                return next(self._epochs)
+        except StopIteration:
+            with clock.breaking_off:
+                clock.end_loop(by_break=False)
+            raise
+
+    def __iter__(self) -> Iterator[T]:
+        return self._for_one_reader(_frames.is_a_bare_for(sys._getframe(1)))
+
+    def _for_one_reader(self, is_bare: bool) -> Iterator[T]:
+        """Python closes this generator the moment that the script's `for` is left."""
+        clock, reader = self._clock, _frames.Reader()
+        if self._length and not is_bare:
+            clock.store.audit.check_wrappers(reader)
+        self.is_in_use = reader.is_a_for
+        try:
+            while (epoch := next(self, self)) is not self:
+                yield epoch  # type: ignore[misc]
+        except GeneratorExit:
+            if clock.store.state is self._state and clock.store.is_in_a_loop:
+                self._was_left(reader.how_it_left())
+        finally:
+            self.is_in_use = False
+
+    def _was_left(self, how: str | None) -> None:
+        clock = self._clock
+        if how == "by an error":
+            clock.break_off(LeftByAnError(clock.place.step, clock.mode))
+        elif how == "by a break" and clock.mode is not Mode.BROKEN:
+            # Python would only print an error from here, so the clock keeps it for later.
+            with suppress(BaseException), clock.breaking_off:
+                clock.end_loop()
+
+
+class LeftByAnError(UserError):
+    """The run fails with this only if the script has caught the error itself."""
+
+    def __init__(self, step: int = 0, mode: Mode = Mode.IN_A_STEP) -> None:
+        super().__init__(
+            f"an error left the loop after step {step}, and the script caught it, so the run is "
+            "not finished. Let the error through to see it, or catch it inside the loop."
+        )
+        self.mode = mode

@@ -1,0 +1,141 @@
+"""A run's scores: the meters behind its training rows, its reports, and the best validation."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from utils import distributed
+from utils.checkpoint import State
+from utils.errors import UserError, did_you_mean, require
+from utils.records.metrics_file import finite
+from utils.records.record import Row, Scores
+from utils.run._place import Place
+from utils.run.best import Best, Reports
+from utils.run.divergence import ADVICE, Diverged
+from utils.run.journal import Journal
+from utils.run.live_folder import RunFolder
+from utils.run.progress import Progress
+from utils.run.step_meters import StepMeters
+
+SHORT_LOOP_ROWS = 10  # about so many, for a loop that log_every would give only one
+
+
+class Scoreboard:
+    def __init__(
+        self, cfg: DictConfig, folder: RunFolder, device: torch.device, place: Place, bar: bool
+    ) -> None:
+        self.place, self.journal = place, Journal(cfg, folder)
+        self.meters = StepMeters(device)
+        self.best, self._reports = Best(cfg.best.metric, cfg.best.mode), Reports()
+        self.progress = Progress(place.step, 0, 0, show_bar=False)
+        # A kind of loop may replace these two, to add to its rows.
+        self.summarize: Callable[[Scores], Scores] = dict
+        self.epoch_at: Callable[[int], int | None] = lambda step: None
+        self.steps_per_epoch = 0  # only a loop in rounds has this
+        self._show_bar = bar and distributed.is_main_process()
+        self._log_every = self._row_every = cfg.log_every
+
+    def start_loop(self) -> None:
+        """Call this again whenever the loop's length becomes known."""
+        place = self.place
+        steps = place.total_steps - place.loop_began
+        is_short = 0 < steps <= self._log_every and place.batches is None
+        self._row_every = max(1, steps // SHORT_LOOP_ROWS) if is_short else self._log_every
+        self.progress.close()
+        self.progress = Progress(
+            place.step, place.total_steps, self.steps_per_epoch, self._show_bar
+        )
+
+    def end_loop(self) -> None:
+        self.progress.close()
+        self.summarize = dict
+        if not self.steps_per_epoch:  # in rounds, the test's row has the best checkpoint's epoch
+            self.epoch_at = lambda step: None
+
+    def begin_step(self, step: int) -> bool:
+        """Returns whether a training row is due at its end."""
+        self.meters.step = step
+        return step % self._row_every == 0
+
+    def write_training_row(self, even_if_empty: bool = True) -> None:
+        means = self.meters.averages()
+        self.meters.meters.clear()
+        if means or even_if_empty:
+            row = self._row("train", self.place.step, scores := self.summarize(means))
+            if scores:
+                self.journal.add_row(row)
+            self.progress.show(row)
+
+    def report(self, split: str, step: int, scores: Mapping[str, Any], may_be_best: bool) -> Row:
+        numbers = _as_numbers(split, scores)
+        if split == "val" and self.best.metric:  # all ranks must agree on when to save
+            numbers = distributed.gather(numbers)[0]
+        if may_be_best:
+            self._validate(step, numbers)
+        self._reports.latest[split] = step, numbers
+        self._reports.keep(self.best)
+        self.journal.add_row(row := self._row(split, step, numbers))
+        return row
+
+    def check_metric(self, scores: Scores) -> None:
+        if name := self.best.metric:
+            hint = did_you_mean(name, scores)
+            require(name in scores, f"best.metric={name} is not one of {', '.join(scores)}{hint}")
+
+    def _validate(self, step: int, scores: Scores) -> None:
+        self.check_metric(scores)
+        for name in ("loss", self.best.metric):
+            if name in scores and not math.isfinite(scores[name]):
+                problem = f"the validation {name} is non-finite at step {step}"
+                raise Diverged(f"training diverged: {problem}. {ADVICE}")
+        self.best.update(step, scores)
+
+    def _row(self, split: str, step: int, scores: Scores) -> Row:
+        epoch = self.epoch_at(step)
+        row: Row = {"step": step} | ({} if epoch is None else {"epoch": epoch}) | {"split": split}
+        return row | {name: float(value) for name, value in scores.items()}
+
+    def outcome(self) -> dict[str, Any]:
+        """The part of run.json that says how the run stands."""
+        shown = self._reports.shown(self.best)
+        return {
+            "step": self.place.step,
+            "best": {"metric": self.best.metric, "mode": self.best.mode, "step": self.best.step},
+            "metrics": {split: finite(scores) for split, (_, scores) in shown.items()},
+            "scored_at": {split: step for split, (step, _) in shown.items()},
+        }
+
+    def forget_the_scores(self) -> None:
+        """A fork's parent earned its scores with other settings."""
+        fresh = Best(self.best.metric, self.best.mode, latest_step=self.best.latest_step)
+        self.best.load_state_dict(fresh.state_dict())
+        self._reports = Reports()
+
+    def state_dict(self) -> State:
+        return {
+            "meters": self.meters.state_dict(),
+            "best": self.best.state_dict(),
+            "reports": asdict(self._reports),
+            "history": self.journal.history.state_dict(),
+        }
+
+    def load_state_dict(self, saved: State) -> None:
+        self.meters.meters.clear()
+        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        self.meters.load_state_dict(saved["meters"], rank, ranks)
+        self.best.load_state_dict(saved["best"])
+        self._reports = Reports(**saved.get("reports", {}))
+        self.journal.history.load_state_dict(saved["history"])
+
+
+def _as_numbers(split: str, scores: Mapping[str, Any]) -> Scores:
+    require(isinstance(scores, Mapping), f'run.report("{split}", ...) needs a dict of scores')
+    require(not {"step", "split"} & {*scores}, "each row has its own step and split; rename those")
+    try:
+        return {name: float(v.item() if hasattr(v, "item") else v) for name, v in scores.items()}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"each score of {split} must be one number ({error})") from error

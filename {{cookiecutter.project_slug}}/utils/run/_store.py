@@ -1,0 +1,240 @@
+"""What a run's checkpoints hold, when one is due, and how a resume catches up from them.
+
+A loop that has finished keeps its last checkpoint, so that the code after it can be replayed. If
+the weights move between a best validation and the next checkpoint, the weights that earned the
+score go into a file of their own, scored_STEP.pt, and best.pt points at that.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from utils import distributed, schedules
+from utils.checkpoint import State
+from utils.device import check_scaling
+from utils.errors import require
+from utils.records.checkpoint_file import read_checkpoint
+from utils.run._audit import Audit
+from utils.run._place import Place
+from utils.run._scoreboard import Scoreboard
+from utils.run.code_watch import CodeWatch
+from utils.run.divergence import ADVICE, Diverged, check_loss
+from utils.run.forks import NewSettings, rates_in
+from utils.run.live_folder import RunFolder
+from utils.run.tracked import TrackedState
+
+log = logging.getLogger(__name__)
+
+
+class Store:
+    """All ranks must make the same calls."""
+
+    def __init__(
+        self, cfg: DictConfig, folder: RunFolder, device: torch.device, board: Scoreboard
+    ) -> None:
+        self._cfg, self._folder, self._device = cfg, folder, device
+        self._board, self._place = board, board.place
+        self.audit, self.code = Audit(folder, device, board.place), CodeWatch(folder)
+        self.state = self._tracking({})
+        self.extras: State = {}  # further entries for each checkpoint
+        self.is_in_a_loop = False
+        self.is_loop_over = False  # a resume has found that nothing is left of it
+        self._start = folder.attempt["start_step"]
+        self._target = self._saved_place()
+        self._starts = self._target.starts
+        self._loops = 0  # those that this process has entered
+        self._changed = folder.attempt.get("fork", {}).get("changed")
+        self._adjust: Callable[[], None] = lambda: None
+        self._new_settings: NewSettings | None = None
+        self._first_rates: dict[str, Any] = {}
+        self._is_unsaved = self._is_owed = False
+        self._saved_at = time.monotonic()
+        self._when_saved: Callable[[], None] = lambda: None
+        self._every_steps = cfg.checkpoint.every_steps
+        self._every_seconds = 60 * (cfg.checkpoint.every_minutes or float("inf"))
+
+    def _tracking(self, owners: dict[str, Any]) -> TrackedState:
+        saving = self._cfg.checkpoint
+        frozen = saving.get("trainable_only")
+        return TrackedState(self._folder.path, saving.keep, owners, self._device, frozen)
+
+    def _saved_place(self) -> Place:
+        """Where a resume is heading."""
+        if not self._start:
+            return Place()
+        saved = read_checkpoint(self._folder.step_file(self._start), hash_tensors=False)
+        return Place(**saved.get("run.place", {"starts": [0]}))
+
+    @property
+    def has_later_loop(self) -> bool:
+        return self._loops < len(self._starts)
+
+    def track(self, owners: dict[str, Any]) -> None:
+        place, best = self._place, self._board.best.step
+        if self._loops:
+            fix = "go through each loop before you ask for the next"
+            require(place.step > place.loop_began, f"the loop before this took no step; {fix}")
+            place.kept = sorted({*self.state.kept, place.step, best or place.step} - {0})
+        self.state, self.extras = self._tracking(owners), {}
+        self._loops, self.is_in_a_loop, self.is_loop_over = self._loops + 1, True, False
+        self._first_rates = rates_in(self.state.objects)
+        check_scaling(self._device, self.state.objects.values())
+        self._folder.note_hub_revisions()
+        self.audit.begin_loop(self.state)
+        self.code.look()
+
+    def catch_up(self, length: float) -> None:
+        """Load the loop's last checkpoint if it had finished, and otherwise the newest."""
+        objects, place, best = self.state.objects, self._place, self._board.best
+        replays = [schedules.replayer(one) for one in objects.values()]
+        self._new_settings = NewSettings(objects, self._changed) if self._changed else None
+        step = self._starts[self._loops] if self.has_later_loop else self._start
+        saved = self._load(step, step == self._start and self._target.is_inside_an_epoch)
+        self._board.load_state_dict(saved)
+        if self.has_later_loop:
+            self.is_loop_over = True
+            require(
+                length == place.length,
+                f"loop {self._loops} of the script has ended, so its length cannot change from "
+                f"{place.length} to {length}. Fork the run there, with --step {place.step}.",
+            )
+            return
+        patience = self._cfg.get("patience")
+        is_as_before = (
+            length == place.length and (saved.get("left_within") or [0, 0])[1] == patience
+        )
+        is_followed = len(self._folder.data.get("loops", ())) > self._loops  # in a fork's parent
+        self.is_loop_over = place.was_left and is_as_before and (is_followed or not self._changed)
+        was_extended = length != place.length and not self._new_settings
+
+        def adjust() -> None:
+            place.set_length(length)
+            place.was_left = self.is_loop_over
+            for replay in replays if was_extended else ():
+                replay(place.step - place.loop_began, place.epoch)
+
+        self._adjust = adjust
+        adjust()
+        if self._changed:
+            self._board.forget_the_scores()
+        if best.step is not None and not self.state.confirm_best(best.step):
+            best.step = None
+
+    def _load(self, step: int, is_provisional: bool = False) -> State:
+        settings = self._new_settings
+
+        def prepare(saved: State) -> None:
+            self.audit.before_load(saved)
+            if settings:
+                settings.put_into(saved)
+
+        saved = self.state.load(step, prepare, is_provisional)
+        self.audit.after_load()
+        self._place.load(saved)
+        self.state.kept = self._place.kept
+        if settings:
+            settings.catch_up()
+        return saved
+
+    def meet_the_script(self) -> None:
+        self.audit.meet_the_script(self.is_loop_over, bool(self._changed))
+        self._saved_at = time.monotonic()
+        if self._start and not self.has_later_loop and self._place.step == self._start:
+            end = self._place.total_steps
+            log.info(f"continuing from step {self._start}" + (f" of {end}" if end else ""))
+
+    def load_again(self) -> None:
+        self._load(self._start)
+        self._adjust()
+        self.audit.put_back_inside_an_epoch()
+
+    def after_step(self) -> None:
+        self._is_unsaved, place = True, self._place
+        if place.step in (self._start + 1, place.loop_began + 1):
+            self.state.reserve()
+            self._board.journal.open()
+            facts = {"total_steps": place.total_steps, "loops": place.starts}
+            facts |= {"epoch_steps": place.batches} if place.batches else {}
+            if any(self._folder.data.get(key) != value for key, value in facts.items()):
+                self._folder.update(**facts)
+        self.audit.after_step()
+
+    def after_epoch(self) -> None:
+        self._is_unsaved = True
+        self.audit.after_epoch()
+        if self.audit.saves_only_between_epochs:
+            self.hold()  # a signal in the next epoch saves this
+
+    def keep_the_best(self) -> None:
+        """Call this right after a best validation, while the weights are those that earned it."""
+        self.state.hold_scored({"step": self._board.best.step} | self.extras)
+        if self.is_in_a_loop:
+            self._is_owed = True
+        else:
+            self.state.write_scored()
+
+    def check_finite(self) -> None:
+        """A value of any other name than `loss` may be NaN by design, if the weights are sound."""
+        first_bad = self._board.meters.take_non_finite()
+        check_loss(first_bad.get("loss"))
+        found = [(at, name) for bad in distributed.gather(first_bad) for name, at in bad.items()]
+        if found and any(distributed.gather(self.state.non_finite_weights())):
+            step, name = min(found)
+            raise Diverged(f"training diverged: {name} is non-finite at step {step}. {ADVICE}")
+
+    def is_save_due(self) -> bool:
+        self.state.saver.check()
+        self.code.look()
+        is_regular = self._every_steps and self._place.step % self._every_steps == 0
+        is_overdue = time.monotonic() - self._saved_at > self._every_seconds
+        return bool(self._is_owed or is_regular or is_overdue)
+
+    def hold(self) -> None:
+        """Copy the state while it is whole. However the run then ends, that copy is saved."""
+        if not self._is_unsaved:
+            return
+        self.check_finite()
+        place = self._place
+        limits = [place.total_steps, self._cfg.get("patience")]  # raising one asks it to go on
+        own = {"step": place.step, "total_steps": place.total_steps} | self._board.state_dict()
+        own |= {"left_within": limits if place.was_left else None, "run.place": asdict(place)}
+        self.state.kept = place.kept
+        own |= {"run.rates": self._first_rates} | self.extras
+        self.state.hold(own, self.audit.entries)
+        outcome = self._board.outcome()
+        self._when_saved = partial(self._folder.update, saved_step=place.step, **outcome)
+
+    def write_held(self) -> None:
+        self.state.write_held(False, self._when_saved)
+
+    def save(self) -> bool:
+        """Where something stands in the way, this writes the state from the epoch's start."""
+        if self._is_unsaved and self.audit.is_obstructed():
+            self._is_owed = True
+            self.write_held()
+            return False
+        if self._is_unsaved:
+            self.hold()
+            self.write_held()
+            self.audit.expect_a_witness()
+            self._is_unsaved, self._saved_at = False, time.monotonic()
+        self._is_owed = False
+        return True
+
+    def end_loop(self, by_break: bool) -> None:
+        place = self._place
+        if by_break and not self.is_loop_over and place.step > place.loop_began:
+            if place.step > place.epoch_began:
+                place.end_epoch()
+            place.was_left = self._is_unsaved = True
+        self.is_in_a_loop = False
+        self.save()
+        self.state.wait()
+        self.state.saver.release()
+        self.state.kept = [*place.kept, self._board.best.step or 0]  # until the run has ended
