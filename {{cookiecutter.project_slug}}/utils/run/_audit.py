@@ -192,6 +192,11 @@ class Audit:
             [c for c in changes if c[1] == "was" or c[0][-1] == (".", "dtype")]
         )
 
+    @property
+    def known_losses(self) -> list[str]:
+        """Those that the checkpoint being loaded has on record."""
+        return self._saved.get("lost", [])
+
     def after_load(self) -> None:
         self._variables.put_back(self._changes(of_tracked=True))
 

@@ -193,12 +193,13 @@ class Reader:
         return "by a break" if now._instruction() in ("POP_TOP", "POP_ITER") else "by an error"
 
 
+def is_at_a_for(frame: FrameType) -> bool:
+    return _steps_of(frame.f_code)[1][position(frame)].name == "FOR_ITER"
+
+
 def is_a_bare_for(caller: FrameType) -> bool:
     """Whether this caller of an `__iter__` is a `for` of the script's, with nothing in between."""
-    code = caller.f_code
-    return (
-        is_the_users(code.co_filename) and _steps_of(code)[1][position(caller)].name == "FOR_ITER"
-    )
+    return is_the_users(caller.f_code.co_filename) and is_at_a_for(caller)
 
 
 def wrappers(iterator: object = None) -> list[Any]:

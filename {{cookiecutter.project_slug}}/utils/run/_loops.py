@@ -96,11 +96,18 @@ class Epochs(Generic[T]):
             raise
 
     def __iter__(self) -> Iterator[T]:
-        return self._for_one_reader(_frames.is_a_bare_for(sys._getframe(1)))
+        caller = sys._getframe(1)
+        asked_at = None if _frames.is_at_a_for(caller) else (id(caller), caller.f_lasti)
+        return self._for_one_reader(asked_at, _frames.is_a_bare_for(caller))
 
-    def _for_one_reader(self, is_bare: bool) -> Iterator[T]:
+    def _for_one_reader(self, asked_at: object, is_bare: bool) -> Iterator[T]:
         """Python closes this generator the moment that the script's `for` is left."""
         clock, reader = self._clock, _frames.Reader()
+        require(  # list() asks for the iterator and reads it within a single instruction
+            asked_at != (id(sys._getframe(1)), sys._getframe(1).f_lasti),
+            "the loop's steps would all be taken before any was trained. Go through them with a "
+            "`for`, without list() around them.",
+        )
         if self._length and not is_bare:
             clock.store.audit.check_wrappers(reader)
         self.is_in_use = reader.is_a_for

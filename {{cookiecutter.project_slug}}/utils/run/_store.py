@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 from utils import distributed, schedules
 from utils.checkpoint import State
 from utils.device import check_scaling
-from utils.errors import require
+from utils.errors import UserError, require
 from utils.records.checkpoint_file import read_checkpoint
 from utils.run._audit import Audit
 from utils.run._place import Place
@@ -134,7 +134,10 @@ class Store:
             if settings:
                 settings.put_into(saved)
 
-        saved = self.state.load(step, prepare, is_provisional)
+        try:
+            saved = self.state.load(step, prepare, is_provisional)
+        except UserError as error:
+            raise UserError("\n".join([str(error), *self.audit.known_losses])) from error
         self.audit.after_load()
         self._place.load(saved)
         self.state.kept = self._place.kept

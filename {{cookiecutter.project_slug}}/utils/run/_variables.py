@@ -22,6 +22,7 @@ Change = tuple[Path, str, Any]  # how it is put back: set, fill, refill, was or 
 TRACKED = "run"  # the scope of the objects that the script has passed to its loop
 ROOM, DEPTH = 20_000, 16  # the parts that are told apart below one variable, and how far below
 ACTIVATION = 10_000  # a larger tensor that an attribute keeps from a forward pass is no state
+WEIGHTS = ("[", "params")  # in an optimizer's group
 PLAIN = (Kind.ARRAY, Kind.CONTAINER, Kind.GENERATOR)
 
 
@@ -134,7 +135,7 @@ class Variables:
         """Whether the checkpoint's entry for a tracked `owner` holds this part of it."""
         if isinstance(owner, nn.Module):
             return is_tracked and (key[1] in owner._modules or key[1] in _marks.weights_of(owner))
-        if key == ("[", "params"):  # of an optimizer, which saves none of its weights
+        if key == WEIGHTS and "lr" in owner:  # an optimizer saves none of its weights
             return False
         return (
             is_tracked
@@ -272,6 +273,8 @@ class Variables:
         is_remade: bool,
     ) -> None:
         """An object that the loop has made. A resume can make it again only if it is plain."""
+        if path[-1] == WEIGHTS and (".", "param_groups") in path:  # an added group is saved
+            return
         if kind in PLAIN and not is_saved:
             if first and first.is_tracked and len(first.path) == 2 == len(path):
                 look.losses.append(Loss(path, "rebound", True))
