@@ -124,6 +124,7 @@ class Process:
 class Project:
     def __init__(self, root):
         self.root = root
+        self._has_fixture = False
 
     def __truediv__(self, name):
         return self.root / name
@@ -159,6 +160,13 @@ class Project:
         text = (self.root / name).read_text()
         assert text.count(old) == 1, f"{old!r} stands {text.count(old)} times in {name}"
         (self.root / name).write_text(text.replace(old, new))
+
+    def patch(self, old, new):
+        """Edits fixture_train.py in train.py's place, so that train.py is free to change."""
+        if not self._has_fixture:
+            shutil.copy(Path(__file__).with_name("fixture_train.py"), self / "train.py")
+            self._has_fixture = True
+        self.edit("train.py", old, new)
 
     def with_faults(self):
         """Adds `experiment=noisy` (see faults.py) and walk.py (see own_loop.py)."""

@@ -95,7 +95,7 @@ def test_a_break_stands_after_a_kill(habits):
 
 def test_a_break_out_of_the_rounds_stands_after_a_kill(noisy):
     ending = "\n\n    run.restore_best()"
-    noisy.edit("train.py", ending, "\n        if run.step == 10:\n            break" + ending)
+    noisy.patch(ending, "\n        if run.step == 10:\n            break" + ending)
     noisy.train("straight", "experiment=noisy")
     noisy.train("run", "experiment=noisy", env={"FAULT": "eval:6:SIGKILL"}, status=-9)
     assert load(noisy / "run")["left_within"]

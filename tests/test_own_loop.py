@@ -217,10 +217,9 @@ def test_the_page_takes_a_plain_script_to_both_promises(project):
 
 @pytest.mark.parametrize("stop", ["train:15:SIGTERM", "eval:4:SIGTERM", "train:23:SIGKILL"])
 def test_code_around_a_rounds_steps_runs_once(noisy, stop):
-    noisy.edit("train.py", "            scheduler.step()\n", "        scheduler.step()\n")
+    noisy.patch("            scheduler.step()\n", "        scheduler.step()\n")
     top = "        scheduler.step()\n        run.report('top', {'luck': torch.rand(())})\n"
-    noisy.edit(
-        "train.py",
+    noisy.patch(
         "        for micro_batches in steps:",
         top + "        for micro_batches in steps:",
     )
@@ -235,13 +234,11 @@ def test_other_splits_and_each_groups_rate_are_shown(noisy):
     groups = (
         '[{"params": model.head.parameters()}, {"params": model.blocks.parameters(), "lr": 0.5}]'
     )
-    noisy.edit(
-        "train.py",
+    noisy.patch(
         "    optimizer = build(",
         f"    optimizer = torch.optim.SGD({groups}, 0.1)\n    build(",
     )
-    noisy.edit(
-        "train.py",
+    noisy.patch(
         '        run.report("val"',
         '        run.report("ood", {"at": run.step})\n        run.report("val"',
     )
@@ -258,8 +255,7 @@ def test_a_setting_that_is_added_later(noisy, straight):
     for folder in ("a", "b"):
         noisy.train(folder, "experiment=noisy", "stop_at_step=7", status=143)
     noisy.edit("configs/train.yaml", "drop_last: false", "mixup: {share: 0.2}\ndrop_last: false")
-    noisy.edit(
-        "train.py",
+    noisy.patch(
         '    seed_everything(device, cfg.seed, "init")',
         '    assert cfg.mixup.share == 0.2\n    seed_everything(device, cfg.seed, "init")',
     )

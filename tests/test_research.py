@@ -142,7 +142,7 @@ def test_common_errors_get_advice(project):
     assert "with a closure" in project.refuses("train.py", "optimizer=l")
     project.edit("models/mlp.py", "nn.ReLU()", "nn.BatchNorm1d(outputs)")
     assert "drop_last=true" in project.refuses("train.py", "batch_size=1436")
-    project.edit("train.py", "scaler.update()", "torch.empty(2**60, dtype=torch.uint8)")
+    project.patch("scaler.update()", "torch.empty(2**60, dtype=torch.uint8)")
     assert "a higher accumulate" in project.train("run", status=1).err
 
 

@@ -56,7 +56,7 @@ def test_sigkill_while_the_best_link_moves(noisy):
     "where", ["os.rename@run.json:1", "open@.source.tmp:9", "os.rename@config:1"]
 )
 def test_sigkill_while_the_folder_is_filled(noisy, straight, where):
-    noisy.edit("train.py", "import hydra\n", "import faults\nimport hydra\n")
+    noisy.patch("import hydra\n", "import faults\nimport hydra\n")
     noisy.train("run", NOISY, env=fault(f"{where}:SIGKILL"), status=-9)
     noisy.train("run", NOISY)
     assert_same_run(straight, noisy / "run")
@@ -64,9 +64,7 @@ def test_sigkill_while_the_folder_is_filled(noisy, straight, where):
 
 def test_fp16_overflow_early_stopping_and_repeated_kills(noisy):
     args = [NOISY, "precision=fp16", "epochs=30", "patience=2", "optimizer.lr=0.3", "clip_norm=1"]
-    noisy.edit(
-        "train.py", "GradScaler(device.type,", "GradScaler(device.type, 2.0**24, growth_interval=3,"
-    )
+    noisy.patch("GradScaler(device.type,", "GradScaler(device.type, 2.0**24, growth_interval=3,")
     noisy.train("a", *args)
     for workers in (2, 0, 1):
         noisy.train("b", *args, f"workers={workers}", env=fault("train:9:SIGKILL"), status=-9)
@@ -115,12 +113,12 @@ def test_a_second_ctrl_c_stops_at_once(noisy, straight):
 def test_a_signal_on_the_way_out_does_not_change_the_exit_status(noisy, env, status):
     farewell = "import os\nclass Late:\n    def __del__(self, kill=os.kill, pid=os.getpid()):\n"
     farewell += "        kill(pid, 15)\nos.late = Late()  # goes when the interpreter does\n"
-    noisy.edit("train.py", "import hydra\n", farewell + "import hydra\n")
+    noisy.patch("import hydra\n", farewell + "import hydra\n")
     noisy.run("--exec", "python", "train.py", NOISY, "epochs=1", env=env, status=status)
 
 
 def test_ctrl_c_during_the_imports(project):
-    project.edit("train.py", "import hydra\n", "import os\nos.kill(os.getpid(), 2)\nimport hydra\n")
+    project.patch("import hydra\n", "import os\nos.kill(os.getpid(), 2)\nimport hydra\n")
     assert project.run("train.py", status=130).text == ""
 
 
@@ -162,7 +160,7 @@ class Large(torch.utils.data.Dataset):
 def test_odd_tensors_and_workers_beside_several_threads(project, group, target, args):
     project.write("odd.py", MODELS)
     project.write(f"configs/{group}/odd.yaml", f"_target_: odd.{target}")
-    project.edit("train.py", "import torch\n", "import torch\ntorch.set_num_threads(2)\n")
+    project.patch("import torch\n", "import torch\ntorch.set_num_threads(2)\n")
     args = [*args, f"{group}=odd", "max_steps=6"]
     project.train("a", *args)
     project.train("b", *args, "stop_at_step=3", status=143)
@@ -174,7 +172,7 @@ def test_odd_tensors_and_workers_beside_several_threads(project, group, target, 
 def test_a_break_in_the_loop_keeps_the_last_weights(noisy, mode):
     args = [NOISY, "best.metric=loss", f"best.mode={mode}", "checkpoint.every_steps=null"]
     noisy.train("stopped", *args, "stop_at_step=15", status=143)
-    noisy.edit("train.py", "\n    run.restore", "        if run.step == 15: break\n    run.restore")
+    noisy.patch("\n    run.restore", "        if run.step == 15: break\n    run.restore")
     noisy.train("run", *args)
     for name in ("last", "best"):
         models = (load(noisy / folder, name)["model"] for folder in ("run", "stopped"))

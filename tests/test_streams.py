@@ -104,7 +104,7 @@ def test_an_endless_stream_trains_on_several_ranks(project):
     project.write("stream.py", STREAM)
     project.write("configs/data/stream.yaml", "_target_: stream.Stream")
     seen = "open(f'seen{run._rank}', 'a').write(f'{batch[\"id\"].tolist()}\\n')"
-    project.edit("train.py", "run.meters.update(", f"{seen}; run.meters.update(")
+    project.patch("run.meters.update(", f"{seen}; run.meters.update(")
     assert "set max_steps" in project.refuses("train.py", "data=stream")
     args = ["data=stream", "max_steps=12", "batch_size=7"]
     torchrun(project, 2, *args, "hydra.run.dir=b", "stop_at_step=5").wait(None)

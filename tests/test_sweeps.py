@@ -44,7 +44,7 @@ def test_a_sweep_is_frozen_and_ranked(project, launch):
 
 
 def test_the_freeze_comes_before_the_slow_imports(project):
-    project.edit("train.py", "import hydra\n", "print('importing', __file__)\nimport hydra\n")
+    project.patch("import hydra\n", "print('importing', __file__)\nimport hydra\n")
     output = sweep(project, "max_steps=1").wait().out
     assert output.count("importing") == 1 and "s/source/train.py" in output
 
@@ -79,7 +79,7 @@ def test_a_job_leaves_no_model_or_workers_to_the_next(noisy, first_job):
     models = sum(type(x).__name__ == "Net" for x in gc.get_objects())
     print("left over:", models, len(multiprocessing.active_children()))
     """
-    noisy.edit("train.py", "    data = load_data(", probe + "data = load_data(")
+    noisy.patch("    data = load_data(", probe + "data = load_data(")
     run = sweep(noisy, NOISY, "seed=0,1", "workers=1", env={"FAULT": f"train:15:{first_job}"})
     assert run.wait(first_job != "finishes").out.count("left over: 0 0") == 2
 
@@ -118,7 +118,7 @@ def test_ctrl_c_then_resume(noisy, straight):
 
 def test_latest_resumes_the_whole_sweep_with_moved_data_and_own_resolvers(project):
     register = "import omegaconf\nomegaconf.OmegaConf.register_new_resolver('three', lambda: 3)\n"
-    project.edit("train.py", "import hydra\n", register + "import hydra\n")
+    project.patch("import hydra\n", register + "import hydra\n")
     table = "x,y\n" + "".join(f"{i},{i > 30}\n" for i in range(60))
     project.write("t.csv", table)
     args = ["data=table", "data.path=t.csv", "data.target=y", "max_steps=${three:}", "seed=0,1"]

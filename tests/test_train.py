@@ -87,9 +87,7 @@ def test_clipping_bounds_the_step(project):
 
 
 def test_early_stopping_by_a_chosen_metric_and_the_return_value(project):
-    project.edit(
-        "train.py", "    return execute(train, cfg)", "    print('returned', execute(train, cfg))"
-    )
+    project.patch("    return execute(train, cfg)", "    print('returned', execute(train, cfg))")
     result = project.train("run", "eval_every=4", "best.metric=loss", "best.mode=max", "patience=2")
     run = record(project / "run")
     assert (run["step"], run["best"]["step"], run["status"]) == (12, 4, "finished")
@@ -269,7 +267,7 @@ def test_a_plain_step_reads_no_scalar(project):
 def test_no_tensor_is_kept_from_each_step(project):
     """Each would pin a gap in the heap, and a CNN's memory grew by megabytes a step that way."""
     count = "print('alive', sum(type(x) is torch.Tensor for x in __import__('gc').get_objects()))"
-    project.edit("train.py", "scheduler.step()\n", f"scheduler.step(); {count}\n")
+    project.patch("scheduler.step()\n", f"scheduler.step(); {count}\n")
     output = project.train("run", "max_steps=20", "log_every=1000").out
     alive = [line for line in output.splitlines() if line.startswith("alive")]
     assert len(alive) == 20 and len(set(alive[3:])) == 1

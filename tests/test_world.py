@@ -33,7 +33,7 @@ def declare(project, text):
 
 
 def before_training(project, code):
-    project.edit("train.py", "    data = load_data(", f"    {code}\n    data = load_data(")
+    project.patch("    data = load_data(", f"    {code}\n    data = load_data(")
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_a_job_that_changes_directory_prints_a_command_that_works(noisy, straigh
 
 def test_jobs_that_saw_different_data_have_no_winner(project):
     write_table(project)
-    project.edit("train.py", "    return execute(train, cfg)", APPEND)
+    project.patch("    return execute(train, cfg)", APPEND)
     result = project.run("train.py", "-m", *TABLE, "seed=0,1")
     assert "No winner: the data changed between these jobs (data.path)" in result.out
 
@@ -195,7 +195,7 @@ def test_quick_retrains_the_end_and_catches_untracked_state(noisy):
     assert "IDENTICAL" in output and re.search(f"steps ({last - 1}|{last}) to {last},", output)
     noisy.train("alone", NOISY, "max_steps=1")
     assert "no earlier checkpoint" in noisy.runs("reproduce", "alone", "--quick").out
-    noisy.edit("train.py", "optimizer=optimizer, scheduler=scheduler,", "scheduler=scheduler,")
+    noisy.patch("optimizer=optimizer, scheduler=scheduler,", "scheduler=scheduler,")
     noisy.train("untracked", NOISY)
     output = noisy.runs("reproduce", "untracked", "--quick", status=1).out
     assert "steps 19 to 20, 10% of the run" in output and "config: the same" in output
