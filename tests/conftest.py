@@ -9,6 +9,7 @@ from helpers import REPO, TEMPLATE, Process, Project, generate
 
 sys.dont_write_bytecode = True  # tests import the template folder, which must stay clean
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONHASHSEED"] = "0"  # a forked script cannot start itself again to set it
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 for role in ("AUTHOR", "COMMITTER"):
     os.environ |= {f"GIT_{role}_NAME": "Tests", f"GIT_{role}_EMAIL": "tests@example.invalid"}

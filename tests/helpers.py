@@ -50,10 +50,11 @@ def _child(argv, cwd, env, log):
         os.execvp(argv[1], argv[1:])
     sys.argv = argv
     sys.path[:] = [
-        str(Path(argv[0]).resolve().parent),
         *filter(None, env.get("PYTHONPATH", "").split(os.pathsep)),
         *(p for p in sys.path if p != str(TEMPLATE)),
     ]
+    runpy.run_path(str(TEMPLATE / "utils/launch/_project_root.py"))["add_to_path"]()  # as site does
+    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
     assert "utils" not in sys.modules
     runpy.run_path(argv[0], run_name="__main__")
 

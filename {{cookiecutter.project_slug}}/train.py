@@ -7,94 +7,23 @@ python train.py -m optimizer.lr=1e-3,3e-3 seed=0,1
 torchrun --standalone --nproc-per-node=2 train.py
 """
 
-from utils.launch import launch  # isort: skip  (first: it freezes a sweep before torch loads)
+from utils import experiment  # isort: skip  (first, so that torch is loaded only once)
 
-from collections.abc import Iterable
-from typing import Any
-
-import hydra
 import torch
 from omegaconf import DictConfig
-from torch import nn
 
-from readers.complete import as_data
-from readers.data import Data, Holdout
-from tasks.scores import SplitScores
-from tasks.task import LossShares, Task
-from utils.batches import Batches, MicroBatch
+from parts import build_model, evaluate, load_data, make_batches, prepare_weights
+from readers.data import Holdout
+from tasks.task import LossShares
 from utils.build import build
-from utils.checkpoint import load_checkpoint
 from utils.device import autocast
-from utils.job import execute
-from utils.model import (
-    gradient_norm,
-    load_matching_weights,
-    parameter_groups,
-    report_num_trainable_parameters,
-    set_parameter_requires_grad,
-)
-from utils.parallel import evaluating, parallelize, sync_on_last
-from utils.records import weights_file
+from utils.model import gradient_norm, parameter_groups
+from utils.parallel import parallelize, sync_on_last
 from utils.run import Run
-from utils.seed import seed_everything, seed_host
-from utils.streams import batches_for
+from utils.seed import seed_everything
 
 
-def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) -> Data:
-    """`fitted` is an earlier `data.info`, whose classes and statistics then stay as they were."""
-    seed_host(holdout.seed, "data")
-    read = build(cfg, "data", holdout=holdout, fitted=fitted, target_kind=cfg.target_kind)
-    return as_data(read, holdout, fitted, cfg.target_kind)
-
-
-def build_model(
-    cfg: DictConfig, info: dict[str, Any], device: torch.device
-) -> tuple[nn.Module, Task]:
-    """Both take what they need from `info`: input_shape, num_outputs, classes and so on."""
-    seed_everything(device, cfg.seed, "init")
-    model = build(cfg, "model", **info).to(device).train()
-    return model, build(cfg, "task", **info, device=device, reduction="none")
-
-
-def make_batches(
-    cfg: DictConfig, data: Data, task: Task, device: torch.device
-) -> dict[str, Batches]:
-    order = build(cfg, "order", **data.info, data=data) if cfg.get("order") else None
-    no_validation: dict[str, Any] = {"val": ()}
-    return no_validation | {
-        split: batches_for(dataset)(
-            dataset,
-            task.count,
-            device,
-            cfg.batch_size,
-            cfg.accumulate,
-            cfg.workers,
-            cfg.seed if split == "train" else 0,
-            shuffle=split == "train",
-            drop_last=split == "train" and cfg.drop_last,
-            collate=data.collate,
-            order=order if split == "train" else None,
-            overfit=cfg.overfit,
-        )
-        for split, dataset in data.splits.items()
-    }
-
-
-def evaluate(
-    cfg: DictConfig,
-    model: nn.Module,
-    task: Task,
-    batches: Iterable[MicroBatch],
-    device: torch.device,
-    is_trial: bool = False,
-) -> dict[str, float]:
-    scores = SplitScores(task)
-    with evaluating(model), autocast(device, cfg.precision):
-        for batch, targets, _ in batches:
-            scores.update(targets, task.forward(model, batch))
-    return scores.compute(is_trial)
-
-
+@experiment("train")  # its settings are in configs/train.yaml
 def train(cfg: DictConfig, run: Run) -> None:
     device, precision, clip_norm = run.device, cfg.precision, cfg.clip_norm
     data = load_data(cfg, Holdout(**cfg.holdout), run.data_info)
@@ -105,10 +34,7 @@ def train(cfg: DictConfig, run: Run) -> None:
     seed_everything(device, cfg.seed, "setup")  # for lazy layers, and whatever is built below
     run.check_metric(evaluate(cfg, model, task, [sample], device, is_trial=True))
 
-    set_parameter_requires_grad(model, False, cfg.freeze)
-    if cfg.init_from and (cfg.checkpoint.trainable_only or not run.resumed):
-        load_matching_weights(model, load_checkpoint(weights_file(cfg.init_from)), data.info)
-    report_num_trainable_parameters(model)
+    prepare_weights(cfg, model, data.info, run.resumed)
     net = parallelize(model, device, cfg.parallel, cfg.compile, precision)  # `model`, if alone
     groups = parameter_groups(model, cfg.get("groups"), cfg.optimizer)
     optimizer = build(cfg, "optimizer", params=groups)
@@ -128,7 +54,7 @@ def train(cfg: DictConfig, run: Run) -> None:
                 run.log(grad_norm=gradient_norm(model) / scaler.get_scale())
             if clip_norm:
                 scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
@@ -140,11 +66,7 @@ def train(cfg: DictConfig, run: Run) -> None:
         run.report(split, evaluate(cfg, model, task, run.watch(batches[split]), device))
 
 
-@hydra.main(config_path="configs", config_name="train", version_base="1.3")
-def main(cfg: DictConfig) -> float | None:
-    """Returns the best validation score, which is what a sweep optimises."""
-    return execute(train, cfg)
-
+main = train  # its earlier name
 
 if __name__ == "__main__":
-    launch(main)
+    train()

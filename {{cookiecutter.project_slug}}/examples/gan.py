@@ -2,18 +2,13 @@
 
 python examples/gan.py        two minutes on one CPU core; the sample grids go to the run's media/
 
-Two models, two optimizers, no validation and no score. Its settings are in gan.yaml.
+Two models, two optimizers, no validation and no score.
 """
 
-import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for a script in a subfolder
-from utils.launch import launch  # isort: skip  (first: it freezes a sweep before torch loads)
+from utils import experiment  # isort: skip  (first, so that torch is loaded only once)
 
 import copy
 
-import hydra
 import numpy as np
 import torch
 from omegaconf import DictConfig
@@ -21,7 +16,6 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from utils.files import ROOT
-from utils.job import execute
 from utils.run import Run
 
 
@@ -63,6 +57,16 @@ def noisy(images: Tensor) -> Tensor:
     return images + 0.1 * torch.randn_like(images)
 
 
+@experiment(
+    max_steps=4000,
+    batch_size=64,
+    latent=32,  # the size of the noise
+    width=32,  # channels
+    lr=1e-3,
+    average=0.99,  # samples come from a running average of the generator's weights
+    sample_every=500,
+    log_every=100,
+)
 def train(cfg: DictConfig, run: Run) -> None:
     digits = load_digits().to(run.device)
     generator = make_generator(cfg.latent, cfg.width).to(run.device)
@@ -87,14 +91,14 @@ def train(cfg: DictConfig, run: Run) -> None:
 
         d_loss = softplus(-discriminator(noisy(real))).mean()
         d_loss = d_loss + softplus(discriminator(noisy(fake.detach()))).mean()
-        d_optimizer.zero_grad()
         d_loss.backward()
         d_optimizer.step()
+        d_optimizer.zero_grad()
 
         g_loss = softplus(-discriminator(noisy(fake))).mean()
-        g_optimizer.zero_grad()
-        g_loss.backward()
+        g_loss.backward(inputs=list(generator.parameters()))  # and none for the discriminator
         g_optimizer.step()
+        g_optimizer.zero_grad()
         for mean, weight in zip(averaged.parameters(), generator.parameters(), strict=True):
             mean.lerp_(weight.detach(), 1 - cfg.average)
 
@@ -103,10 +107,5 @@ def train(cfg: DictConfig, run: Run) -> None:
             run.save_image("samples", -averaged(fixed_noise))
 
 
-@hydra.main(config_path=".", config_name="gan", version_base="1.3")
-def main(cfg: DictConfig) -> None:
-    execute(train, cfg)
-
-
 if __name__ == "__main__":
-    launch(main)
+    train()

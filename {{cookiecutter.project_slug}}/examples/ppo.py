@@ -3,19 +3,14 @@
 pip install -e ".[rl]" && python examples/ppo.py        under a minute on a CPU
 
 A step of the run is one rollout and its update. There is no dataset. Under torchrun, each process
-has environments of its own, and a checkpoint keeps them all. Its settings are in ppo.yaml.
+has environments of its own, and a checkpoint keeps them all.
 """
 
-import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for a script in a subfolder
-from utils.launch import launch  # isort: skip  (first: it freezes a sweep before torch loads)
+from utils import experiment  # isort: skip  (first, so that torch is loaded only once)
 
 from collections import deque
 from typing import Any
 
-import hydra
 import numpy as np
 import torch
 from omegaconf import DictConfig
@@ -23,7 +18,6 @@ from torch import Tensor, nn
 
 from utils.distributed import gather, get_rank
 from utils.errors import UserError
-from utils.job import execute
 from utils.parallel import parallelize
 from utils.run import Run
 from utils.schedules import warmup_and_decay
@@ -99,6 +93,19 @@ def roll_out(cfg: DictConfig, agent: Agent, poles: CartPoles, device: torch.devi
     return [column[restarted == 0] for column in kept]
 
 
+@experiment(
+    max_steps=488,  # updates, each from envs x rollout environment steps: 499,712 in all
+    envs=16,  # in each process
+    rollout=64,
+    passes=4,  # over each rollout
+    minibatch=256,
+    lr=1e-3,  # falls to 0
+    discount=0.99,
+    smoothing=0.95,  # lambda of the generalised advantage estimate
+    clip=0.2,
+    log_every=10,
+    best={"metric": "return"},
+)
 def train(cfg: DictConfig, run: Run) -> None:
     poles = CartPoles(cfg.envs, seed=1000 * cfg.seed + get_rank())
     agent = Agent().to(run.device)
@@ -122,20 +129,15 @@ def train(cfg: DictConfig, run: Run) -> None:
                     ratio * advantages[rows], clipped * advantages[rows]
                 ).mean()
                 value_loss = ((values - returns[rows]) / 10).square().mean()
-                optimizer.zero_grad()
                 (policy_loss + value_loss).backward()
                 nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
                 optimizer.step()
+                optimizer.zero_grad()
                 run.log(policy_loss=policy_loss, value_loss=value_loss)
         scheduler.step()
         if run.every(20):
             run.report("val", {"return": np.concatenate(gather(list(poles.returns))).mean()})
 
 
-@hydra.main(config_path=".", config_name="ppo", version_base="1.3")
-def main(cfg: DictConfig) -> float:
-    return execute(train, cfg)
-
-
 if __name__ == "__main__":
-    launch(main)
+    train()

@@ -1,6 +1,6 @@
 """What eval.py and predict.py need from the script that made a run.
 
-Training needs none of it. train.py has all four functions, and is the example to follow:
+Training needs none of it. train.py imports all four functions from parts.py:
 
 load_data(cfg, holdout, fitted) -> Data
 build_model(cfg, info, device) -> (model, task)       `info` is the data's, as it was saved

@@ -1,18 +1,17 @@
 """The small run that `runs.py doctor` kills and resumes. It has the usual kinds of layer."""
 
-from utils.launch import launch  # isort: skip
+from utils import experiment  # isort: skip  (first, so that torch is loaded only once)
 
 import time
 
-import hydra
 import torch
 from omegaconf import DictConfig
 from torch import nn
 
-from utils.job import execute
 from utils.run import Run
 
 
+@experiment(max_steps=150, log_every=7, checkpoint={"every_steps": 20})
 def train(cfg: DictConfig, run: Run) -> None:
     model = nn.Sequential(
         nn.Embedding(10, 16),
@@ -34,10 +33,7 @@ def train(cfg: DictConfig, run: Run) -> None:
         time.sleep(0.02)  # so that the kill comes before the end
 
 
-@hydra.main(config_path=".", config_name="trial", version_base="1.3")
-def main(cfg: DictConfig) -> None:
-    execute(train, cfg)
-
+main = train  # its earlier name
 
 if __name__ == "__main__":
-    launch(main)
+    train()

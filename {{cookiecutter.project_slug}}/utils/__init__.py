@@ -4,6 +4,20 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from utils._current import get_run as get_run
+    from utils._experiment import experiment as experiment
+else:
+
+    def __getattr__(name: str) -> object:
+        """These are imported on demand, so that a script pays only for the one that it uses."""
+        homes = {"experiment": "._experiment", "get_run": "._current"}
+        if name not in homes:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name], __name__), name)
+
 
 # Modules that were released under another name, and can still be imported by it.
 MOVED = {

@@ -17,9 +17,9 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from utils import signals
 from utils.errors import plain_errors, require
 from utils.files import claim_folder, writing
-from utils.launch import sweep
+from utils.launch import _hash_seed, _inline, sweep
 from utils.launch.config import check_config, config_folder, more_config_folders
-from utils.launch.entry import config_named_in, name_in_project, started_script
+from utils.launch.entry import INLINE, config_named_in, name_in_project, started_script
 from utils.launch.overrides import escape
 from utils.launch.surroundings import pinned, search_path
 from utils.records import logs
@@ -122,7 +122,7 @@ class RecordRun(Callback):
         overrides = whole["hydra"]["overrides"]["task"]
         groups = whole["hydra"]["runtime"]["choices"]
         name, configs = config.hydra.job.config_name, config_folder(config)
-        is_usual = config_named_in(self.script) == configs.resolve() / name
+        is_usual = name == INLINE.name or config_named_in(self.script) == configs.resolve() / name
         args = [] if is_usual else [f"--config-name={name}"]
         args += [override for override in overrides if not override.startswith("launch=")]
         facts = {
@@ -132,7 +132,8 @@ class RecordRun(Callback):
             "folder": str(path),
             "args": args,
             "pinned": pinned(whole, settings, str(path)),
-            "environment": search_path(),
+            "defaults": _inline.as_overrides(),
+            "environment": search_path() | _hash_seed.recorded(),
             "choices": {group: choice for group, choice in groups.items() if group in config},
             "processes": distributed.get_world_size(),
             "nodes": distributed.count_nodes(),

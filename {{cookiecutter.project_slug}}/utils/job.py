@@ -18,6 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from utils import distributed, hints, signals
+from utils._current import as_current
 from utils.callbacks import opened_folder
 from utils.device import allowing_tf32
 from utils.errors import JobEnded, UserError
@@ -119,7 +120,7 @@ def _run(train: Train, cfg: DictConfig, folder: RunFolder, show_bar: bool) -> No
     fill_in(cfg, absent(resolve(cfg)))
     set_deterministic(cfg.deterministic)  # also the last of the big imports
     heap.prepare_for_job()
-    with allowing_tf32(cfg.tf32), Run(cfg, folder, show_bar) as run:
+    with allowing_tf32(cfg.tf32), Run(cfg, folder, show_bar) as run, as_current(run):
         signals.stop_at_once(distributed.get_world_size() == 1)  # several must stop together
         train(cfg, run)
 

@@ -1,6 +1,9 @@
 """From a command line to a job. Nothing here imports torch.
 
 entry          which script was started, and with which config
+_inline        the settings that it declares in its code
+_hash_seed     starts it again with a fixed PYTHONHASHSEED
+_project_root  lets it import the project from a subfolder
 main           runs that script's Hydra function, with errors in plain words
 overrides      quotes what a person types
 config_source  reads the YAML files
@@ -13,12 +16,12 @@ spawn          starts several ranks on Windows
 slurm          requeues a preempted job
 restart        eval.py and predict.py, restarted from a run's snapshot
 
-An entry script imports this first, since its last lines act before the slow imports.
+An entry script starts sooner if it imports this first, since the last lines here may restart it.
 """
 
 from collections.abc import Callable
 
-from utils.launch.entry import config_named_in, started_script
+from utils.launch.entry import config_named_in, is_entry, started_script
 
 
 def launch(main: Callable[[], object]) -> None:
@@ -28,7 +31,11 @@ def launch(main: Callable[[], object]) -> None:
     run_hydra(main)
 
 
-if _config := config_named_in(started_script()):
-    from utils.launch.main import start_early
+if is_entry(started_script()):
+    from utils.launch import _hash_seed
 
-    start_early(_config)
+    _hash_seed.fix()
+    if _config := config_named_in(started_script()):
+        from utils.launch.main import start_early
+
+        start_early(_config)

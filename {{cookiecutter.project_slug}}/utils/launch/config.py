@@ -11,7 +11,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from utils.errors import UserError, did_you_mean, require
 from utils.files import MANIFEST, ROOT, project_of
+from utils.launch import _inline
 from utils.launch.config_source import TextConfigSource
+from utils.launch.entry import INLINE
 from utils.records.redact import is_secret
 from utils.records.settings import absent, flatten, ruled
 from utils.records.settings import one_of as one_of
@@ -81,12 +83,17 @@ def check_config(config: DictConfig) -> dict[str, Any]:
     declared = declared_in(folder / name)
     is_replay = (project / MANIFEST).exists()  # which adds what today's code has gained, with ++
     added = [o[2:].partition("=")[0] for o in config.hydra.overrides.task if o.startswith("++")]
+    home = (
+        "a default in @experiment"
+        if name == INLINE.name
+        else f"a line in {folder.name}/{name}.yaml"
+    )
     for key in _undeclared(settings, declared):
         others = (flatten(declared) | flatten(settings)).keys() - {key}
         hint = did_you_mean(key, (other for other in others if not other.startswith(f"{key}.")))
         require(
             is_replay and any(f"{other}.".startswith(f"{key}.") for other in added),
-            f"unknown setting {key}{hint}. A new one needs a line in {folder.name}/{name}.yaml.",
+            f"unknown setting {key}{hint}. A new one needs {home}.",
         )
     check_values(settings)
     if not is_replay:
@@ -139,9 +146,12 @@ def declared_in(config: Path) -> dict[str, Any]:
 
 def _declared(sources: Sequence[TextConfigSource], name: str) -> dict[str, Any]:
     source = next((source for source in sources if source.is_config(name.lstrip("/"))), None)
-    if source is None:  # such as _self_
+    if name == INLINE.name:
+        own: Any = _inline.declared()
+    elif source is None:  # such as _self_
         return {}
-    own: Any = OmegaConf.to_container(source.load_config(name.lstrip("/")).config)
+    else:
+        own = OmegaConf.to_container(source.load_config(name.lstrip("/")).config)
     layers = []
     for entry in own.pop("defaults", []):
         if isinstance(entry, str):

@@ -17,7 +17,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from utils import signals
 from utils.errors import JobEnded, UserError, did_you_mean, plain_errors, require
 from utils.launch import config_source, heap, sweep
-from utils.launch.entry import name_in_project, started_script
+from utils.launch.entry import INLINE, PACKAGE, name_in_project, started_script
 from utils.launch.overrides import parse_override, prepare_arguments
 
 
@@ -33,7 +33,9 @@ def start_early(config: Path) -> None:
         main.__package__ = ".".join(package)
     if not _is_sweep():
         heap.pause_collector()
-    elif sweep.frozen_folder() is None and "utils.callbacks" not in sys.modules:
+    elif config == INLINE:
+        return  # its settings are known only once the script has run as far as its function
+    elif sweep.frozen_folder() is None and f"{PACKAGE}.callbacks" not in sys.modules:
         # Hydra gets only as far as the FreezeSweep callback, which restarts from the snapshot.
         run_hydra(hydra.main(str(config.parent), config.name, version_base="1.3")(lambda _: None))
 

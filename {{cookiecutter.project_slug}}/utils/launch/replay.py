@@ -47,6 +47,11 @@ def attempt_command(
     where = "the project" if current_code else "its snapshot"
     require(script.is_file(), f"{folder} was made by {script_of(attempt)}, which is not in {where}")
     args = overridden(attempt["args"], [*attempt.get("pinned", ()), *overrides])
+    if current_code:  # today's script may declare other defaults
+        given = {_key(arg) for arg in args}
+        kept = [default for default in attempt.get("defaults", ()) if _key(default) not in given]
+        first = next((i for i, arg in enumerate(args) if "=" in arg and arg[0] != "-"), len(args))
+        args[first:first] = kept
     if current_code or "config" in attempt:
         args.insert(0, f"--config-path={folder / attempt['source'] / config_of(attempt).parent}")
     env = environment(attempt)

@@ -9,12 +9,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
-from omegaconf import DictConfig, OmegaConf
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from utils import signals
 from utils.errors import UserError, require
 from utils.files import ROOT, try_lock, write_json, writing
-from utils.launch import replay
+from utils.launch import _hash_seed, _inline, replay
 from utils.launch.config import config_folder, more_config_folders
 from utils.launch.entry import name_in_project, started_script
 from utils.launch.overrides import grid_of, literal
@@ -111,6 +112,11 @@ def _check_same_sweep(
         is_extension = type(old) is type(new) is int and new > old
         if not is_extension:
             changes.append(text)
+    kept = scrub(_inline.as_overrides())
+    typed = {arg.lstrip("+").partition("=")[0] for arg in args}
+    for default in earlier.get("defaults", ()):
+        if default not in kept and (key := default[2:].partition("=")[0]) not in typed:
+            changes.append(f"the default of {key} was edited")
     frozen = folder / earlier["source"] / place_of(configs)
     for file in sorted(frozen.rglob("*.yaml")):
         today = configs / file.relative_to(frozen)
@@ -163,11 +169,15 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
     texts = [
         data.decode(errors="replace") for n, data in snapshot.files.items() if n[-5:] == ".yaml"
     ]
+    defaults = scrub(_inline.as_overrides())
     attempt = provenance.describe_start() | {
         "script": name_in_project(started_script()),
         "config": (place_of(configs) / config.hydra.job.config_name).as_posix(),
         "args": args,
-        "environment": variables_in([*texts, *args]) | search_path(),
+        "defaults": defaults,
+        "environment": variables_in([*texts, *args, *defaults])
+        | search_path()
+        | _hash_seed.recorded(),
         "length": length,
         "grid": _planned_grid(config, args),
         **snapshot.store(folder, attempts),
@@ -185,11 +195,25 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
 def prepare(config: DictConfig) -> None:
     """In the frozen process, just before the jobs are launched."""
     _lock(ROOT.parent)
+    _drop_foreign_ranges(config)
     os.chdir(ROOT)  # a launcher's workers import from their working directory first
     if "submitit" in config.hydra.launcher._target_:
         print("Ending this process leaves the jobs in Slurm's queue; `scancel` stops them, saved.")
     else:
         signals.catch(signals.note_and_forward)
+
+
+def _drop_foreign_ranges(config: DictConfig) -> None:
+    """The search in configs/launch/ is over train.py's settings, which another script may lack."""
+    params = config.hydra.sweeper.get("params") or {}
+    typed = [arg for arg in sys.argv[1:] if "=" in arg and arg[0] != "-"]
+    if any(
+        parsed.is_sweep_override() for parsed in OverridesParser.create().parse_overrides(typed)
+    ):
+        known = {*config.keys(), *config.hydra.runtime.choices}
+        for key in [k for k in params if k[0] != "+" and k.partition(".")[0] not in known]:
+            with open_dict(config.hydra.sweeper.params):
+                del params[key]
 
 
 def check_job(config: DictConfig, path: Path) -> None:

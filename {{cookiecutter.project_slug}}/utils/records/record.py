@@ -46,6 +46,7 @@ class Attempt(TypedDict, total=False):
     folder: str  # where the run was then
     args: list[str]  # what replays it
     pinned: list[str]  # overrides for the settings that came from its surroundings
+    defaults: list[str]  # overrides for those that its script declared without a YAML file
     environment: dict[str, str | None]  # variables that a replay needs as they were
     outside: dict[str, dict[str, str]]  # by module, code from beyond the project and its packages
     hub: dict[str, str]  # the revision of each Hugging Face repository that it read

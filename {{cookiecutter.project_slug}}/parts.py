@@ -1,0 +1,89 @@
+"""The data, the model and the scoring, for train.py, eval.py and predict.py. Yours to edit."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import nn
+
+from readers.complete import as_data
+from readers.data import Data, Holdout
+from tasks.scores import SplitScores
+from tasks.task import Task
+from utils.batches import Batches, MicroBatch
+from utils.build import build
+from utils.checkpoint import load_checkpoint
+from utils.device import autocast
+from utils.model import (
+    load_matching_weights,
+    report_num_trainable_parameters,
+    set_parameter_requires_grad,
+)
+from utils.parallel import evaluating
+from utils.records import weights_file
+from utils.seed import seed_everything, seed_host
+from utils.streams import batches_for
+
+
+def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) -> Data:
+    """`fitted` is an earlier `data.info`, whose classes and statistics then stay as they were."""
+    seed_host(holdout.seed, "data")
+    read = build(cfg, "data", holdout=holdout, fitted=fitted, target_kind=cfg.target_kind)
+    return as_data(read, holdout, fitted, cfg.target_kind)
+
+
+def build_model(
+    cfg: DictConfig, info: dict[str, Any], device: torch.device
+) -> tuple[nn.Module, Task]:
+    """Both take what they need from `info`: input_shape, num_outputs, classes and so on."""
+    seed_everything(device, cfg.seed, "init")
+    model = build(cfg, "model", **info).to(device).train()
+    return model, build(cfg, "task", **info, device=device, reduction="none")
+
+
+def make_batches(
+    cfg: DictConfig, data: Data, task: Task, device: torch.device
+) -> dict[str, Batches]:
+    order = build(cfg, "order", **data.info, data=data) if cfg.get("order") else None
+    no_validation: dict[str, Any] = {"val": ()}
+    return no_validation | {
+        split: batches_for(dataset)(
+            dataset,
+            task.count,
+            device,
+            cfg.batch_size,
+            cfg.accumulate,
+            cfg.workers,
+            cfg.seed if split == "train" else 0,
+            shuffle=split == "train",
+            drop_last=split == "train" and cfg.drop_last,
+            collate=data.collate,
+            order=order if split == "train" else None,
+            overfit=cfg.overfit,
+        )
+        for split, dataset in data.splits.items()
+    }
+
+
+def evaluate(
+    cfg: DictConfig,
+    model: nn.Module,
+    task: Task,
+    batches: Iterable[MicroBatch],
+    device: torch.device,
+    is_trial: bool = False,
+) -> dict[str, float]:
+    scores = SplitScores(task)
+    with evaluating(model), autocast(device, cfg.precision):
+        for batch, targets, _ in batches:
+            scores.update(targets, task.forward(model, batch))
+    return scores.compute(is_trial)
+
+
+def prepare_weights(cfg: DictConfig, model: nn.Module, info: dict[str, Any], resumed: bool) -> None:
+    """Freeze the layers in `freeze`, and load `init_from` unless a checkpoint will replace it."""
+    set_parameter_requires_grad(model, False, cfg.freeze)
+    if cfg.init_from and (cfg.checkpoint.trainable_only or not resumed):
+        load_matching_weights(model, load_checkpoint(weights_file(cfg.init_from)), info)
+    report_num_trainable_parameters(model)
