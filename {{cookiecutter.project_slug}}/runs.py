@@ -1,17 +1,20 @@
 """List, compare, continue and check runs. RUN is a run's folder or short name, or `latest`.
 
-resume, fork and reproduce run the code in a folder. The other commands only read it.
-In a notebook, `from runs import load_run` gives a run's model, config and history.
+start runs any script as a job. resume, fork and reproduce run the code in a folder.
+The other commands only read it. In a notebook, `from runs import load_run` gives a run's model,
+config and history.
 """
 
 import argparse
 import io
+import re
 import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from runbook import doctor, forking, inspection, listing, relaunch, report
+from runbook import _starting, doctor, forking, inspection, listing, relaunch, report
 from runbook.loading import load_run as load_run
 from utils.errors import plain_errors
 from utils.launch.replay import TRUST
@@ -39,6 +42,8 @@ def make_parser() -> argparse.ArgumentParser:
         )
         return sub
 
+    command("start", _starting.start).usage = _starting.USAGE  # `main` hands it its words
+
     sub = selecting(command("list", listing.list_runs))
     sub.add_argument(
         "--sort", metavar="KEY", help="score or test (best first), seconds, or any setting"
@@ -62,7 +67,7 @@ def make_parser() -> argparse.ArgumentParser:
     def continuing(
         sub: argparse.ArgumentParser, what: str, example: str
     ) -> argparse.ArgumentParser:
-        sub.epilog = TRUST
+        sub.epilog = f"A script that `start` ran takes its own flags here too. {TRUST}"
         sub.add_argument("name", metavar="RUN", help=what)
         sub.add_argument("overrides", nargs="*", metavar="key=value", help=f"such as {example}")
         sub.add_argument("--current-code", action="store_true", help="today's code, not the run's")
@@ -91,10 +96,39 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _split_off_flags(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our words, and the script's: each unknown flag with its values, and all that follows --."""
+    known = [
+        "-h",
+        "--help",
+        "--current-code",
+        "--processes",
+        *(["--step"] if "fork" in words[:1] else []),
+    ]
+    ours, theirs, is_theirs = list[str](), list[str](), False
+    for place, word in enumerate(words):
+        if word == "--":
+            return ours, theirs + words[place + 1 :]
+        if re.match(r"--?[^\W\d]", word):
+            is_theirs = not any(flag.startswith(word.partition("=")[0]) for flag in known)
+        elif re.match(r"[+~]*[\w.]+=", word):
+            is_theirs = False
+        (theirs if is_theirs else ours).append(word)
+    return ours, theirs
+
+
 def main() -> None:
+    words, flags = sys.argv[1:], list[str]()
+    with plain_errors():
+        if words[:1] == ["start"] and words[1:] not in (["-h"], ["--help"]):
+            return _starting.start(words[1:])
+        if any(word.startswith("start.script=") for word in words) and not words[0].isalpha():
+            return _starting.start_as_job()  # a replay
+    if words[:1] in (["resume"], ["fork"]):
+        words, flags = _split_off_flags(words)
     parser = make_parser()
-    arguments, rest = parser.parse_known_args()
-    options = vars(arguments)
+    arguments, rest = parser.parse_known_args(words)
+    options: dict[str, Any] = vars(arguments) | ({"flags": flags} if flags else {})
     if rest:  # argparse takes no positional after a flag
         if "overrides" not in options or any(word.startswith("-") for word in rest):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")

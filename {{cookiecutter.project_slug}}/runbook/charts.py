@@ -31,6 +31,7 @@ def point_of(group: Group) -> dict[str, Any]:
 def curves_of(group: Group, points: int) -> dict[str, Any]:
     """By metric and split: each repeat's curve, and with several, their mean and range.
 
+    `joins` are the steps at which a further loop began.
     Unfinished repeats are drawn, but count towards the mean only if none has finished.
     """
     last_step = max(run.step or 0 for run in group.runs)
@@ -47,7 +48,7 @@ def curves_of(group: Group, points: int) -> dict[str, Any]:
         for curve in splits.values():
             lines = [curve["runs"][r.short_name] for r in counted if r.short_name in curve["runs"]]
             curve["band"] = _band(lines) if len(lines) > 1 else None
-    return {"curves": curves}
+    return {"curves": curves, "joins": sorted({s for run in group.runs for s in run.loops} - {0})}
 
 
 def _band(lines: list[tuple[list[int], list[float]]]) -> list[list[float]]:

@@ -1,13 +1,14 @@
 """`runs.py fork`: a new run that goes on from a checkpoint, with other settings."""
 
 import os
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from runbook.branching import announce_fork, attempts_until, copy_until
 from runbook.inspection import readable_run
-from runbook.relaunch import quoted, resume
+from runbook.relaunch import _flag_overrides, quoted, resume
 from utils.errors import did_you_mean, require
 from utils.files import ROOT, claim_folder
 from utils.launch import replay
@@ -18,7 +19,12 @@ from utils.text import short_path
 
 
 def fork(
-    name: str, overrides: list[str], step: int | None, current_code: bool, processes: int | None
+    name: str,
+    overrides: list[str],
+    step: int | None,
+    current_code: bool,
+    processes: int | None,
+    flags: Sequence[str] = (),
 ) -> None:
     """Go on from a checkpoint in a new run, with other settings. The parent stays as it is."""
     from utils.launch.overrides import parse_override
@@ -30,6 +36,7 @@ def fork(
     step = steps[-1] if step is None else step
     require(step in steps, f"there is no checkpoint of step {step}; choose from {steps}")
     attempt, overrides = attempts_until(parent, step)[-1], quoted(overrides)
+    overrides += _flag_overrides(attempt, flags)
     values = dict(map(parse_override, overrides))
     wanted = values.pop("hydra.run.dir", None)
     overrides = [text for text in overrides if not text.startswith("hydra.run.dir=")]
@@ -44,10 +51,8 @@ def fork(
     args = [arg for arg in attempt["args"] if not arg.startswith("stop_at_step=")]
     pinned = [arg for arg in attempt.get("pinned", []) if arg[2:].partition("=")[0] not in values]
     announce_fork(run, short_path(parent.path), replay.overridden(args, overrides), pinned)
-    flags = ["--step", str(step)]
-    if current_code:
-        flags.append("--current-code")
-    again = ["fork", str(parent.path), *flags, *overrides]
+    options = ["--step", str(step), *(["--current-code"] if current_code else [])]
+    again = ["fork", str(parent.path), *options, *overrides]
     replay.write_command(folder, replay.train_command(ROOT / "runs.py", again))
     resume(str(folder), [], current_code, processes)
 

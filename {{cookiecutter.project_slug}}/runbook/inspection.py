@@ -9,7 +9,7 @@ from utils.errors import require
 from utils.files import MANIFEST
 from utils.launch.replay import resume_line
 from utils.plots import plot_curves
-from utils.records import Row, RunRecord, default_outputs, find_run, flatten
+from utils.records import Row, RunRecord, default_outputs, find_run
 from utils.records.changes import changed_outside_code, outside_code
 from utils.records.mending import config_was_edited
 from utils.records.metrics_file import thinned
@@ -18,6 +18,7 @@ from utils.records.record import describe_fork
 from utils.records.snapshot import tampering
 from utils.records.summary import (
     Summary,
+    describe_inexact,
     describe_scores,
     differing_settings,
     format_settings,
@@ -26,6 +27,8 @@ from utils.records.summary import (
 from utils.text import format_duration, format_table, printable, short_path
 
 HARDWARE = ("host", "cpu", "devices", "threads", "processes")
+CHECKED = "this resume was checked: its first step was compared with the stopped attempt's"
+NOT_CHECKED = "this resume was not checked: the stopped attempt left no step to compare with"
 
 
 def readable_run(name: str) -> RunRecord:
@@ -54,6 +57,8 @@ def show(name: str) -> None:
     data = run.data
     facts: list[tuple[str, object]] = [("run", short_path(run.path)), ("name", run.short_name)]
     facts += [("status", "dropped by its sweep" if run.was_dropped else run.status)]
+    facts += [("inexact", reason) for reason in describe_inexact(run)]
+    facts += [("finding", finding) for finding in data.get("findings", ())]
     forks = {attempt["start_step"]: attempt for attempt in data["attempts"] if "fork" in attempt}
     facts += [("lineage", describe_fork(attempt)) for attempt in forks.values()]
     facts += [("error", data["error"])] if "error" in data else []
@@ -83,10 +88,13 @@ def show(name: str) -> None:
             *(f"imported from {entry['file']}" for entry in attempt.get("outside", {}).values()),
             *(f"{name} at revision {commit}" for name, commit in attempt.get("hub", {}).items()),
         ]
+        if attempt["start_step"] and not attempt.get("false_start") and "fork" not in attempt:
+            lines.append(CHECKED if attempt.get("checked") else NOT_CHECKED)
+        lines += [f"inexact: {reason}" for reason in attempt.get("inexact", ())]
         lines += attempt["changes"] + ([attempt["error"]] if "error" in attempt else [])
         remark = " (trained no step)" if attempt.get("false_start") else ""
         _section(f"\nattempt {number}{remark}", lines)
-    _section("\nsettings", (format_settings({k: v}) for k, v in flatten(run.config).items()))
+    _section("\nsettings", (format_settings({k: v}) for k, v in run.settings.items()))
 
 
 def histories(runs: Sequence[Summary]) -> dict[str, list[Row]]:
@@ -110,7 +118,7 @@ def compare(places: list[str], output: Path | None) -> None:
         output.suffix.lower() == ".png", "the picture is a PNG; give -o a name that ends in .png"
     )
     print(format_runs(runs))
-    plot_curves(histories(runs), output)
+    plot_curves(histories(runs), output, [step for run in runs for step in run.loops])
     print(f"curves: {short_path(output)}")
 
 
@@ -147,7 +155,7 @@ def circumstances(first: RunRecord, second: RunRecord) -> dict[str, list[str]]:
 def diff(first: str, second: str) -> None:
     """What differs between two runs: config, code, packages, data and hardware."""
     a, b = readable_run(first), readable_run(second)
-    _section("config", differences(flatten(a.config), flatten(b.config)).values())
+    _section("config", differences(a.settings, b.settings).values())
     _section("code", code_difference(a, b))
     for title, lines in circumstances(a, b).items():
         _section(title, lines)

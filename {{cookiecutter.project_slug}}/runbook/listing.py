@@ -87,7 +87,15 @@ def run_table(runs: Sequence[Summary]) -> list[list[object]]:
         text = run.problem if run.status == "damaged" else format_settings(settings)
         scores = [run.score, run.test, *map(run.others.get, others)]
         table.append(
-            [short_path(Path(run.path)), run.status, run.step, run.metric, *scores, time, text]
+            [
+                short_path(Path(run.path)),
+                run.marked_status,
+                run.step,
+                run.metric,
+                *scores,
+                time,
+                text,
+            ]
         )
     return table
 
@@ -133,6 +141,7 @@ def _as_json(group: Group) -> dict[str, Any]:
     row |= {"ci95": half_width(group.scores()), "test_ci95": half_width(group.scores("test"))}
     others = {split: group.mean(split) for split in group.runs[0].others}
     paths = [run.path for run in group.runs if run.status == "finished"]
+    row["inexact"] = len(group.inexact)
     return row | {"gaps": group.notes, "others": others, "settings": group.settings, "paths": paths}
 
 
@@ -168,7 +177,7 @@ def _format_groups(groups: Sequence[Group]) -> str:
         if has_gaps:
             scores.append(group.notes)
         settings = {k: group.settings[k] for k in [*telling, "origin"] if k in group.settings}
-        table.append([len(group.counted), group.metric, *scores, format_settings(settings)])
+        table.append([group.size, group.metric, *scores, format_settings(settings)])
     return fitted(table, spare=[])
 
 
@@ -226,6 +235,7 @@ def _print_rows(rows: list[dict[str, Any]], form: str) -> None:
         return
     flat = [
         {name: value for name, value in row.items() if not isinstance(value, dict | list)}
+        | ({"inexact": True} if row["inexact"] else {})
         | row["others"]
         | row["settings"]
         for row in rows

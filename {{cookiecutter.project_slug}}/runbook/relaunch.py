@@ -4,18 +4,22 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 import yaml
 
+from runbook import _loopless
 from runbook.branching import announce_fork, copy_until
 from runbook.inspection import circumstances, readable_run
 from runbook.verdict import first_difference, stored_step
 from utils.errors import require
 from utils.files import ROOT, claim_folder
 from utils.launch import replay
+from utils.launch._foreign import STARTS_AGAIN
+from utils.launch.entry import STARTER
 from utils.records import (
     REPRODUCTIONS,
     SWEEP_FILE,
@@ -29,8 +33,9 @@ from utils.records.changes import changed_outside_code, changed_training_data, r
 from utils.records.inputs import fingerprints
 from utils.records.mending import mend
 from utils.records.provenance import changed_packages, differences
-from utils.records.record import config_of, find_folder
+from utils.records.record import config_of, find_folder, script_of
 from utils.records.settings import about, flatten, table
+from utils.records.summary import describe_inexact
 from utils.text import printable, short_path
 
 
@@ -45,6 +50,19 @@ def quoted(overrides: list[str]) -> list[str]:
             value = os.path.abspath(value)
         given.append(f"{key}={value}")
     return prepare_arguments(given, sweep=False)
+
+
+def _flag_overrides(attempt: Attempt, flags: Sequence[str]) -> list[str]:
+    """For flags of a foreign script, given after the run that is to take them."""
+    from utils.launch import _flags
+    from utils.launch.overrides import prepare_arguments
+
+    if not flags:
+        return []
+    problem = f"unrecognized arguments: {' '.join(flags)}"
+    require(script_of(attempt) == STARTER, f"{problem}; this run takes settings as key=value")
+    form = _flags.setting_in(attempt["args"], _flags.FORM)
+    return prepare_arguments(_flags.as_overrides(flags, form=form), sweep=False)
 
 
 def _replayable(run: RunRecord, attempt: Attempt) -> Attempt:
@@ -85,7 +103,13 @@ def _gained_settings(folder: Path, attempt: Attempt) -> list[str]:
     return [f"++{k}={as_override(v)}" for k, v in gained.items() if k not in typed | {*table()}]
 
 
-def resume(name: str, overrides: list[str], current_code: bool, processes: int | None) -> None:
+def resume(
+    name: str,
+    overrides: list[str],
+    current_code: bool,
+    processes: int | None,
+    flags: Sequence[str] = (),
+) -> None:
     """Continue a run or a sweep, with its own snapshot and config."""
     folder = find_folder(name)
     if name == "latest" and (folder.parent / SWEEP_FILE).exists():
@@ -100,7 +124,14 @@ def resume(name: str, overrides: list[str], current_code: bool, processes: int |
         mend(run)
         if not current_code:
             _check_old_snapshot(run, overrides)
-    overrides = [*quoted(overrides), _folder_override("sweep" if is_sweep else "run", folder)]
+        if (
+            script_of(attempt) == STARTER
+            and not run.has_loop
+            and (flags or run.status != "finished")
+        ):
+            print(STARTS_AGAIN, file=sys.stderr)
+    overrides = [*quoted(overrides), *_flag_overrides(attempt, flags)]
+    overrides.append(_folder_override("sweep" if is_sweep else "run", folder))
     overrides += _gained_settings(folder, attempt) if current_code else []
     if processes is not None:  # and so another share of the threads
         attempt = {key: value for key, value in attempt.items() if key != "threads"}
@@ -134,8 +165,12 @@ def _manner(attempt: Attempt) -> tuple[object, ...]:
 
 
 def _recent_checkpoint(run: RunRecord, after: int) -> int:
-    """The newest before the last, or 0. One that the run was itself resumed from proves less."""
+    """The newest before the last, or 0. One that the run was itself resumed from proves less.
+
+    After an inexact resume there is none: a start from any would lose the same state again.
+    """
     earlier = [step for step in run.checkpoint_steps()[:-1] if step >= after]
+    earlier = [] if run.inexact_joins else earlier
     resumed_at = {attempt["start_step"] for attempt in run.sound_attempts}
     return max(earlier, key=lambda step: (step not in resumed_at, step), default=0)
 
@@ -147,35 +182,52 @@ def reproduce(name: str, overrides: list[str], quick: bool = False) -> None:
     """
     run = readable_run(name)
     require(run.status != "running", f"{run.path} is still running; reproduce it afterwards")
+    if not run.has_loop and run.status == "finished":
+        again = _train_again(run, [(run.attempt, 0)], overrides, _new_folder())
+        return _loopless.judge(run, again, _known_differences(run, again))
+    require(
+        run.has_loop,
+        f"{run.path} has no checkpoint and did not finish, so there is nothing to compare with",
+    )
     last = stored_step(run)
     stretches = _stretches(run, last)
     for attempt, _ in stretches:
         replay.verified_source(run.path, attempt)
     start = _recent_checkpoint(run, [0, *(until for _, until in stretches)][-2]) if quick else 0
     if quick and not start:
-        print("there is no earlier checkpoint to start from, so this trains from the start")
+        why = "there is no earlier checkpoint to start from"
+        why = "this run was resumed inexactly" if run.inexact_joins else why
+        print(f"{why}, so this trains from the start")
     if run.status != "finished":
         print(f"this run is unfinished, so the new one will stop at step {last:,}, as on SIGTERM")
     sys.stdout.flush()  # ahead of the new run's lines
-    stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
-    folder = claim_folder(default_outputs() / REPRODUCTIONS / stamp)
+    folder = _new_folder()
     if start:
         copy_until(run, start, folder)
     again = _train_again(run, stretches[-1:] if start else stretches, overrides, folder)
     covered = f"steps {start + 1:,} to {last:,}, {(last - start) / last:.0%} of the run"
     if run.status != "finished":
         covered += " so far; it is unfinished"
+    if joins := sorted({a["start_step"] for a in run.sound_attempts} & {*range(1, start + 1)}):
+        covered += f"; this does not cover the resume at step {', '.join(map(str, joins))}"
     difference, outside = first_difference(run, again), changed_outside_code(run)
     if difference is None:
         lines = [f"\nIDENTICAL: {short_path(folder)} has the same bits as {short_path(run.path)}"]
         print(printable("\n  ".join([*lines, f"trained again: {covered}", *outside])))
         return
     lines = [f"\nDIFFERENT: {difference}", f"  trained again: {covered}"]
+    lines += [
+        f"  the likely cause is that it is inexact: {reason}" for reason in describe_inexact(run)
+    ]
     for title, changes in _known_differences(run, again).items():
         lines.append(f"  {title}: {'; '.join(changes) or 'the same'}")
     lines += [f"  on the way: {text}" for a in run.sound_attempts for text in a["changes"]]
     print(printable("\n".join([*lines, f"  the new run is in {short_path(folder)}"])))
     sys.exit(1)
+
+
+def _new_folder() -> Path:
+    return claim_folder(default_outputs() / REPRODUCTIONS / f"{datetime.now():%Y-%m-%d_%H-%M-%S}")
 
 
 def _train_again(

@@ -37,7 +37,9 @@ function drawCurves() {
     const drawn = shown().filter(number => boxes[number].checked && groups[number].curves[metric]?.[split]);
     const traces = drawn.flatMap(number => tracesOf(number, groups[number].curves[metric][split]));
     const y = { title: { text: plain(`${split} ${metric}`) }, type: byId("log").checked ? "log" : "linear" };
-    Plotly.react(panels.children[index], traces, layout({ title: { text: "step" } }, y), OPTIONS);
+    const joins = distinct(drawn.flatMap(number => groups[number].joins));
+    const shapes = joins.map(x => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: "#99a", width: 1, dash: "dot" } }));
+    Plotly.react(panels.children[index], traces, { ...layout({ title: { text: "step" } }, y), shapes }, OPTIONS);
   });
 }
 

@@ -58,6 +58,8 @@ def _details(runs: Sequence[Summary]) -> list[dict[str, Any]]:
             blocks["Command"] = [command_of(path)]
             forks = {a["start_step"]: describe_fork(a) for a in attempts if "fork" in a}
             blocks["Lineage"] = list(forks.values())
+            blocks["Inexact"] = summary.inexact
+            blocks["A resume would lose"] = run.data.get("findings", [])
             blocks["Changed between attempts"] = [text for a in attempts for text in a["changes"]]
             if digest not in code:
                 code[digest] = code_difference(first, run)
@@ -91,7 +93,7 @@ def _table(columns: list[dict[str, Any]], settings: list[dict[str, Any]]) -> lis
 def _run_table(runs: Sequence[Summary]) -> list[list[str]]:
     others = list(dict.fromkeys(split for run in runs for split in run.others))
     columns = [
-        {"run": run.short_name or short_path(Path(run.path)), "status": run.status}
+        {"run": run.short_name or short_path(Path(run.path)), "status": run.marked_status}
         | {"step": run.step, "metric": run.metric, "val": run.score, "test": run.test}
         | {split: run.others.get(split) for split in others}
         | {"time": run.seconds and format_duration(run.seconds)}
@@ -103,7 +105,7 @@ def _run_table(runs: Sequence[Summary]) -> list[list[str]]:
 def _group_table(groups: Sequence[Group]) -> list[list[str]]:
     splits, has_gaps = splits_of(groups), any(group.gaps for group in groups)
     columns = [
-        {"#": place, "n": len(group.counted), "metric": group.metric}
+        {"#": place, "n": group.size, "metric": group.metric}
         | {f"{title} ± 95%": group.estimate(name) for title, name in splits.items()}
         | ({"not counted": group.notes} if has_gaps else {})
         for place, group in enumerate(groups, start=1)

@@ -22,8 +22,9 @@ from utils._current import as_current
 from utils.callbacks import opened_folder
 from utils.device import allowing_tf32
 from utils.errors import JobEnded, UserError
-from utils.launch import heap, slurm
+from utils.launch import _foreign, heap, slurm
 from utils.launch.config import fill_in, resolve
+from utils.launch.entry import STARTER
 from utils.launch.replay import resume_line, runs_line
 from utils.records import RUN_FILE, logs
 from utils.records.redact import scrub
@@ -57,12 +58,15 @@ def execute(train: Train, cfg: DictConfig) -> Any:
             stack.callback(folder.close)
             if not folder.is_training:
                 length = "max_steps" if cfg.get("max_steps") or "epochs" not in cfg else "epochs"
-                log.info(f"{short_path(folder.path)} is finished already; more {length} extend it")
+                more = "" if _is_foreign(folder) else f"; more {length} extend it"
+                log.info(f"{short_path(folder.path)} is finished already{more}")
                 logs.release()
             else:
                 stack.enter_context(logs.to_file(folder.path / "train.log", who, rank))
                 logs.release()
-                _run(train, cfg, folder, show_bar=not pool and not _is_debugged())
+                _run(
+                    train, cfg, folder, show_bar=not (pool or _is_foreign(folder) or _is_debugged())
+                )
             _summarize(folder)
             distributed.leave()
             return folder.score
@@ -73,7 +77,10 @@ def execute(train: Train, cfg: DictConfig) -> Any:
                     log.info(f"paused at step {folder.data['step']}")
                     return distributed.leave()
                 name, step = signal.Signals(stop.signum).name, folder.data["step"]
-                log.warning(f"stopped by {name} at step {step}. To continue:")
+                if _is_foreign(folder) and not folder.has_loop:
+                    log.warning(f"stopped by {name}. {_foreign.STARTS_AGAIN}\nTo start it again:")
+                else:
+                    log.warning(f"stopped by {name} at step {step}. To continue:")
                 log.info(resume_line(folder.path))
                 folder.close()
             _stop(stop.signum, in_pool=bool(pool))
@@ -111,6 +118,11 @@ def _suggest_a_lower_rate(run: RunFolder) -> None:
         log.warning(f"to go on from the last checkpoint with a lower rate:\n{line}")
 
 
+def _is_foreign(folder: RunFolder) -> bool:
+    """A script that `runs.py start` runs has a display of its own, and may have no loop of ours."""
+    return folder.attempt.get("script") == STARTER
+
+
 def _is_debugged() -> bool:
     callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
     return "bdb" in callers or "pydevd" in sys.modules
@@ -136,7 +148,7 @@ def _summarize(folder: RunFolder) -> None:
         by = f"{'highest' if best['mode'] == 'max' else 'lowest'} {best['metric']}"
         log.info(f"best checkpoint: step {best['step']} of {step}, by {by}")
     else:
-        log.info(f"finished at step {step}")
+        log.info(f"finished at step {step}" if folder.has_loop else "finished")
     for split, scores in describe_scores(folder).items():
         log.info(f"  {split:5} {scores}")
     guess = folder.data.get("baselines", {}).get("val", {}).get(best["metric"])

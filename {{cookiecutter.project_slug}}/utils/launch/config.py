@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from utils.errors import UserError, did_you_mean, require
 from utils.files import MANIFEST, ROOT, project_of
-from utils.launch import _inline
+from utils.launch import _foreign, _inline
 from utils.launch.config_source import TextConfigSource
 from utils.launch.entry import INLINE
 from utils.records.redact import is_secret
@@ -96,6 +96,12 @@ def check_config(config: DictConfig) -> dict[str, Any]:
             f"unknown setting {key}{hint}. A new one needs {home}.",
         )
     check_values(settings)
+    if settings.get("max_steps") and (script := flatten(settings).get("start.script")):
+        require(
+            _foreign.uses_get_run(ROOT / script),
+            f"{script} has no loop of ours, so it would ignore max_steps. Use a flag of its own, "
+            f"or add these three lines:\n{_foreign.THREE_LINES}",
+        )
     if not is_replay:
         _check_none_is_replaced(config, declared, settings)
     return settings

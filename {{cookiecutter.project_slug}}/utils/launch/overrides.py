@@ -68,6 +68,8 @@ def quote_override(argument: str, sweep: bool = False) -> str:
     name = key.lstrip("+")
     if not equals or key.startswith(("-", "~")) or value in ("", "null"):
         return argument
+    if name.startswith("args.") and _parses(value):  # a script's flag, which is quoted already
+        return argument
     if may_be_path(name, value):
         value = os.path.expanduser(value)
         if os.path.exists(value):

@@ -100,6 +100,11 @@ def with_overrides(args: list[str], *overrides: str) -> list[str]:
 def write_command(folder: Path, command: Sequence[str], cwd: str | None = None) -> None:
     scripts = (word for word in command if word.endswith(".py") and Path(word).name != "spawn.py")
     script = Path(next(scripts, ROOT / "any.py"))
+    if any(word.startswith("start.script=") for word in command):
+        from utils.launch._flags import as_typed  # late: runs.py need not wait for Hydra
+
+        after = command.index(str(script)) + 1
+        command = [*command[:after], *as_typed(command[after:])]
     env = [f"{name}={value}" for name, value in import_path(script, {}).items()]
     words = ["env", *env, *command] if env else command
     line = f"{shlex.join(['cd', cwd or os.getcwd()])} && {shlex.join(words)}"

@@ -57,6 +57,8 @@ def differing_entries(
         first, second = dict(enumerate(first)), dict(enumerate(second))
     if isinstance(first, dict) and isinstance(second, dict):
         for key in {**first, **second}:
+            if key == "run.variables" and not name:  # the script's own, which may hold timers
+                continue
             inner = f"{name}.{key}" if name else str(key)
             yield from differing_entries(first.get(key), second.get(key), inner, only_tensors)
     elif only_tensors and not isinstance(first, Opaque):

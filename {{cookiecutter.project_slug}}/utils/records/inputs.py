@@ -14,6 +14,7 @@ from utils.records.record import RUN_FILE, SWEEP_FILE, weights_file
 from utils.records.settings import about, flatten
 
 HASHED_FILES, HASHED_BYTES = 10_000, 1 << 30
+NAMED_PATH = "path "  # starts the key of an input that a script names, and no setting does
 
 
 def may_be_path(key: str, value: object) -> bool:
@@ -49,7 +50,8 @@ def path_in(key: str, value: object, start: Path = Path()) -> Path | None:
     for text in (value, os.path.expandvars(value.removeprefix("file://"))):
         path = start / os.path.expanduser(text)
         # A bare word is a folder's name by chance too often, unless it is about the data.
-        is_likely = may_be_path(key, text) or (key.startswith("data") and text[0].isalpha())
+        is_data = key.startswith(("data", "args.data", "args.positional"))
+        is_likely = may_be_path(key, text) or (is_data and text[0].isalpha())
         if os.path.isfile(path) or (is_likely and os.path.isdir(path)):
             return path
         if (

@@ -3,17 +3,24 @@
 import io
 import logging
 import os
+import re
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import Any, TextIO
 
 from utils.records.redact import scrub
 from utils.text import printable
 
 FILE_ONLY = {"file_only": True}  # as `extra`, for what the progress bar shows already
 _held = BufferingHandler(sys.maxsize)
+_OUT, _ERR = "| ", "! "  # in train.log, before what the job has printed to either stream
+_ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(?:\a|\x1b\\))"
+_DRAWN_OVER = re.compile(rf"^[^\n]*\n(?=(?:\r|{_ESCAPE})*?\x1b\[\d*A)", re.MULTILINE)
+_this_thread = threading.local()
 
 
 def say(text: str, is_error: bool = False, end: str = "\n") -> None:
@@ -30,7 +37,41 @@ def say(text: str, is_error: bool = False, end: str = "\n") -> None:
 class _Screen(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "file_only", False):
-            say(self.format(record), is_error=record.levelno >= logging.WARNING)
+            _this_thread.is_logging = True  # train.log gets this line from its own handler
+            try:
+                say(self.format(record), is_error=record.levelno >= logging.WARNING)
+            finally:
+                _this_thread.is_logging = False
+
+
+class _Copied:
+    """A stream whose lines also go to a log, less any that a progress bar draws over."""
+
+    def __init__(self, stream: TextIO, handler: logging.Handler, mark: str) -> None:
+        self._stream, self._handler, self._mark, self._rest = stream, handler, mark, ""
+        self._is_copying = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        count = self._stream.write(text)
+        if self._is_copying and not getattr(_this_thread, "is_logging", False):
+            self._copy(text)
+        return count
+
+    def _copy(self, text: str) -> None:
+        *lines, rest = _DRAWN_OVER.sub("", self._rest + text).split("\n")
+        self._rest = "" if "\r" in rest or "\x1b[?25l" in rest else rest  # the cursor is hidden
+        for line in lines:
+            if line := re.sub(_ESCAPE, "", line).rstrip().rpartition("\r")[2]:
+                fields = {"msg": self._mark + line, "levelno": logging.INFO}
+                self._handler.handle(logging.makeLogRecord(fields))
+
+    def stop_copying(self) -> None:
+        """The script's own loggers may keep this stream for longer than the job lasts."""
+        self._copy("\n")
+        self._is_copying = False
 
 
 class _Format(logging.Formatter):
@@ -83,6 +124,19 @@ def to_screen(prefix: str = "", rank: int = 0) -> Iterator[None]:
 
 @contextmanager
 def to_file(path: Path, prefix: str = "", rank: int = 0) -> Iterator[None]:
+    """It gets what the job prints as well."""
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace", delay=True)
+    out, err = _Copied(sys.stdout, handler, _OUT), _Copied(sys.stderr, handler, _ERR)
     with _attached(handler, f"[%(asctime)s] {prefix}%(level)s%(message)s", rank):
-        yield
+        try:
+            with redirect_stdout(out), redirect_stderr(err):
+                yield
+        finally:
+            out.stop_copying()
+            err.stop_copying()
+
+
+def printed(path: Path, start: int) -> list[str]:
+    """What the first rank wrote to its standard output, from that byte of a train.log on."""
+    text = path.read_bytes()[start:].decode(errors="replace") if path.exists() else ""
+    return re.findall(rf"^\[[\d :-]+\] {re.escape(_OUT)}(.*?)\r?$", text, re.MULTILINE)

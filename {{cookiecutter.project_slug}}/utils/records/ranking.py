@@ -69,6 +69,16 @@ class Group:
         return dict(gaps)
 
     @property
+    def inexact(self) -> list[Summary]:
+        """Those that count, although a resume made them differ from a straight run."""
+        return [run for run in self.counted.values() if run.inexact]
+
+    @property
+    def size(self) -> int | str:
+        count = len(self.counted)
+        return f"{count} ({len(self.inexact)} inexact)" if self.inexact else count
+
+    @property
     def notes(self) -> str:
         return "; ".join(
             f"{status}: {', '.join(repeats)}" if self.counted else f"{len(repeats)} {status}"
@@ -143,6 +153,8 @@ def verdict(ranked: Sequence[Group]) -> list[str]:
     lines = [f"Winner: {who}  {score}  {format_settings(best.settings)}".rstrip()]
     if best.gaps:
         lines.append(f"Its mean leaves out some repeats ({best.notes}).")
+    if inexact := [short_path(Path(run.path)) for group in ranked for run in group.inexact]:
+        lines.append(f"Resumed inexactly, so a new run would score otherwise: {', '.join(inexact)}")
     if len(ranked) > 1:
         ahead, margin, method = lead(best, ranked[1])
         if not ahead:
@@ -173,12 +185,12 @@ def closing_table(folders: Sequence[Path]) -> tuple[str, bool]:
     for place, group in enumerate(groups, start=1):
         jobs = ",".join(sorted((Path(run.path).name for run in group.runs), key=_job_order))
         first = group.runs[0]
-        status = first.status
-        if status == "dropped":
+        status = first.marked_status
+        if first.status == "dropped":
             so_far = [run.score for run in group.runs if run.score is not None]
             status += f" at step {first.step}, on {format_value(fmean(so_far) if so_far else None)}"
         elif has_repeats:
-            status = "; ".join(filter(None, [f"n={len(group.counted)}", group.notes]))
+            status = "; ".join(filter(None, [f"n={group.size}", group.notes]))
         scores = (group.estimate(), group.estimate("test")) if group in ranked else (None, None)
         rank = place if group in ranked else None
         table.append((rank, jobs, status, *scores, format_settings(group.settings)))

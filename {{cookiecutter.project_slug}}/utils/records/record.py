@@ -18,6 +18,7 @@ import yaml
 
 from utils.errors import UserError, require
 from utils.files import ROOT, is_locked, lacks_locks, stale_mark
+from utils.records.settings import flatten
 
 FORMAT = 1
 RUN_FILE, SWEEP_FILE, LOCK_FILE = "run.json", "sweep.json", ".lock"
@@ -51,6 +52,8 @@ class Attempt(TypedDict, total=False):
     outside: dict[str, dict[str, str]]  # by module, code from beyond the project and its packages
     hub: dict[str, str]  # the revision of each Hugging Face repository that it read
     strayed: list[str]  # files that were imported after an edit, and so unlike their snapshot
+    parsed: dict[str, Any]  # what a foreign script's argparse gave it, defaults included
+    log_start: int  # the size of train.log before it
     choices: dict[str, Any]  # of config groups
     settings: dict[str, Any]  # those that can differ between attempts and show in the results
     length: dict[str, Any]  # a sweep's epochs and max_steps
@@ -229,6 +232,37 @@ class RunRecord:
         """Failed while setting up, so there is nothing in it to protect."""
         failed_early = self.data["status"] == "failed" and not self.data["step"]
         return not self.data["attempts"] or (failed_early and not self.data.get("saved_step"))
+
+    @property
+    def has_loop(self) -> bool:
+        """Whether its script has come to a loop of ours. Without one there is no checkpoint."""
+        return "total_steps" in self.data or self.data["step"] > 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Flat, as tables show them. A foreign script's flags are those that it parsed."""
+        flat = flatten(self.config)
+        if "start.script" not in flat:
+            return flat
+        own = {k: v for k, v in flat.items() if k != "args" and not k.startswith("start.")}
+        if "parsed" in self.attempt:
+            own = {key: value for key, value in own.items() if not key.startswith("args.")}
+            own |= flatten(self.attempt["parsed"], "args.")
+        return {"script": flat["start.script"]} | own
+
+    @property
+    def inexact_joins(self) -> list[tuple[int, str]]:
+        """Each step from which it went on unlike a straight run, with the reason, in order.
+
+        An attempt counts only if some of its steps survive, and were not trained again.
+        """
+        joins: list[tuple[int, str]] = []
+        until = float("inf")
+        for attempt in self.sound_attempts:
+            if attempt["start_step"] < until:
+                until = start = attempt["start_step"]
+                joins[:0] = [(start, reason) for reason in attempt.get("inexact", ())]
+        return joins
 
     @property
     def score(self) -> float | None:

@@ -92,6 +92,15 @@ ROUNDS = {
     "parallel": Setting(one_of("ddp", "fsdp"), "free", changes_bits=True, before="ddp"),
     "compile": Setting(resume="free", changes_bits=True, before=False),
 }
+# The keys of a script that `runs.py start` runs, and the usual names of its flags.
+STARTED = {
+    "start.script": Setting(is_text=True),
+    "start.form": Setting(resume="free", is_text=True),
+    **{f"args.{name}": Setting(resume="free") for name in ("workers", "num_workers")},
+    **{
+        f"args.{n}": Setting(resume="grows") for n in ("epochs", "num_epochs", "max_steps", "steps")
+    },
+}
 LENGTH = ("epochs", "max_steps")
 REPEATS = ("seed", "holdout.fold")  # runs that differ only in these are samples of one setting
 # A released view of the table above.
@@ -112,7 +121,7 @@ def table() -> dict[str, Setting]:
     for key, entry in own.items():
         is_known = entry.resume in ("fixed", "free", "grows")
         require(is_known, f"{file}: the resume of {key} must be fixed, free or grows")
-    return own | CORE | ROUNDS
+    return STARTED | own | CORE | ROUNDS
 
 
 @cache

@@ -11,7 +11,7 @@ from typing import Any
 from utils.errors import UserError
 from utils.records.record import Attempt, RunRecord, script_of
 from utils.records.redact import is_secret, scrub
-from utils.records.settings import absent, flatten
+from utils.records.settings import absent
 from utils.text import format_scores, format_value
 
 
@@ -34,6 +34,12 @@ class Summary:
     short_name: str | None = None
     typed: list[str] = field(default_factory=list)  # the keys on its command line
     forked_from: str | None = None
+    inexact: list[str] = field(default_factory=list)  # why a resume was unlike a straight run
+    loops: list[int] = field(default_factory=list)  # the step at which each began
+
+    @property
+    def marked_status(self) -> str:
+        return f"{self.status}, inexact" if self.inexact else self.status
 
     @property
     def rank(self) -> tuple[bool, bool, str, float]:
@@ -46,7 +52,7 @@ def summarize(folder: Path) -> Summary:
     try:
         run = RunRecord.read(folder)
         attempts, best = run.data["attempts"], run.data["best"]
-        settings = run.attempt["choices"] | flatten(run.config) | absent(run.config)
+        settings = run.attempt["choices"] | run.settings | absent(run.config)
         settings.setdefault("script", script_of(run.attempt))
         forks = [attempt for attempt in attempts if "fork" in attempt]
         settings |= _fork_settings(forks)
@@ -75,6 +81,8 @@ def summarize(folder: Path) -> Summary:
             short_name=run.short_name,
             typed=[arg.partition("=")[0].lstrip("+") for arg in run.attempt["args"]],
             forked_from=forks[-1]["fork"]["parent"] if forks else None,
+            inexact=describe_inexact(run),
+            loops=run.data.get("loops", []),
         )
     except UserError as error:
         return Summary(str(folder), "damaged", str(error).replace(f"{folder}/", ""))
@@ -94,6 +102,10 @@ def _fork_settings(forks: Sequence[Attempt]) -> dict[str, str | None]:
         f"at step {step} from ({format_settings(old)})" for step, old in earlier.items() if old
     ]
     return {"fork": "; ".join(parts) or None}
+
+
+def describe_inexact(run: RunRecord) -> list[str]:
+    return [f"resumed at step {step}: {reason}" for step, reason in run.inexact_joins]
 
 
 def describe_scores(run: RunRecord) -> dict[str, str]:

@@ -15,11 +15,12 @@ from omegaconf import OmegaConf
 from utils import checkpoint
 from utils.errors import UserError, require
 from utils.files import ROOT, try_lock, write_json, write_text, writing
-from utils.launch.entry import config_named_in
+from utils.launch import _foreign
+from utils.launch.entry import INLINE, STARTER, config_named_in
 from utils.launch.replay import train_command, write_command
 from utils.records import FORMAT, LOCK_FILE, OUR_FILES, RUN_FILE, Attempt, RunRecord, provenance
 from utils.records.changes import changes_around
-from utils.records.inputs import fingerprints, input_paths
+from utils.records.inputs import NAMED_PATH, fingerprint, fingerprints, input_paths
 from utils.records.mending import mend, trust_the_record
 from utils.records.record import RunData, script_of
 from utils.records.redact import scrub
@@ -63,6 +64,10 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
         paths = {k: v for k, v in input_paths(settings, start).items() if k in attempt["inputs"]}
         settings = scrub(settings)
         earlier = RunRecord.read(path) if (path / RUN_FILE).exists() else None
+        if script_of(attempt) == STARTER:
+            named = _named_by_script(settings, earlier, start, [*paths.values()])
+            attempt["inputs"] |= {key: fingerprint(file) for key, file in named.items()}
+            paths |= named
         if earlier is None or earlier.never_trained:
             run = RunFolder(path, _new_record(settings), lock, launch.configs)
             write_json(path / RUN_FILE, run.data)  # first, as it marks the folder as a run's
@@ -84,6 +89,17 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
         lock.close()
         raise
     return run
+
+
+def _named_by_script(
+    settings: dict[str, Any], earlier: RunRecord | None, start: Path, known: list[Path]
+) -> dict[str, Path]:
+    """The paths in a foreign script's text, and those that its parser gave an earlier attempt."""
+    script = ROOT / settings["start"]["script"]
+    keys = [key for a in earlier.data["attempts"] for key in a["inputs"]] if earlier else []
+    texts = [key.removeprefix(NAMED_PATH) for key in keys if key.startswith(NAMED_PATH)]
+    named = _foreign.paths_among([*_foreign.texts_in(script), *texts], start)
+    return {key: path for key, path in named.items() if path not in known}
 
 
 def _todays_code(settings: dict[str, Any], launch: Launch) -> Snapshot:
@@ -159,6 +175,7 @@ def _record_attempt(
             for key, value in (flatten(settings) | absent(settings)).items()
             if about(key).resume == "grows" or about(key).changes_bits or key == "log_every"
         },
+        "log_start": sum(file.stat().st_size for file in run.path.glob("train.log")),
         "devices": [],
         "threads": torch.get_num_threads(),
         "cpu": provenance.processor_name(),
@@ -182,7 +199,7 @@ def _record_attempt(
 def _describe_origin(folder: Path, launch: Launch, attempt: Attempt) -> None:
     """command.sh and requirements.txt"""
     script = ROOT / script_of(attempt)
-    usual = config_named_in(script)
+    usual = INLINE if script_of(attempt) == STARTER else config_named_in(script)
     is_usual = usual is not None and usual.parent == launch.configs.resolve()
     flags = [] if is_usual else [f"--config-path={launch.configs}"]
     flags += [f"--config-dir={more}" for more in launch.more_configs[:1]]

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from utils.records.inputs import fingerprint
+from utils.records.inputs import NAMED_PATH, fingerprint
 
 _opened: dict[str, set[str]] = {}  # a watched path -> "read" and "write", as far as seen
 hub_revisions: dict[str, str] = {}  # by repository
@@ -39,12 +39,21 @@ def _start_listening() -> None:
 
 class FileWatch:
     def __init__(self, paths: Mapping[str, Path]) -> None:
-        global _opened
-        self._paths, self._since = dict(paths), time.time()
-        _opened = {os.path.abspath(path) + os.sep: set() for path in paths.values()}
-        self._seen = {key: _opened[os.path.abspath(path) + os.sep] for key, path in paths.items()}
+        self._paths: dict[str, Path] = {}
+        self._seen: dict[str, set[str]] = {}
+        self._since = time.time()
+        _opened.clear()
+        for key, path in paths.items():
+            self.add(key, path)
         hub_revisions.clear()
         _start_listening()
+
+    def add(self, key: str, path: Path) -> None:
+        self._paths[key] = path
+        self._seen[key] = _opened.setdefault(os.path.abspath(path) + os.sep, set())
+
+    def has(self, path: Path) -> bool:
+        return os.path.abspath(path) + os.sep in _opened
 
     def _has_changed(self, path: Path) -> bool:
         with suppress(OSError):
@@ -61,10 +70,14 @@ class FileWatch:
         }
 
     def outputs(self) -> list[str]:
-        """torch.save writes unseen, so a file that has changed without being read counts too."""
-        return [
-            key
-            for key, path in self._paths.items()
-            if not (key.startswith("data.") and (path.is_dir() or "write" not in self._seen[key]))
-            if "write" in self._seen[key] or (not self._seen[key] and self._has_changed(path))
-        ]
+        return [key for key in self._paths if self._is_output(key)]
+
+    def _is_output(self, key: str) -> bool:
+        path, seen = self._paths[key], self._seen[key]
+        if key.startswith(("args.", NAMED_PATH)):  # a foreign script often reads what it saved
+            is_download = path.is_dir() and "data" in path.name.lower()
+            return not is_download and ("write" in seen or self._has_changed(path))
+        if key.startswith("data."):
+            return "write" in seen and not path.is_dir()
+        # torch.save writes unseen, so a file that has changed without being read counts too.
+        return "write" in seen or (not seen and self._has_changed(path))

@@ -11,7 +11,9 @@ from typing import Any, BinaryIO, cast
 
 from utils.errors import UserError
 from utils.files import ROOT, write_json, write_text
+from utils.launch._foreign import paths_among
 from utils.records import RUN_FILE, Attempt, RunRecord
+from utils.records.inputs import fingerprint
 from utils.records.record import SPARE_RUN_FILE, describe_fork
 from utils.run.code_watch import CodeWatch
 from utils.run.file_watch import FileWatch, hub_revisions
@@ -124,6 +126,16 @@ class RunFolder(RunRecord):
                 self.note_change(f"{name} is at revision {revision}, not {earlier[name]}")
         if hub_revisions:
             self.attempt["hub"] = dict(hub_revisions)
+
+    def note_parsed(self, values: dict[str, Any]) -> None:
+        """Record what a script's own parser gave it. A default there may name data too."""
+        self.attempt["parsed"] = values
+        texts = [value for value in values.values() if isinstance(value, str)]
+        for key, path in paths_among(texts, Path(self.attempt["cwd"])).items():
+            if self.files and not self.files.has(path):
+                self.files.add(key, path)
+                self.attempt["inputs"][key] = fingerprint(path)
+        self.update()
 
     def note_change(self, change: str) -> None:
         self.attempt["changes"].append(change)

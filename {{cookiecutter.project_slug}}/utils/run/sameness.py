@@ -92,6 +92,10 @@ def _length(run: RunRecord, settings: dict[str, Any]) -> int:
 
 
 def _is_cut_short(run: RunRecord, key: str, before: dict[str, Any], now: dict[str, Any]) -> bool:
+    if key.startswith("args."):  # a flag that was not given had the script's default
+        parsed = run.sound_attempt.get("parsed", {}).get(key.removeprefix("args."))
+        old, new = before.get(key, parsed), now.get(key)
+        return not (type(old) is type(new) is int and new >= old)
     if key not in LENGTH:  # null is no limit
         return now[key] is not None and (before[key] is None or now[key] < before[key])
     attempts = list(run.sound_attempts) or [run.sound_attempt]

@@ -1,0 +1,77 @@
+"""`runs.py start`: any script as a job, with runs.py as its entry script."""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from utils.errors import UserError, require
+from utils.files import ROOT
+from utils.launch import _hash_seed
+from utils.launch.entry import INLINE, PACKAGE, is_entry, name_in_project
+from utils.launch.replay import with_overrides
+
+USAGE = "runs.py start [-m] [key=value ...] SCRIPT [ARGS ...]"
+
+
+def start(words: list[str]) -> None:
+    """Run any script as a job: with a folder, a snapshot, a log, and sweeps over its flags.
+
+    The settings before SCRIPT are those of configs/base.yaml, and the words after it are the
+    script's own. With -m, `--flag a,b` is swept; write `\\,` for a comma within a value.
+    """
+    _hash_seed.fix()
+    from utils.launch import _flags  # late: `list` need not wait for Hydra
+    from utils.launch.overrides import literal
+
+    place = next((i for i, w in enumerate(words) if w.endswith(".py") and "=" not in w), None)
+    if place is None:
+        raise UserError(f"name a script that ends in .py: {USAGE}")
+    ours, script, theirs = words[:place], Path(words[place]).resolve(), words[place + 1 :]
+    _check_script(script, words[place])
+    if {"-h", "--help"} & {*theirs[: theirs.index("--") if "--" in theirs else None]}:
+        sys.argv[:], sys.path[0:0] = words[place:], [str(script.parent)]
+        runpy.run_path(words[place], run_name="__main__")
+        return
+    ours = [f"+{word}" if word.startswith("args.") else word for word in ours]
+    flags = _flags.as_overrides(theirs, is_sweep=bool({"-m", "--multirun"} & {*ours}))
+    keys = {flag.lstrip("+").partition("=")[0] for flag in flags}
+    for key in keys & {word.lstrip("+").partition("=")[0] for word in ours}:
+        raise UserError(f"{key} is given both before the script and as its flag; give it once")
+    given = [f"{_flags.SCRIPT}={literal(name_in_project(script))}", *flags]
+    sys.argv[1:] = with_overrides(ours, *given)
+    start_as_job()
+
+
+def _check_script(script: Path, typed: str) -> None:
+    require(os.path.isfile(script), f"there is no script {typed}")
+    require(
+        script.is_relative_to(ROOT),
+        f"{typed} lies outside {ROOT}, so no snapshot would hold it; move it into the project",
+    )
+    require(not is_entry(script), f"{typed} starts a Hydra job by itself; run `python {typed}`")
+    for own in (script.with_name(f"{PACKAGE}.py"), script.with_name(PACKAGE) / "__init__.py"):
+        require(
+            script.parent == ROOT or not own.exists(),
+            f"{own} has the name of the project's own {PACKAGE}/, which hides it; rename it",
+        )
+
+
+def start_as_job() -> None:
+    """With Hydra's arguments, as `start` leaves them and as a replay gives them."""
+    from utils._experiment import start_job
+    from utils.launch import _flags, _inline
+    from utils.launch.main import start_early
+
+    name = Path(_flags.setting_in(sys.argv, _flags.SCRIPT)).stem
+    _inline.declare({"name": name, "start": {"script": None, "form": ""}, "args": None})
+    start_early(INLINE)
+    start_job(_job, INLINE)
+
+
+def _job(cfg: Any) -> Any:
+    from utils._script_job import run_script  # late: a sweep is frozen before torch loads
+    from utils.job import execute
+
+    return execute(run_script, cfg)
