@@ -118,3 +118,13 @@ def test_the_examples_keep_their_bits_and_continue_released_runs(project, tmp_pa
     assert record(old / "b")["status"] == "finished"
     project.run(*command, "hydra.run.dir=a")
     assert rows(project / "a") == rows(old / "a")
+
+
+def test_what_is_printed_beside_the_bar_reaches_the_log_without_its_frames(fit):
+    fit.edit(
+        "deep/er/fit.py", "        run.log(", "        print('at', run.step)\n        run.log("
+    )
+    terminal = "import pty, sys; pty.spawn([sys.executable, 'deep/er/fit.py', 'hydra.run.dir=a'])"
+    assert "\x1b[" in fit.run("--exec", sys.executable, "-c", terminal, env={"TERM": "xterm"}).out
+    lines = [line.partition("] ")[2] for line in (fit / "a/train.log").read_text().splitlines()]
+    assert [x for x in lines if x[0] in "|!"][1:] == [f"| at {step}" for step in range(1, 9)]

@@ -133,3 +133,15 @@ def test_halving_submits_an_array_for_each_round(slurm, noisy, straight):
     args = [NOISY, "optimizer.lr=0.03,0", "launch=[halving,slurm]", "hydra.sweeper.rounds=[0.5]"]
     assert "dropped at step 10" in noisy.run("train.py", "-m", "hydra.sweep.dir=s", *args).out
     assert_same_run(straight, noisy / "s/0")
+
+
+def test_a_foreign_script_is_swept_on_two_ranks(slurm, project):
+    script = """
+        import sys, torch.distributed as dist
+        dist.init_process_group("gloo")
+        print(sys.argv[1:], dist.get_world_size())
+    """
+    project.write("main.py", script)
+    ours = ["-m", "hydra.sweep.dir=s", "launch=slurm", "hydra.launcher.tasks_per_node=2"]
+    project.runs("start", *ours, "main.py", "--lr", "1,2e-3")
+    assert "| ['--lr', '2e-3'] 2" in (project / "s/1/train.log").read_text()
