@@ -50,10 +50,11 @@ def _child(argv, cwd, env, log):
         os.execvp(argv[1], argv[1:])
     sys.argv = argv
     sys.path[:] = [
-        str(Path(argv[0]).resolve().parent),
         *filter(None, env.get("PYTHONPATH", "").split(os.pathsep)),
         *(p for p in sys.path if p != str(TEMPLATE)),
     ]
+    runpy.run_path(str(TEMPLATE / "utils/launch/_project_root.py"))["add_to_path"]()  # as site does
+    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
     assert "utils" not in sys.modules
     runpy.run_path(argv[0], run_name="__main__")
 
@@ -124,6 +125,7 @@ class Process:
 class Project:
     def __init__(self, root):
         self.root = root
+        self._has_fixture = False
 
     def __truediv__(self, name):
         return self.root / name
@@ -159,6 +161,13 @@ class Project:
         text = (self.root / name).read_text()
         assert text.count(old) == 1, f"{old!r} stands {text.count(old)} times in {name}"
         (self.root / name).write_text(text.replace(old, new))
+
+    def patch(self, old, new):
+        """Edits fixture_train.py in train.py's place, so that train.py is free to change."""
+        if not self._has_fixture:
+            shutil.copy(Path(__file__).with_name("fixture_train.py"), self / "train.py")
+            self._has_fixture = True
+        self.edit("train.py", old, new)
 
     def with_faults(self):
         """Adds `experiment=noisy` (see faults.py) and walk.py (see own_loop.py)."""

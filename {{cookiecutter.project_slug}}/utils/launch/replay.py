@@ -47,6 +47,11 @@ def attempt_command(
     where = "the project" if current_code else "its snapshot"
     require(script.is_file(), f"{folder} was made by {script_of(attempt)}, which is not in {where}")
     args = overridden(attempt["args"], [*attempt.get("pinned", ()), *overrides])
+    if current_code:  # today's script may declare other defaults
+        given = {_key(arg) for arg in args}
+        kept = [default for default in attempt.get("defaults", ()) if _key(default) not in given]
+        first = next((i for i, arg in enumerate(args) if "=" in arg and arg[0] != "-"), len(args))
+        args[first:first] = kept
     if current_code or "config" in attempt:
         args.insert(0, f"--config-path={folder / attempt['source'] / config_of(attempt).parent}")
     env = environment(attempt)
@@ -95,6 +100,11 @@ def with_overrides(args: list[str], *overrides: str) -> list[str]:
 def write_command(folder: Path, command: Sequence[str], cwd: str | None = None) -> None:
     scripts = (word for word in command if word.endswith(".py") and Path(word).name != "spawn.py")
     script = Path(next(scripts, ROOT / "any.py"))
+    if any(word.startswith("start.script=") for word in command):
+        from utils.launch._flags import as_typed  # late: runs.py need not wait for Hydra
+
+        after = command.index(str(script)) + 1
+        command = [*command[:after], *as_typed(command[after:])]
     env = [f"{name}={value}" for name, value in import_path(script, {}).items()]
     words = ["env", *env, *command] if env else command
     line = f"{shlex.join(['cd', cwd or os.getcwd()])} && {shlex.join(words)}"
