@@ -47,3 +47,4 @@ pin:
 bench: .venv/project
 	$(PIP) lightning accelerate torchmetrics
 	"$(BIN)/python" benchmarks/loops.py $(ARGS)
+	"$(BIN)/python" benchmarks/loader.py speed skipping

@@ -34,6 +34,7 @@ class Witness:
 
         if step == self._folder.attempt["start_step"] + 1 and step > 1:
             self._compare(step, {name: int(total) for name, total in sums.items()})
+            self._folder.update()
         self._state.saver.afterwards(record)  # so that training does not wait for the device
 
     def _compare(self, step: int, sums: dict[str, int]) -> None:

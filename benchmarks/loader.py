@@ -1,0 +1,137 @@
+"""A plain DataLoader script, with and without its three lines; and what the checks of a run cost.
+
+Give names to run only some: speed, skipping, checks.
+"""
+
+import os
+import runpy
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from common import fresh_project, spread
+
+PLAIN = """
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+data = TensorDataset(torch.randn(ITEMS, 64), torch.randint(10, (ITEMS,)))
+loader = DataLoader(data, 32, shuffle=True)
+model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+optimizer = torch.optim.Adam(model.parameters())
+for epoch in range(2):
+    for x, y in loader:
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+THREE_LINES = "from utils import get_run" + PLAIN.replace(
+    "DataLoader(data, 32, shuffle=True)", "get_run().loader(DataLoader(data, 32, shuffle=True))"
+).replace("range(2)", "get_run().epochs(range(2), model=model, optimizer=optimizer)")
+
+
+def _stamps(argv: list[str]) -> list[float]:
+    """The CPU time of all threads at each optimizer step."""
+    stamps: list[float] = []
+    sys.argv = argv
+    hook = register_optimizer_step_post_hook(lambda *_: stamps.append(time.process_time()))
+    with hook, open(os.devnull, "w") as null, redirect_stdout(null):
+        runpy.run_path(argv[0], run_name="__main__")
+    torch.use_deterministic_algorithms(False)
+    return stamps
+
+
+def speed() -> None:
+    """The two take turns, and each is timed from its first step to its last."""
+    Path("plain.py").write_text(PLAIN.replace("ITEMS", "16000"))
+    Path("ours.py").write_text(THREE_LINES.replace("ITEMS", "16000"))
+    commands = [["plain.py"], ["runs.py", "start", "ours.py"]]
+    pairs = []
+    for number in range(22):
+        order = slice(None, None, 1 if number % 2 else -1)  # so that drift favours neither
+        pairs.append([(s[-1] - s[0]) / (len(s) - 1) for s in map(_stamps, commands[order])][order])
+    print(
+        f"a plain DataLoader script: {spread([1000 * plain for plain, _ in pairs[1:]])} ms a step"
+    )
+    print(f"with its three lines: {spread([ours / plain for plain, ours in pairs[1:]], 3)} of that")
+
+
+def skipping() -> None:
+    """From a process's start to its exit, with one step after the resume."""
+    Path("big.py").write_text(THREE_LINES.replace("ITEMS", "10**6").replace("32", "1024"))
+
+    def until(step: int, folder: str) -> float:
+        settings = [f"stop_at_step={step}", f"hydra.run.dir=outputs/{folder}"]
+        began = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "runs.py", "start", *settings, "big.py"], capture_output=True
+        )
+        return time.perf_counter() - began
+
+    until(1, "early")
+    until(970, "late")  # of 977
+    extra = [until(970 + n, "late") - until(1 + n, "early") for n in (1, 2, 3)]
+    print(f"a resume at the end of a million items takes longer by {spread(extra)} s")
+
+
+def checks() -> None:
+    """The time inside the run's checks, in train.py's epoch and beside large variables."""
+    from utils.run._audit import Audit
+
+    spent: list[float] = []
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            began = time.thread_time()
+            result = method(*args)
+            spent.append(time.thread_time() - began)
+            return result
+
+        return call
+
+    for name in ("entries", "after_step", "after_epoch", "note_the_top", "note_the_epoch"):
+        setattr(Audit, name, timed(getattr(Audit, name)))  # a look within another counts twice
+    epoch = [
+        "data=idx",
+        "data.path=/usr/share/datasets/fashion-mnist",
+        "epochs=1",
+        "batch_size=128",
+    ]
+    shares = []
+    for _ in range(5):
+        spent.clear()
+        stamps = _stamps(["train.py", *epoch, "checkpoint.every_steps=200"])
+        shares.append(100 * sum(spent) / (stamps[-1] - stamps[0]))
+    print(f"the checks take {statistics.median(shares):.2f}% of train.py's epoch")
+    large = {
+        "a list of a million numbers that grows": ("big = [0.5] * 10**6", "big.append(0.5)"),
+        "a list of a million pairs": ("big = [(i, 'a') for i in range(10**6)]", "len(big)"),
+        "a frozen 1 GB model": ("big = nn.Linear(16384, 16384)", "big.eval()"),
+        "a tracked 1 GB model": ("model[1].big = nn.Embedding(16384, 16384)", "pass"),
+    }
+    for title, (before, inside) in large.items():
+        text = THREE_LINES.replace("ITEMS", "128").replace("for epoch", f"{before}\nfor epoch")
+        Path("large.py").write_text(f"{text}        {inside}\n")
+        spent.clear()
+        _stamps(["runs.py", "start", "checkpoint.every_steps=4", "large.py"])
+        print(f"beside {title}: at most {max(spent):.2f} s at a time")
+
+
+if __name__ == "__main__":
+    known = {action.__name__: action for action in (speed, skipping, checks)}
+    if unknown := set(sys.argv[1:]) - known.keys():
+        sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")
+    torch.set_num_threads(1)
+    with fresh_project():
+        for chosen in sys.argv[1:] or known:
+            known[chosen]()
