@@ -100,7 +100,7 @@ def attempt(text, path, kill_at=None, signal_at=None, **settings):
         with (
             mock.patch("utils.run._lifetime.Lifetime._draw"),
             mock.patch("utils.run._lifetime.MemoryRecorder"),
-            mock.patch("utils.run.code_watch.CodeWatch.look"),
+            mock.patch("utils.run.code_watch.CodeWatch.look", lambda self: None),
             mock.patch("os.fsync"),
             torch.enable_grad(),
         ):

@@ -49,7 +49,10 @@ SOUND = {
         "ema = {n: p.detach().clone() for n, p in m.named_parameters()}",
         "ema['head.bias'].data.lerp_(m.head.bias.data, 0.5); extra = ema['head.bias']",
     ),
-    "generator": ("rng = np.random.default_rng(0)", "extra = rng.normal()"),
+    "generator": (
+        "rng, own = np.random.default_rng(0), torch.Generator()",
+        "extra = rng.normal() + torch.rand(1, generator=own)",
+    ),
     "closure": (
         "def counter(n=0):\n    def up():\n        nonlocal n\n        n += 1\n        return n\n"
         "    return up\nup = counter()",
@@ -133,7 +136,7 @@ NAMED = {
         "state['teacher'] = m",
         "if step == 5: state['teacher'] = copy.deepcopy(m)",
     ),
-    "o": ("", "if step == 5: o = torch.optim.SGD(m.parameters(), 0.1)"),
+    "o": ("", "if step == 5: o = torch.optim.Adam(m.parameters(), 0.1)"),
     "m.head": ("", "if step == 5: m.head = nn.Linear(4, 1)"),
     "cannot save state['late']": ("", "if step == 5: state['late'] = range(3)"),
 }

@@ -35,6 +35,8 @@ def map_tensors(function: Callable[[torch.Tensor], Any], sample: Any) -> Any:
     """Apply `function` to every tensor in nested containers, each of which keeps its type."""
     if isinstance(sample, torch.Tensor):
         return function(sample)
+    if type(sample) is list and len(sample) > 100 and set(map(type, sample)) <= {int, float, str}:
+        return list(sample)  # a long history is quick to copy
     if isinstance(sample, list | tuple):
         items = [map_tensors(function, item) for item in sample]
         if isinstance(sample, torch.nn.utils.rnn.PackedSequence):

@@ -96,6 +96,10 @@ class Loader:
         is_stream = isinstance(loader.dataset, IterableDataset)
         order = self._order if is_shared else _Order(loader)
         order.key, order.skip = key, 0 if is_stream else skip
+        if type(loader) is DataLoader and not (
+            loader.num_workers or loader.pin_memory or is_stream
+        ):
+            return _fetch_here(loader, order)
         # A stream's workers, or a dataset's own generator, would carry state into the next epoch.
         persists = (
             is_shared and loader.persistent_workers and not (is_stream or self._has_generator)
@@ -108,12 +112,27 @@ class Loader:
         seed_host(*key, "start")
         with signals.dead_workers_noticed_late() if loader.num_workers else nullcontext():
             batches = iter(own)
-        if not loader.num_workers and torch.get_num_threads() > 1:
+        if not loader.num_workers:
             batches = _on_one_thread(batches)
         return islice(batches, skip, None) if is_stream and skip else batches
 
 
+def _fetch_here(loader: DataLoader[Any], order: "_Order") -> Iterator[Any]:
+    """As the loader would, less its bookkeeping, which pays for most of ours."""
+    dataset, collate = loader.dataset, loader.collate_fn
+    if loader.batch_sampler is None:
+        batches = (collate(dataset[index]) for index in order)
+    elif read := getattr(dataset, "__getitems__", None):
+        batches = (collate(read(indices)) for indices in order)
+    else:
+        batches = (collate([dataset[index] for index in indices]) for indices in order)
+    return _on_one_thread(batches)
+
+
 def _on_one_thread(batches: Iterator[Any]) -> Iterator[Any]:
+    if torch.get_num_threads() == 1:
+        yield from batches
+        return
     while True:
         with one_thread():
             batch = next(batches, batches)

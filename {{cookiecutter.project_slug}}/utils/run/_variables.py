@@ -283,7 +283,9 @@ class Variables:
                 return
             if self._carry(look, path, "refill" if is_remade else "set", value):
                 return
-        is_in_its_place = first is not None and self._can_stand_for(first, value, kind)
+        is_in_its_place = (
+            first and first.is_tracked == is_saved and self._can_stand_for(first, value, kind)
+        )
         if is_saved and kind in (Kind.ARRAY, Kind.CONTAINER):
             if isinstance(value, dict | list):  # it may hold objects, or aliases
                 self._compare_parts(look, path, None, value, kind, True, False)

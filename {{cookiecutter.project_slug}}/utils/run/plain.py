@@ -194,7 +194,9 @@ def pack(value: Any, device: torch.device) -> Any:
     if type(value) in SCALARS:
         return value
     if isinstance(value, GENERATORS):
-        return {"generator": type(value).__name__} | pack(generator_state(value), device)
+        return {"generator": [isinstance(value, kind) for kind in GENERATORS].index(True)} | pack(
+            generator_state(value), device
+        )
     holder = Tracked("value", [], device)
     holder.value.append(value)
     return {"state": holder.state_dict(), "replaced": holder.replaced}
@@ -212,8 +214,7 @@ def unpack(packed: Any, device: torch.device) -> Any:
     if isinstance(value, dict):
         generator: Any = np.random.Generator(getattr(np.random, value["bit_generator"])())
     else:
-        kinds: dict[str, Any] = {kind.__name__: kind for kind in GENERATORS}
-        generator = kinds[packed["generator"]]()
+        generator = GENERATORS[packed["generator"]]()  # type: ignore[call-arg]
     set_generator_state(generator, value)
     return generator
 
