@@ -121,6 +121,8 @@ def test_three_lines_give_resume_extension_and_forks(looped):
     assert "args.epochs" in looped.refuses(
         "runs.py", "start", "hydra.run.dir=b", "mine/main.py", "--epochs=2"
     )
+    assert looped.refuses("runs.py", "resume", "b", "--lr=0.5").endswith("fork b --lr=0.5\n")
+    assert "ignore max_steps" in looped.refuses("runs.py", "start", "max_steps=2", "mine/main.py")
     looped.runs("resume", "b", "--epochs", "5", "stop_at_step=null")
     assert_same_state(looped / "a", looped / "b")
     looped.runs("fork", "a", "--epochs=7", "--lr", "0.5", "hydra.run.dir=c")
@@ -136,6 +138,12 @@ def test_flags_are_swept_and_seeds_are_repeats(looped, launch):
     logs = "".join(file.read_text() for file in looped.root.glob("s/*/train.log"))
     assert logs.count("job 1 seed 3") == logs.count("job 1 seed 4") == 2
     assert "mine/main.py --lr 0.1,1e-2" in (looped / "s/command.sh").read_text()
+
+
+def test_an_exit_from_within_the_loop_is_a_normal_end(looped):
+    looped.edit("mine/main.py", "time.sleep(60 * args.wait)", "if epoch == 2: sys.exit(0)")
+    looped.runs("start", "hydra.run.dir=a", "mine/main.py")
+    assert (record(looped / "a")["status"], record(looped / "a")["step"]) == ("finished", 2)
 
 
 def test_a_search_over_a_flag(looped):

@@ -62,7 +62,7 @@ def show(name: str) -> None:
     forks = {attempt["start_step"]: attempt for attempt in data["attempts"] if "fork" in attempt}
     facts += [("lineage", describe_fork(attempt)) for attempt in forks.values()]
     facts += [("error", data["error"])] if "error" in data else []
-    facts += [("step", f"{data['step']} of {data.get('total_steps', '?')}")]
+    facts += [("step", f"{data['step']} of {data.get('total_steps') or '?'}")]
     facts += [("best step", data["best"]["step"])] if data["best"].get("step") else []
     facts += describe_scores(run).items()
     facts += [("since then", change) for change in changed_outside_code(run)]

@@ -208,7 +208,9 @@ def reproduce(name: str, overrides: list[str], quick: bool = False) -> None:
     covered = f"steps {start + 1:,} to {last:,}, {(last - start) / last:.0%} of the run"
     if run.status != "finished":
         covered += " so far; it is unfinished"
-    if joins := sorted({a["start_step"] for a in run.sound_attempts} & {*range(1, start + 1)}):
+    if joins := sorted(
+        {a["start_step"] for a in run.sound_attempts if 0 < a["start_step"] <= start}
+    ):
         covered += f"; this does not cover the resume at step {', '.join(map(str, joins))}"
     difference, outside = first_difference(run, again), changed_outside_code(run)
     if difference is None:

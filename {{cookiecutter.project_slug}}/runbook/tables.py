@@ -47,7 +47,7 @@ def paper_table(groups: Sequence[Group], form: str, notes: Sequence[str]) -> str
     if len(metrics) > 1:
         columns["metric"] = [group.metric or "-" for group in groups]
     named = len(columns)
-    columns["n"] = [str(len(g.counted)) + (f" ({g.notes})" if g.notes else "") for g in groups]
+    columns["n"] = [str(g.size) + (f" ({g.notes})" if g.notes else "") for g in groups]
     for title, name in splits_of(groups).items():
         columns[" ".join([title, *metrics] if len(metrics) == 1 else [title])] = _scores(
             groups, name

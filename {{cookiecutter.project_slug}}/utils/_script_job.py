@@ -42,9 +42,10 @@ def run_script(cfg: DictConfig, run: Run) -> None:
         try:
             runpy.run_path(str(script), run_name="__main__")
         except SystemExit as end:
-            if end.code not in (None, 0):
-                how = f" with status {end.code}" if isinstance(end.code, int) else f": {end.code}"
-                raise UserError(f"{name} exited{how}") from end
+            if not end.code:
+                raise  # the run takes this for a normal end, even from within a loop
+            how = f" with status {end.code}" if isinstance(end.code, int) else f": {end.code}"
+            raise UserError(f"{name} exited{how}") from end
 
 
 def _forget_earlier_jobs() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from utils.errors import require
 from utils.files import ROOT
 from utils.launch.entry import PACKAGE
 from utils.records.inputs import NAMED_PATH, path_in
@@ -48,6 +49,21 @@ def imported_by(script: Path) -> list[Path]:
 def uses_get_run(script: Path) -> bool:
     nodes = (node for file in [script, *imported_by(script)] for node in _nodes(file))
     return any("get_run" in (getattr(n, "name", None), getattr(n, "attr", None)) for n in nodes)
+
+
+def check_takes_max_steps(script: Path) -> None:
+    """A setting that changes nothing must not be on record as part of the experiment."""
+    problem = f"{script.name} would ignore max_steps"
+    require(
+        uses_get_run(script),
+        f"{problem}, since it has no loop of ours. Use a flag of its own. With these three lines, "
+        f"stop_at_step would stop it early:\n{THREE_LINES}",
+    )
+    require(
+        any(b"cfg.max_steps" in file.read_bytes() for file in [script, *imported_by(script)]),
+        f"{problem}, since it never reads get_run().cfg.max_steps. Use a flag of its own, or give "
+        "stop_at_step to stop it early.",
+    )
 
 
 def texts_in(script: Path) -> list[str]:

@@ -97,11 +97,7 @@ def check_config(config: DictConfig) -> dict[str, Any]:
         )
     check_values(settings)
     if settings.get("max_steps") and (script := flatten(settings).get("start.script")):
-        require(
-            _foreign.uses_get_run(ROOT / script),
-            f"{script} has no loop of ours, so it would ignore max_steps. Use a flag of its own, "
-            f"or add these three lines:\n{_foreign.THREE_LINES}",
-        )
+        _foreign.check_takes_max_steps(ROOT / script)
     if not is_replay:
         _check_none_is_replaced(config, declared, settings)
     return settings

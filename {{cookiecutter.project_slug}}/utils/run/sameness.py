@@ -4,6 +4,8 @@ import logging
 from typing import Any
 
 from utils.errors import UserError
+from utils.launch import _flags
+from utils.launch.entry import STARTER
 from utils.launch.overrides import as_override
 from utils.launch.replay import runs_line
 from utils.records import Attempt, RunRecord
@@ -75,6 +77,9 @@ def _fork_advice(run: RunRecord, new: Attempt, changed: dict[str, Any]) -> str:
     typed += [
         f"{k}={as_override(v)}" for k, v in changed.items() if not f"{k}.".startswith(covered)
     ]
+    if script_of(new) == STARTER:  # its flags go as the script takes them
+        words = _flags.as_typed([*typed, *(a for a in new["args"] if a.startswith("start."))])
+        typed = [w for w in words[1:] if w != _flags.setting_in(new["args"], _flags.SCRIPT)]
     return (
         f" Or go on from its last checkpoint in a new run:\n{runs_line('fork', run.path, *typed)}"
     )
