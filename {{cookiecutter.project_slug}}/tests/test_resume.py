@@ -80,7 +80,7 @@ def test_stopping_and_resuming_equals_a_straight_run(command, tmp_path):
     if not run.has_loop:
         pytest.skip(f"{command[0]} has no loop of ours")
     assert run.status == "interrupted", "the run ended before it could be stopped"
-    epoch = run.data.get("epoch_steps") or ROUND
+    epoch = max(run.data.get("epoch_steps", 0), ROUND)
     run = train(command, stopped, stop=max(epoch, run.data["step"]) + 2)  # past that epoch's end
     last = run.data["step"] + epoch + 1  # and past another end, where a lost scheduler shows
     ends = [train(command, folder, stop=last) for folder in (straight, stopped)]
