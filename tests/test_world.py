@@ -298,7 +298,8 @@ def test_the_projects_own_test_catches_a_metric_with_state(project):
     project.edit(
         "tasks/classify.py", old, "        return means | {'seen': vars(self).pop('seen')}\n"
     )
-    count = "        self.seen = getattr(self, 'seen', 0) + 1\n        acc1, acc5 ="
+    counter = "vars(self).setdefault('counter', iter(range(999)))"  # a plain number is restored
+    count = f"        self.seen = next({counter})\n        acc1, acc5 ="
     project.edit("tasks/classify.py", "        acc1, acc5 =", count)
     env = {"TRAIN_ARGS": "train.py", "PATH": os.environ["PATH"]}
     result = project.run("--exec", sys.executable, "-m", "pytest", env=env, status=1)
