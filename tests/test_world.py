@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from utils.seed import seed_host
 
 from helpers import assert_same_run, contents, load, need, record, rows, torchrun
 from utils.records import provenance
 from utils.records.inputs import fingerprints
 from utils.records.redact import is_secret
-from utils.seed import seed_host
 
 NOISY = "experiment=noisy"
 LINES = [f"{i * 37 % 101},{i % 7},{'ab'[i * 37 % 101 > 50]}\n" for i in range(90)]

@@ -11,19 +11,19 @@ from readers.complete import as_data
 from readers.data import Data, Holdout
 from tasks.scores import SplitScores
 from tasks.task import Task
-from utils.batches import Batches, MicroBatch
-from utils.build import build
+from utils.batching.batches import Batches, MicroBatch
+from utils.batching.streams import batches_for
 from utils.checkpoint import load_checkpoint
 from utils.device import autocast
-from utils.model import (
+from utils.records import weights_file
+from utils.training.build import build
+from utils.training.model import (
     load_matching_weights,
     report_num_trainable_parameters,
     set_parameter_requires_grad,
 )
-from utils.parallel import evaluating
-from utils.records import weights_file
-from utils.seed import seed_everything, seed_host
-from utils.streams import batches_for
+from utils.training.parallel import evaluating
+from utils.training.seed import seed_everything, seed_host
 
 
 def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) -> Data:

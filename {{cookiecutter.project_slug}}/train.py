@@ -15,12 +15,12 @@ from omegaconf import DictConfig
 from parts import build_model, evaluate, load_data, make_batches, prepare_weights
 from readers.data import Holdout
 from tasks.task import LossShares
-from utils.build import build
 from utils.device import autocast
-from utils.model import gradient_norm, parameter_groups
-from utils.parallel import parallelize, sync_on_last
 from utils.run import Run
-from utils.seed import seed_everything
+from utils.training.build import build
+from utils.training.model import gradient_norm, parameter_groups
+from utils.training.parallel import parallelize, sync_on_last
+from utils.training.seed import seed_everything
 
 
 @experiment("train")  # its settings are in configs/train.yaml

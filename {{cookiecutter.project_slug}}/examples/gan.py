@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from utils.files import ROOT
+from utils.base.files import ROOT
 from utils.run import Run
 
 

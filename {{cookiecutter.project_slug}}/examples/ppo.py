@@ -16,11 +16,11 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from utils.distributed import gather, get_rank
-from utils.errors import UserError
-from utils.parallel import parallelize
+from utils.base.errors import UserError
 from utils.run import Run
-from utils.schedules import warmup_and_decay
+from utils.training.distributed import gather, get_rank
+from utils.training.parallel import parallelize
+from utils.training.schedules import warmup_and_decay
 
 
 class CartPoles:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from utils.errors import require
+from utils.base.errors import require
 
 
 class CNN(nn.Module):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from utils.errors import require
+from utils.base.errors import require
 
 
 def rotate(vectors: Tensor, angles: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from utils.errors import UserError, needs_extra
+from utils.base.errors import UserError, needs_extra
 
 
 def lora(

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from utils.errors import require
+from utils.base.errors import require
 
 
 class MLP(nn.Module):

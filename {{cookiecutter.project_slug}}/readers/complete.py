@@ -11,12 +11,12 @@ from torch.utils.data import Dataset, Subset
 
 from readers.baselines import constant_guess
 from readers.data import PADDING, TARGET_KEYS, Data, Holdout, Info, class_info, unpack, value_info
-from utils.batches import stack_items
-from utils.errors import require
-from utils.seed import seed_host
-from utils.streams import first_items, is_stream
-from utils.tensors import as_bytes, map_tensors
-from utils.text import first_few, with_progress
+from utils.base.errors import require
+from utils.base.text import first_few, with_progress
+from utils.batching.batches import stack_items
+from utils.batching.streams import first_items, is_stream
+from utils.training.seed import seed_host
+from utils.training.tensors import as_bytes, map_tensors
 
 log = logging.getLogger(__name__)
 TASKS = {"class": "task=classify", "value": "task=regress", "token": "task=language model=gpt"}

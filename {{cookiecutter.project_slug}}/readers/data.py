@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utils.errors import require
-from utils.streams import is_stream
-from utils.text import detect_encoding
+from utils.base.errors import require
+from utils.base.text import detect_encoding
+from utils.batching.streams import is_stream
 
 log = logging.getLogger(__name__)
 Info = dict[str, Any]
@@ -59,6 +59,15 @@ class Holdout:
     fold: int | None = None
     cut: str = field(default="", init=False)  # stands for whatever splits were cut from
     has_folded: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        require(
+            self.fold in range(self.folds or 0) or not (self.folds or self.fold is not None),
+            f"holdout.fold={self.fold} is not one of holdout.folds={self.folds}; give both, as in "
+            "-m holdout.folds=3 holdout.fold=0,1,2",
+        )
+        fix = "leave nothing to train on; lower them"
+        require(self.val + self.test < 1, f"holdout.val and holdout.test {fix}")
 
     def note_cut(self, labels: Any) -> None:
         """A run refuses to go on once this has changed, as held-out examples could be others."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from readers.data import Data, Holdout, Info, existing
 from readers.images import SAMPLE, Prepare, check_images, image_files, image_info, load_image
-from utils.errors import require
+from utils.base.errors import require
 from utils.records.inputs import is_hidden
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import numpy as np
 
 from readers.data import Data, Holdout, Info, existing
 from readers.images import from_arrays
-from utils.errors import UserError, require
+from utils.base.errors import UserError, require
 from utils.records.inputs import visible_files
 
 MAX_BYTES = 8 << 30

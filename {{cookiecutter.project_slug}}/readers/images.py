@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from readers.data import Arrays, Data, Holdout, Info, class_info
-from utils.errors import UserError, require
+from utils.base.errors import UserError, require
+from utils.base.text import with_progress
 from utils.records.inputs import visible_files
-from utils.text import with_progress
 
 log = logging.getLogger(__name__)
 SUFFIX = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[pg]m)", re.IGNORECASE)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from readers.data import PADDING, Data, Holdout, Info, existing, guess_encoding
-from utils.errors import UserError, did_you_mean, needs_extra, require
-from utils.text import with_progress
+from utils.base.errors import UserError, did_you_mean, needs_extra, require
+from utils.base.text import with_progress
 
 MAX_BYTES = 1 << 30
 

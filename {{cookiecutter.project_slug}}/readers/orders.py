@@ -9,7 +9,7 @@ from torch.utils.data import Subset
 
 from readers.complete import read_targets
 from readers.data import Data, existing
-from utils.errors import require
+from utils.base.errors import require
 
 
 class Weighted:

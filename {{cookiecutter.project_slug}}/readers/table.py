@@ -17,8 +17,8 @@ from readers.table_cells import Table, by_distinct, counted, label_numbers, usua
 from readers.table_columns import Encoder, describe_columns, fit_column, values_of, width
 from readers.table_dates import holds_dates, seconds_of
 from readers.table_file import find_column, name_key, read_frame
-from utils.errors import require
-from utils.text import first_few
+from utils.base.errors import require
+from utils.base.text import first_few
 
 log = logging.getLogger(__name__)
 EXPANDED_AT_ONCE = 1 << 22  # inputs; a larger split is expanded batch by batch

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from utils.errors import UserError, require
-from utils.text import yaml_spellings
+from utils.base.errors import UserError, require
+from utils.base.text import yaml_spellings
 
 MISSING_LABELS = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
 # These could be the name of a class, so they count only outside the target.

@@ -14,7 +14,7 @@ from readers import table_dates as dates
 from readers.data import Info, varies
 from readers.table_cells import Table, counted, label_numbers, usual_spellings
 from readers.table_file import find_column
-from utils.text import first_few, format_table
+from utils.base.text import first_few, format_table
 
 log = logging.getLogger(__name__)
 MAX_CATEGORIES = 100  # in a column; rarer and unseen ones are all encoded as "none of these"

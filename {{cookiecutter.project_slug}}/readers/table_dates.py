@@ -8,7 +8,7 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from readers.table_cells import Table, by_distinct
-from utils.errors import UserError, require
+from utils.base.errors import UserError, require
 
 DAY, YEAR = 86_400, 365.2425 * 86_400
 TIME = r"(?:,?[ T]+\d\d?:\d\d.*)?"

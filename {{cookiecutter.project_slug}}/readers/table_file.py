@@ -21,8 +21,8 @@ from readers.table_cells import MISSING, by_distinct
 from readers.table_layout import Layout, find_layout
 from readers.table_layout import name_key as name_key
 from readers.table_layout import tidy as tidy
-from utils.errors import UserError, did_you_mean, require
-from utils.text import first_few, with_progress, yaml_spellings
+from utils.base.errors import UserError, did_you_mean, require
+from utils.base.text import first_few, with_progress, yaml_spellings
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 512 << 20

@@ -11,7 +11,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
-from utils.errors import UserError, require
+from utils.base.errors import UserError, require
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN, SAMPLE_ROWS, SAMPLE_CHARACTERS = 100, 1000, 1 << 20

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from readers.data import Data, Holdout, Info, existing, guess_encoding
 from readers.windows import Windows
-from utils.errors import UserError, require
-from utils.text import detect_encoding
+from utils.base.errors import UserError, require
+from utils.base.text import detect_encoding
 
 
 def _chunks(path: Path, encoding: str) -> Iterator[np.ndarray]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from readers.data import Data, Holdout, Info, existing
 from readers.windows import Windows
-from utils.errors import UserError, require
+from utils.base.errors import UserError, require
 from utils.records.inputs import visible_files
 
 log = logging.getLogger(__name__)

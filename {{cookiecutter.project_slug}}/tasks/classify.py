@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from readers.data import unpack
 from tasks.task import call, fixed_loss
-from utils.errors import UserError, require
-from utils.files import write_text
+from utils.base.errors import UserError, require
+from utils.base.files import write_text
+from utils.base.plots import plot_confusion
+from utils.base.text import format_csv
 from utils.meters import topk_hits
-from utils.plots import plot_confusion
-from utils.text import format_csv
 
 MAX_PICTURED = 1000  # classes in a confusion matrix
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from readers.data import PADDING, unpack
 from tasks.task import call, fixed_loss
-from utils.build import locate
-from utils.errors import UserError, require
+from utils.base.errors import UserError, require
+from utils.training.build import locate
 
 
 class Language:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from readers.data import unpack
 from tasks.task import call, fixed_loss
-from utils.errors import UserError, require
+from utils.base.errors import UserError, require
 
 
 class Regress:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tasks.task import Task
-from utils import distributed
 from utils.meters import MetricLogger
+from utils.training import distributed
 
 
 class SplitScores:

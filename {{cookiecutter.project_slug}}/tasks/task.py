@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from utils.distributed import get_world_size
-from utils.errors import UserError, require
+from utils.base.errors import UserError, require
+from utils.training.distributed import get_world_size
 
 log = logging.getLogger(__name__)
 

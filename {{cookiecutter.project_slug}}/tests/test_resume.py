@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from utils.files import ROOT
+from utils.base.files import ROOT
 from utils.launch._foreign import imported_by, texts_in, uses_get_run
 from utils.launch.config import declared_in
 from utils.launch.entry import PACKAGE, config_named_in, is_entry
@@ -30,7 +30,7 @@ def commands():
     if own := shlex.split(os.environ.get("TRAIN_ARGS", "")):
         return [own if own[0].endswith(".py") else ["train.py", *own]]
     names = (name for name in code_files(ROOT, [], {}) if name.endswith(".py"))
-    files = [ROOT / n for n in names if not n.startswith((f"{PACKAGE}/", "runbook/", "tests/"))]
+    files = [ROOT / n for n in names if not n.startswith((f"{PACKAGE}/", "tests/"))]
     imported = {module for file in files for module in imported_by(file)}
     programs = [file for file in files if file not in imported or "__main__" in texts_in(file)]
     scripts = [

@@ -1,14 +1,27 @@
-"""The toolbox, to call as you like. The machinery is in run/, launch/ and records/."""
+"""The template's machinery. You need not open it, and `python runs.py update` replaces it.
+
+meters, checkpoint, device and memory_recorder are helpers that work alone.
+callbacks and job start and end a job, for _experiment and _current.
+
+run/       a live run: its loop, its tracked state and its checkpoints
+launch/    from a command line to a job
+records/   the format of a run's folder
+runbook/   the commands of runs.py, eval.py and predict.py
+batching/  train.py's batches
+training/  models, optimizers, seeds and several processes
+base/      errors, files, text, signals and pictures
+configs/   the settings that every script has, unless the project's configs/ has the same file
+"""
 
 import importlib
 import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import TYPE_CHECKING
 
+from ._released import EarlierNames
+
 if TYPE_CHECKING:
-    from utils._current import get_run as get_run
-    from utils._experiment import experiment as experiment
+    from ._current import get_run as get_run
+    from ._experiment import experiment as experiment
 else:
 
     def __getattr__(name: str) -> object:
@@ -19,44 +32,26 @@ else:
         return getattr(importlib.import_module(homes[name], __name__), name)
 
 
-# Modules that were released under another name, and can still be imported by it.
+# Modules that were released at another path, and can still be imported by it.
+_HOMES = {
+    "base": "errors files gpu_monitor hints plots signals text",
+    "batching": "batches orders streams",
+    "launch": "config config_source heap overrides replay sweep",
+    "records": "code_files git inputs logs provenance redact snapshot summary",
+    "run": "attempts best divergence profiling progress saver",
+    "training": "build distributed frozen model muon parallel schedules seed tensors trackers",
+}
 MOVED = {
-    "utils.attempts": "utils.run.attempts",
-    "utils.best": "utils.run.best",
-    "utils.code_files": "utils.records.code_files",
-    "utils.config": "utils.launch.config",
-    "utils.config_source": "utils.launch.config_source",
-    "utils.divergence": "utils.run.divergence",
-    "utils.git": "utils.records.git",
-    "utils.heap": "utils.launch.heap",
-    "utils.history": "utils.records.metrics_file",
-    "utils.inputs": "utils.records.inputs",
-    "utils.logs": "utils.records.logs",
-    "utils.overrides": "utils.launch.overrides",
-    "utils.profiling": "utils.run.profiling",
-    "utils.progress": "utils.run.progress",
-    "utils.provenance": "utils.records.provenance",
-    "utils.redact": "utils.records.redact",
-    "utils.replay": "utils.launch.replay",
-    "utils.rundir": "utils.run.live_folder",
-    "utils.saver": "utils.run.saver",
-    "utils.snapshot": "utils.records.snapshot",
-    "utils.state": "utils.run.tracked",
-    "utils.stored": "utils.launch.restart",
-    "utils.summary": "utils.records.summary",
-    "utils.sweep": "utils.launch.sweep",
+    f"{__name__}.{name}": f"{__name__}.{home}.{name}"
+    for home, names in _HOMES.items()
+    for name in names.split()
+} | {
+    f"{__name__}.history": f"{__name__}.records.metrics_file",
+    f"{__name__}.run.rounds": f"{__name__}.run.loop",
+    f"{__name__}.rundir": f"{__name__}.run.live_folder",
+    f"{__name__}.state": f"{__name__}.run.tracked",
+    f"{__name__}.stored": f"{__name__}.launch.restart",
+    "hydra_plugins.halving": f"{__name__}.launch.halving",
 }
 
-
-class _MovedModules:
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None  # an empty one will do, since it is replaced at once
-
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
-
-
-sys.meta_path.append(_MovedModules())
+sys.meta_path.insert(0, EarlierNames(sys.modules[__name__], MOVED))  # type: ignore[arg-type]

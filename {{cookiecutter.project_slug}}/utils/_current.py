@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
-    from utils.run import Run
+    from .run import Run
 
 _live: "list[Run]" = []
 
@@ -49,7 +49,7 @@ class _StandIn:
 
     @cached_property
     def device(self) -> Any:
-        from utils.device import get_device
+        from .device import get_device
 
         return get_device("auto")
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, overload
 
-from utils.errors import plain_errors, require
-from utils.launch import _inline, launch
-from utils.launch.entry import INLINE, config_called
+from .base.errors import plain_errors, require
+from .launch import _inline, launch
+from .launch.entry import INLINE, config_called
 
 Train = Callable[..., Any]
 
@@ -32,7 +32,7 @@ def experiment(config: Train | str | None = None, /, **defaults: Any) -> Any:
             if len(args) + len(kwargs) > 1:
                 return train(*args, **kwargs)
             if args or kwargs:
-                from utils.job import execute  # late: a sweep is frozen before torch loads
+                from .job import execute  # late: a sweep is frozen before torch loads
 
                 return execute(train, *args, **kwargs)
             with plain_errors():

@@ -14,19 +14,19 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from utils import signals
-from utils.errors import plain_errors, require
-from utils.files import claim_folder, writing
-from utils.launch import _hash_seed, _inline, sweep
-from utils.launch.config import check_config, config_folder, more_config_folders
-from utils.launch.entry import INLINE, config_named_in, name_in_project, started_script
-from utils.launch.overrides import escape
-from utils.launch.surroundings import pinned, search_path
-from utils.records import logs
-from utils.records.snapshot import place_of
+from .base import signals
+from .base.errors import plain_errors, require
+from .base.files import claim_folder, writing
+from .launch import _hash_seed, _inline, sweep
+from .launch.config import check_config, config_folder, more_config_folders
+from .launch.entry import INLINE, config_named_in, name_in_project, started_script
+from .launch.overrides import escape
+from .launch.surroundings import pinned, search_path
+from .records import logs
+from .records.snapshot import place_of
 
 if TYPE_CHECKING:
-    from utils.run.live_folder import RunFolder
+    from .run.live_folder import RunFolder
 
 _opened: "list[RunFolder | BaseException]" = []
 
@@ -79,7 +79,7 @@ class RecordRun(Callback):
         self.script = started_script()  # here, since a launcher's worker has another __main__
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        from utils import distributed
+        from .training import distributed
 
         with plain_errors():
             launch = config.hydra.runtime.choices.get("launch")
@@ -99,7 +99,7 @@ class RecordRun(Callback):
             config.hydra.run.dir = escape(distributed.on_main(choose_folder))
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
-        from utils import distributed
+        from .training import distributed
 
         signals.catch()
         try:
@@ -112,8 +112,8 @@ class RecordRun(Callback):
             _opened.append(error)
 
     def _open(self, config: DictConfig) -> "RunFolder":
-        from utils import distributed
-        from utils.run.attempts import Launch, open_run
+        from .run.attempts import Launch, open_run
+        from .training import distributed
 
         path = Path(config.hydra.runtime.output_dir)
         sweep.check_job(config, path)

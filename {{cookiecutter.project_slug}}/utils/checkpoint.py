@@ -4,7 +4,6 @@ import errno
 import filecmp
 import logging
 import pickle
-import re
 import zipfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -13,14 +12,15 @@ from typing import Any
 
 import torch
 
-from utils import frozen
-from utils.distributed import is_main_process
-from utils.errors import UserError, require
-from utils.files import atomic_open, flush_to_disk, stale_mark, writing
-from utils.files import make_symlink as make_symlink
-from utils.files import point_at as point_at
-from utils.model import get_model_obj
-from utils.parallel import load_full_state
+from .base.errors import UserError, require
+from .base.files import atomic_open, checkpoint_steps, flush_to_disk, stale_mark, writing
+from .base.files import checkpoint_path as checkpoint_path
+from .base.files import make_symlink as make_symlink
+from .base.files import point_at as point_at
+from .training import frozen
+from .training.distributed import is_main_process
+from .training.model import get_model_obj
+from .training.parallel import load_full_state
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -31,14 +31,9 @@ class DamagedCheckpoint(UserError):
     pass
 
 
-def checkpoint_path(directory: str | Path, step: int) -> Path:
-    return Path(directory) / f"step_{step:08d}.pt"
-
-
 def list_checkpoints(directory: str | Path) -> list[Path]:
     """Oldest step first."""
-    paths = [p for p in Path(directory).glob("step_*") if re.fullmatch(r"step_\d{8,}\.pt", p.name)]
-    return sorted(paths, key=lambda path: int(path.stem.removeprefix("step_")))
+    return [checkpoint_path(directory, step) for step in checkpoint_steps(directory)]
 
 
 def save_checkpoint(
@@ -178,7 +173,7 @@ def restore_each(state: State, owners: Mapping[str, Any]) -> None:
         except (RuntimeError, ValueError) as error:
             raise UserError(
                 f"the checkpoint's {name} does not fit this code: {' '.join(str(error).split())} "
-                "Use the run's own snapshot and model settings, or start anew with init_from=."
+                "Use the run's own snapshot and model settings, or start a run from its weights."
             ) from error
 
 

@@ -13,11 +13,11 @@ from typing import Any, BinaryIO
 
 import torch
 
-from utils.distributed import gather, get_world_size
-from utils.errors import require
-from utils.files import try_lock
-from utils.gpu_monitor import GPUMemoryMonitor, card_uuid
-from utils.tensors import map_tensors
+from .base.errors import require
+from .base.files import try_lock
+from .base.gpu_monitor import GPUMemoryMonitor, card_uuid
+from .training.distributed import gather, get_world_size
+from .training.tensors import map_tensors
 
 log = logging.getLogger(__name__)
 _claims: dict[int, BinaryIO] = {}  # CUDA index -> the lock that marks the card as ours

@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 import traceback
+from collections import ChainMap
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,24 +18,25 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from utils import distributed, hints, signals
-from utils._current import as_current
-from utils.callbacks import opened_folder
-from utils.device import allowing_tf32
-from utils.errors import JobEnded, UserError
-from utils.launch import _foreign, heap, slurm
-from utils.launch.config import fill_in, resolve
-from utils.launch.entry import STARTER
-from utils.launch.replay import resume_line, runs_line
-from utils.records import RUN_FILE, logs
-from utils.records.redact import scrub
-from utils.records.settings import absent, flatten
-from utils.records.summary import describe_scores
-from utils.run import Run
-from utils.run.divergence import Diverged
-from utils.run.live_folder import RunFolder
-from utils.seed import set_deterministic
-from utils.text import short_path
+from ._current import as_current
+from .base import hints, signals
+from .base.errors import JobEnded, UserError
+from .base.text import short_path
+from .callbacks import opened_folder
+from .device import allowing_tf32
+from .launch import _foreign, heap, slurm
+from .launch.config import fill_in, resolve
+from .launch.entry import STARTER
+from .launch.replay import resume_line, runs_line
+from .records import RUN_FILE, logs
+from .records.redact import scrub
+from .records.settings import absent, flatten, key_with_role, table
+from .records.summary import describe_scores
+from .run import Run
+from .run.divergence import Diverged
+from .run.live_folder import RunFolder
+from .training import distributed
+from .training.seed import set_deterministic
 
 log = logging.getLogger(__name__)
 Train = Callable[[DictConfig, Run], None]
@@ -91,11 +93,14 @@ def execute(train: Train, cfg: DictConfig) -> Any:
                 _log_in_unopened_job(stack, Path(hydra.runtime.output_dir))
             plain = isinstance(error, UserError)
             message = str(error) if plain else f"{type(error).__name__}: {error}"
-            if mistake := "target_kind" in cfg and hints.advice(message, hints.MISTAKES):
+            known = (entry.mistakes or {} for key, entry in table().items() if key in cfg)
+            if mistake := hints.advice(message, dict(ChainMap(*known))):
                 plain, message = True, f"{mistake} ({error})"
             log.error(message, exc_info=not plain)
             if hint := hints.advice(message, hints.HINTS):
-                log.error(hint)
+                parts = key_with_role("parts of a batch")
+                is_split = parts in cfg and hint == hints.OUT_OF_MEMORY
+                log.error(f"{hint}; a higher {parts} may be set on resume" if is_split else hint)
             if re.search("Connection (closed|reset) by peer", message) and "gloo" in message:
                 message = "another rank failed or was killed; see train.log"
             if folder is not None:

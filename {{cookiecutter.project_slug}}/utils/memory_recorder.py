@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from utils.files import writing
-from utils.gpu_monitor import GPUMemoryMonitor
-from utils.plots import plot_memory
-from utils.text import format_csv
+from .base.files import writing
+from .base.gpu_monitor import GPUMemoryMonitor
+from .base.plots import plot_memory
+from .base.text import format_csv
 
 MIB = 2**20
 UNANSWERED = (psutil.Error, OSError)  # a process has gone, or the system will not say

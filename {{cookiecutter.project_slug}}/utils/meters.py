@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from utils.distributed import gather
-from utils.text import format_duration
+from .base.text import format_duration
+from .training.distributed import gather
 
 T = TypeVar("T")
 

@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import os
+import re
 import shutil
 import sys
 import time
@@ -13,10 +14,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
-from utils.errors import UserError, require
+from .errors import UserError, require
 
 log = logging.getLogger(__name__)
-ROOT = Path(__file__).resolve().parent.parent  # the working copy, or a snapshot of it
+ROOT = Path(__file__).resolve().parents[2]  # the working copy, or a snapshot of it
+PACKAGE = __name__.partition(".")[0]  # utils, or runkit in a repository that it was installed in
+OUR_CONFIGS = ROOT / PACKAGE / "configs"
+CONFIGS = ROOT / "configs" if PACKAGE == "utils" else OUR_CONFIGS  # a host's are not for us
 MANIFEST = ".snapshot.json"  # the file that marks a snapshot
 IMPORTED_AT = time.time()
 # Closing any descriptor of a file drops this process's lock on it, so these must not be reopened.
@@ -28,6 +32,17 @@ def project_of(path: Path) -> Path | None:
     """The snapshot or the working copy that `path` lies in, if any."""
     path = path.resolve()
     return next((p for p in (path, *path.parents) if p == ROOT or (p / MANIFEST).exists()), None)
+
+
+def checkpoint_path(directory: str | Path, step: int, kind: str = "step") -> Path:
+    """Of the kind `scored`, it holds only the weights that earned that step's best score."""
+    return Path(directory) / f"{kind}_{step:08d}.pt"
+
+
+def checkpoint_steps(directory: str | Path) -> list[int]:
+    """Those that have a file, in order."""
+    names = (path.name for path in Path(directory).glob("step_*.pt"))
+    return sorted(int(name[5:-3]) for name in names if re.fullmatch(r"step_\d{8,}\.pt", name))
 
 
 @contextmanager

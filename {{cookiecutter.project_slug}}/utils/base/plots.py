@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from utils.files import atomic_open
+from .files import atomic_open
 
 Row = Mapping[str, Any]
 MEMORY_NAMES = {

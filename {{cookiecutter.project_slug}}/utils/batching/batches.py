@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from utils import distributed, signals
-from utils._generators import generator_state, is_private, set_generator_state, state_digest
-from utils.device import move_to_device
-from utils.errors import UserError, require
-from utils.orders import draw_batches, shuffled
-from utils.seed import derive_seed, generators_kept, seed_host, seed_step
-from utils.tensors import map_tensors
+from ..base import signals
+from ..base.errors import UserError, require
+from ..device import move_to_device
+from ..training import distributed
+from ..training._generators import generator_state, is_private, set_generator_state, state_digest
+from ..training.seed import derive_seed, generators_kept, seed_host, seed_step
+from ..training.tensors import map_tensors
+from .orders import draw_batches, shuffled
 
 log = logging.getLogger(__name__)
 

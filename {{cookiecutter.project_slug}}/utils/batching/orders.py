@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utils.seed import derive_seed, seed_host
+from ..training.seed import derive_seed, seed_host
 
 
 def draw_batches(

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from utils import distributed
-from utils.batches import Batches, MicroBatch, one_thread, stack_items
-from utils.errors import UserError, require
-from utils.seed import seed_host
-from utils.tensors import as_bytes
-from utils.text import with_progress
+from ..base.errors import UserError, require
+from ..base.text import with_progress
+from ..training import distributed
+from ..training.seed import seed_host
+from ..training.tensors import as_bytes
+from .batches import Batches, MicroBatch, one_thread, stack_items
 
 log = logging.getLogger(__name__)
 ANCHOR_EVERY = 50  # steps between calls of state_dict(), which can be slow

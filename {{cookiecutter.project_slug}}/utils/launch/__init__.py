@@ -13,6 +13,7 @@ config         checks the composed settings
 surroundings   pins the settings that came from the environment
 heap           makes the imports quicker
 sweep          freezes a sweep, and ends it
+halving        the sweeper that goes on with the best jobs only
 replay         the command that runs a stored attempt again
 spawn          starts several ranks on Windows
 slurm          requeues a preempted job
@@ -23,21 +24,21 @@ An entry script starts sooner if it imports this first, since the last lines her
 
 from collections.abc import Callable
 
-from utils.launch.entry import config_named_in, is_entry, started_script
+from .entry import config_named_in, is_entry, started_script
 
 
 def launch(main: Callable[[], object]) -> None:
     """Run a `hydra.main` function, with values quoted for it and its errors in plain words."""
-    from utils.launch.main import run_hydra  # late: runs.py need not wait for Hydra
+    from .main import run_hydra  # late: runs.py need not wait for Hydra
 
     run_hydra(main)
 
 
 if is_entry(started_script()):
-    from utils.launch import _hash_seed
+    from . import _hash_seed
 
     _hash_seed.fix()
     if _config := config_named_in(started_script()):
-        from utils.launch.main import start_early
+        from .main import start_early
 
         start_early(_config)

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from utils.launch.overrides import as_override, grid_of, literal, parse_override
+from ..base._override import Override
+from .overrides import as_override, grid_of, literal, parse_override
 
 SCRIPT, FORM = "start.script", "start.form"
 NO_FLAG = "ARG"  # in the form, for values that follow no flag
@@ -122,9 +123,9 @@ def as_typed(arguments: Sequence[str]) -> list[str]:
     spelt = {f"args.{name_of(spelling)}" for spelling in form.split()}
     settings, values = [], {}
     for argument in arguments:
-        key, _, text = argument.lstrip("+").partition("=")
+        _, key, text = Override.of(argument)
         if key in spelt or (key == "seed" and "args.seed" in spelt):
-            values[key.removeprefix("args.")] = _typed_value(text, is_sweep)
+            values[key.removeprefix("args.")] = _typed_value(str(text), is_sweep)
         elif key not in (SCRIPT, FORM):
             settings.append(argument)
     return ["start", *settings, setting_in(arguments, SCRIPT), *as_words(form, values, None)]

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from utils.errors import require
-from utils.files import ROOT
-from utils.launch.entry import PACKAGE
-from utils.records.inputs import NAMED_PATH, path_in
-from utils.records.record import default_outputs
+from ..base.errors import require
+from ..base.files import ROOT
+from ..records.inputs import NAMED_PATH, path_in
+from ..records.record import default_outputs
+from .entry import PACKAGE
 
 THREE_LINES = f"""\
   from {PACKAGE} import get_run

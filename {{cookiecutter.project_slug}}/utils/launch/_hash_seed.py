@@ -5,8 +5,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from utils.launch.entry import started_script
-from utils.launch.replay import become
+from .entry import started_script
+from .replay import become
 
 VARIABLE = "PYTHONHASHSEED"
 

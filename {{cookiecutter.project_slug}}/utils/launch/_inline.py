@@ -9,10 +9,10 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from utils.errors import UserError
-from utils.launch.entry import INLINE
-from utils.launch.overrides import as_override
-from utils.records.settings import flatten
+from ..base.errors import UserError
+from ..records.settings import flatten
+from .entry import INLINE
+from .overrides import as_override
 
 _ON_BASE = {"defaults": ["base", "_self_"]}
 

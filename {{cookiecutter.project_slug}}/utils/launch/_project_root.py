@@ -8,7 +8,7 @@ and a script in a run's snapshot gets that snapshot.
 import os
 import sys
 
-MARKS = ("runs.py", os.path.join("configs", "base.yaml"))
+MARKS = ("runs.py", os.path.join("utils", "callbacks.py"))
 
 
 def add_to_path() -> None:

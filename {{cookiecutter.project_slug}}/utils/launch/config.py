@@ -9,17 +9,18 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from utils.errors import UserError, did_you_mean, require
-from utils.files import MANIFEST, ROOT, project_of
-from utils.launch import _foreign, _inline
-from utils.launch.config_source import TextConfigSource
-from utils.launch.entry import INLINE
-from utils.records.redact import is_secret
-from utils.records.settings import absent, flatten, ruled
-from utils.records.settings import one_of as one_of
-from utils.records.settings import optional as optional
-from utils.records.settings import whole as whole
-from utils.text import quoting_hint
+from ..base._override import key_of
+from ..base.errors import UserError, did_you_mean, require
+from ..base.files import MANIFEST, ROOT, project_of
+from ..base.text import quoting_hint
+from ..records.redact import is_secret
+from ..records.settings import absent, flatten, ruled
+from ..records.settings import one_of as one_of
+from ..records.settings import optional as optional
+from ..records.settings import whole as whole
+from . import _foreign, _inline
+from .config_source import TextConfigSource, config_groups, shared_configs
+from .entry import INLINE
 
 log = logging.getLogger(__name__)
 # What a word of a metric's name starts or ends with; the short ones must be all of the word.
@@ -82,7 +83,7 @@ def check_config(config: DictConfig) -> dict[str, Any]:
     name, project = config.hydra.job.config_name, project_of(folder) or ROOT
     declared = declared_in(folder / name)
     is_replay = (project / MANIFEST).exists()  # which adds what today's code has gained, with ++
-    added = [o[2:].partition("=")[0] for o in config.hydra.overrides.task if o.startswith("++")]
+    added = [key_of(o) for o in config.hydra.overrides.task if o.startswith("++")]
     home = (
         "a default in @experiment"
         if name == INLINE.name
@@ -129,20 +130,11 @@ def check_values(settings: Mapping[str, Any]) -> None:
             require(holds(entry.before), f"the setting {key} is missing; it must be {wanted}")
     has_direction = values.get("best.mode") or not values.get("best.metric")
     require(has_direction, "best.mode=None must be one of max, min")
-    folds, fold = values.get("holdout.folds"), values.get("holdout.fold")
-    if "holdout.folds" in ruled(settings) and (folds or fold is not None):
-        require(
-            fold in range(folds or 0),
-            f"holdout.fold={fold} is not one of holdout.folds={folds}; give both, as in "
-            "-m holdout.folds=3 holdout.fold=0,1,2",
-        )
-    held_out = values.get("holdout.val", 0) + values.get("holdout.test", 0)
-    require(held_out < 1, "holdout.val and holdout.test leave nothing to train on; lower them")
 
 
 def declared_in(config: Path) -> dict[str, Any]:
     """A primary config's keys and defaults. A group is None; it is checked when it is built."""
-    folders = [config.parent, (project_of(config.parent) or ROOT) / "configs"]
+    folders = [config.parent, *shared_configs(config.parent)]
     return _declared([TextConfigSource("main", f"text://{f}") for f in folders], config.name)
 
 
@@ -170,7 +162,7 @@ def gained_since(settings: Mapping[str, Any], config: Path) -> dict[str, Any]:
     declared = flatten({k: v for k, v in declared_in(config).items() if k != "hydra"})
     stored = flatten(settings)
     present = {key.rsplit(".", depth)[0] for key in stored for depth in range(key.count(".") + 1)}
-    groups = {path.name for path in (ROOT / "configs").iterdir() if path.is_dir()}
+    groups = config_groups()
     gained = {key: value for key, value in declared.items() if key not in present | groups}
     return gained | absent(settings)
 

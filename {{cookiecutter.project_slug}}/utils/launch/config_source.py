@@ -11,9 +11,9 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 
-from utils.errors import UserError
-from utils.files import ROOT, project_of
-from utils.text import detect_encoding
+from ..base.errors import UserError
+from ..base.files import CONFIGS, OUR_CONFIGS, PACKAGE, ROOT, project_of
+from ..base.text import detect_encoding
 
 # Without its @package line, such a file's settings would land under a key that nothing reads.
 ALWAYS_GLOBAL = ("experiment/", "launch/")
@@ -21,7 +21,19 @@ files_read: set[Path] = set()  # to check that the snapshot has them all
 
 
 def choices(group: str) -> list[str]:
-    return sorted(file.stem for file in (ROOT / "configs" / group).glob("*.yaml"))
+    return sorted(
+        {file.stem for top in shared_configs(ROOT) for file in (top / group).glob("*.yaml")}
+    )
+
+
+def shared_configs(near: Path) -> list[Path]:
+    """Where base.yaml and the groups are looked for: in that path's project, and then in ours."""
+    project = project_of(near) or ROOT
+    return [*dict.fromkeys([project / CONFIGS.relative_to(ROOT), OUR_CONFIGS])]
+
+
+def config_groups(near: Path = ROOT) -> set[str]:
+    return {path.name for top in shared_configs(near) for path in top.glob("*") if path.is_dir()}
 
 
 class TextConfigSource(ConfigSource):
@@ -37,6 +49,8 @@ class TextConfigSource(ConfigSource):
         files_read.add(file)
         try:
             text = file.read_text(detect_encoding(file))
+            if Path(self.path).match(f"{PACKAGE}/configs"):  # which may go by another name
+                text = text.replace("_target_: utils.", f"_target_: {PACKAGE}.")
             config = OmegaConf.create(text)
         except (yaml.YAMLError, UnicodeError) as error:
             raise UserError(f"{file} is not valid YAML: {error}") from error
@@ -68,9 +82,9 @@ class UseTextSource(SearchPathPlugin):
             folder = entry.path.removeprefix("file://")
             if Path(folder).is_dir():
                 entry.path = f"text://{folder}"
-                shared = (project_of(Path(folder)) or ROOT) / "configs"
-                if entry.provider == "main" and Path(folder).resolve() != shared:
-                    search_path.append("project", f"text://{shared}")  # for base.yaml
+                for shared in shared_configs(Path(folder)) if entry.provider == "main" else ():
+                    if shared.is_dir() and Path(folder).resolve() != shared:
+                        search_path.append("project", f"text://{shared}")
 
 
 def register() -> None:

@@ -5,10 +5,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from utils.files import ROOT
+from ..base.files import CONFIGS, PACKAGE, ROOT
 
-PACKAGE = __name__.partition(".")[0]
-INLINE = ROOT / "configs" / "_inline"  # stands for the config of a script that has no YAML file
+INLINE = CONFIGS / "_inline"  # stands for the config of a script that has no YAML file
 STARTER = "runs.py"  # the entry script of a job that `runs.py start` began
 
 

@@ -1,4 +1,4 @@
-"""Successive halving, for `-m launch=halving`. Hydra looks for sweepers in this folder only."""
+"""Successive halving, for `-m launch=halving`."""
 
 import itertools
 import math
@@ -13,13 +13,21 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
 from omegaconf import MISSING, DictConfig
 
-from utils import signals
-from utils.errors import JobEnded, require
-from utils.files import write_json
-from utils.launch.overrides import grid_of
-from utils.records.logs import say
-from utils.records.record import HALVING_FILE, PAUSE_AT, RUN_FILE, RunRecord, read_json
-from utils.records.settings import REPEATS
+from ..base import signals
+from ..base._override import key_of
+from ..base.errors import JobEnded, require
+from ..base.files import write_json
+from ..records.logs import say
+from ..records.record import HALVING_FILE, PAUSE_AT, RUN_FILE, RunRecord, read_json
+from ..records.settings import repeats
+from .overrides import grid_of
+
+
+def register() -> None:
+    """Hydra takes a sweeper only from a module under hydra_plugins, so this one goes by that."""
+    Halving.__module__ = "hydra_plugins.halving"
+    Plugins.instance().register(Halving)
+    ConfigStore.instance().store(group="hydra/sweeper", name="halving", node=HalvingConf)
 
 
 @dataclass
@@ -28,9 +36,6 @@ class HalvingConf:
     rounds: list[float] = MISSING
     keep_one_in: float = MISSING
     params: dict[str, str] | None = None
-
-
-ConfigStore.instance().store(group="hydra/sweeper", name="halving", node=HalvingConf)
 
 
 class Halving(Sweeper):
@@ -82,7 +87,7 @@ class Halving(Sweeper):
         """The repeats of a setting stand or fall together, by their mean."""
         settings = defaultdict(list)
         for job in jobs:
-            own = [text for text in self.jobs[job] if text.lstrip("+").split("=")[0] not in REPEATS]
+            own = [text for text in self.jobs[job] if key_of(text) not in repeats()]
             settings[tuple(own)].append(job)
         merits = {key: fmean(self._merit(j, share) for j in own) for key, own in settings.items()}
         sound = [key for key in merits if merits[key] > -math.inf]

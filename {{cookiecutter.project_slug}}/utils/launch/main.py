@@ -14,11 +14,12 @@ import hydra
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from utils import signals
-from utils.errors import JobEnded, UserError, did_you_mean, plain_errors, require
-from utils.launch import config_source, heap, sweep
-from utils.launch.entry import INLINE, PACKAGE, name_in_project, started_script
-from utils.launch.overrides import parse_override, prepare_arguments
+from ..base import signals
+from ..base._override import key_of
+from ..base.errors import JobEnded, UserError, did_you_mean, plain_errors, require
+from . import config_source, halving, heap, sweep
+from .entry import INLINE, PACKAGE, name_in_project, started_script
+from .overrides import parse_override, prepare_arguments
 
 
 def _is_sweep() -> bool:
@@ -52,6 +53,7 @@ def run_hydra(main: Callable[[], object]) -> None:
         require(not (is_asking and _is_sweep()), "--cfg and --info show one job; leave out -m")
         sweep.check_plugins(sys.argv)
         config_source.register()
+        halving.register()
         folder = sweep.frozen_folder()
         try:
             main()
@@ -89,7 +91,7 @@ def _in_plain_words(error: Exception) -> UserError:
 def _check_group_choices() -> None:
     """Hydra meets a choice that is not a name with a bare ValueError."""
     for argument in sys.argv[1:]:
-        group = argument.partition("=")[0].lstrip("+")
+        group = key_of(argument)
         if "=" in argument and "," not in argument and (choices := config_source.choices(group)):
             require(
                 isinstance(parse_override(argument)[1], str | list),

@@ -10,13 +10,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from utils.errors import UserError, require
-from utils.records import RUN_FILE, RunRecord, find_run, is_path_key
-from utils.records.inputs import may_be_path
-from utils.records.record import find_folder
-from utils.records.redact import is_secret, stand_in
-from utils.records.settings import about
-from utils.text import short_path
+from ..base._override import Override, key_of
+from ..base.errors import UserError, require
+from ..base.text import short_path
+from ..records import RUN_FILE, RunRecord, find_run, is_path_key
+from ..records.inputs import may_be_path
+from ..records.record import find_folder
+from ..records.redact import is_secret, stand_in
+from ..records.settings import about, flatten
 
 FLAGS = {"-cp": "--config-path", "-cd": "--config-dir", "-cn": "--config-name"}
 
@@ -64,9 +65,9 @@ def _parses(value: str) -> bool:
 
 def quote_override(argument: str, sweep: bool = False) -> str:
     """Quote a value that Hydra would reject or misread. Flags and valid syntax pass unchanged."""
-    key, equals, value = argument.partition("=")
-    name = key.lstrip("+")
-    if not equals or key.startswith(("-", "~")) or value in ("", "null"):
+    prefix, name, value = Override.of(argument)
+    key = prefix + name
+    if not value or key.startswith(("-", "~")) or value == "null":
         return argument
     if name.startswith("args.") and _parses(value):  # a script's flag, which is quoted already
         return argument
@@ -110,11 +111,11 @@ def grid_of(arguments: list[str]) -> dict[str, list[str]]:
 
 def _without_secret(argument: str) -> str:
     """Hydra and its launchers store the command line, so they must never see one."""
-    typed, _, text = argument.partition("=")
-    if not is_secret(typed.lstrip("+"), text.strip("'\"")):
+    given = Override.of(argument)
+    if not (text := given.value) or not is_secret(given.key, text.strip("'\"")):
         return argument
     secret = str(parse_override(argument)[1]) if text[0] in "'\"" else text
-    return f"{typed}={stand_in(typed.lstrip('+'), secret)}"
+    return given.with_value(stand_in(given.key, secret))
 
 
 def prepare_arguments(arguments: list[str], sweep: bool) -> list[str]:
@@ -126,14 +127,20 @@ def prepare_arguments(arguments: list[str], sweep: bool) -> list[str]:
             flag, equals, value = argument.partition("=")
             quoted.append(quote_override(FLAGS.get(flag, flag) + equals + value, sweep))
     quoted = [_without_secret(argument) for argument in quoted]
-    for place, argument in enumerate(quoted):  # a short name is stored as its folder
-        name = argument.removeprefix("init_from=")
-        if name not in (argument, "latest") and find_folder(name) != Path(name).absolute():
-            quoted[place] = f"init_from={literal(short_path(find_folder(name)))}"
-    if "init_from=latest" in quoted:  # pinned now, before this run is the latest
-        folders = [Path(parse_override(a)[1]) for a in quoted if a.startswith("hydra.run.dir=")]
-        runs = [RunRecord.read(folder) for folder in folders if (folder / RUN_FILE).exists()]
-        earlier = [run.config.get("init_from") for run in runs if not run.never_trained]
-        source = (earlier[-1] if earlier else None) or short_path(find_run("latest").path)
-        quoted[quoted.index("init_from=latest")] = f"init_from={literal(source)}"
-    return quoted
+    return [_with_its_run_pinned(argument, quoted) for argument in quoted]
+
+
+def _with_its_run_pinned(argument: str, others: list[str]) -> str:
+    """A short name or `latest` is stored as its folder, before this run becomes the latest."""
+    given = Override.of(argument)
+    if not given.value or about(given.key).role != "first weights":
+        return argument
+    if given.value != "latest":
+        found = find_folder(given.value)
+        is_short = found != Path(given.value).absolute()
+        return given.with_value(literal(short_path(found))) if is_short else argument
+    folders = [Path(parse_override(a)[1]) for a in others if key_of(a) == "hydra.run.dir"]
+    runs = [RunRecord.read(folder) for folder in folders if (folder / RUN_FILE).exists()]
+    earlier = [flatten(run.config).get(given.key) for run in runs if not run.never_trained]
+    source = (earlier[-1] if earlier else None) or short_path(find_run("latest").path)
+    return given.with_value(literal(source))

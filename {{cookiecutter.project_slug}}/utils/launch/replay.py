@@ -10,11 +10,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from utils.errors import require
-from utils.files import ROOT, project_of, write_text
-from utils.records.record import config_of, script_of
-from utils.records.snapshot import tampering
-from utils.text import shell_line, short_path
+from ..base._override import Override, key_of
+from ..base.errors import require
+from ..base.files import ROOT, project_of, write_text
+from ..base.text import shell_line, short_path
+from ..records.record import config_of, script_of
+from ..records.snapshot import tampering
 
 NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # running a snapshot must not change it
 TRUST = "This runs code that the run's folder holds or names. Use it only on folders you trust."
@@ -48,8 +49,8 @@ def attempt_command(
     require(script.is_file(), f"{folder} was made by {script_of(attempt)}, which is not in {where}")
     args = overridden(attempt["args"], [*attempt.get("pinned", ()), *overrides])
     if current_code:  # today's script may declare other defaults
-        given = {_key(arg) for arg in args}
-        kept = [default for default in attempt.get("defaults", ()) if _key(default) not in given]
+        given = {key_of(arg) for arg in args}
+        kept = [default for default in attempt.get("defaults", ()) if key_of(default) not in given]
         first = next((i for i, arg in enumerate(args) if "=" in arg and arg[0] != "-"), len(args))
         args[first:first] = kept
     if current_code or "config" in attempt:
@@ -60,19 +61,15 @@ def attempt_command(
 
 
 def overridden(args: Sequence[str], overrides: Sequence[str]) -> list[str]:
-    changed = {_key(override): override for override in overrides}
+    changed = {key_of(override): override for override in overrides}
     return with_overrides([_replaced(arg, changed) for arg in args], *changed.values())
-
-
-def _key(argument: str) -> str:
-    return argument.partition("=")[0].lstrip("+")
 
 
 def _replaced(argument: str, changed: dict[str, str]) -> str:
     """It keeps its place, which numbers a sweep's jobs, and any + that it needs."""
-    if _key(argument) not in changed:
+    if key_of(argument) not in changed:
         return argument
-    return argument.partition("=")[0] + "=" + changed.pop(_key(argument)).partition("=")[2]
+    return Override.of(argument).with_value(Override.of(changed.pop(key_of(argument))).value)
 
 
 def import_path(script: Path, env: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -101,7 +98,7 @@ def write_command(folder: Path, command: Sequence[str], cwd: str | None = None) 
     scripts = (word for word in command if word.endswith(".py") and Path(word).name != "spawn.py")
     script = Path(next(scripts, ROOT / "any.py"))
     if any(word.startswith("start.script=") for word in command):
-        from utils.launch._flags import as_typed  # late: runs.py need not wait for Hydra
+        from ._flags import as_typed  # late: runs.py need not wait for Hydra
 
         after = command.index(str(script)) + 1
         command = [*command[:after], *as_typed(command[after:])]

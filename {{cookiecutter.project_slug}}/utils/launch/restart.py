@@ -8,18 +8,19 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from utils.errors import UserError, did_you_mean, require
-from utils.files import ROOT
-from utils.launch import replay
-from utils.launch.config import check_values, fill_in, gained_since
-from utils.launch.config_source import TextConfigSource
-from utils.launch.overrides import escape, parse_override
-from utils.records import RunRecord, find_run, flatten
-from utils.records.inputs import input_paths
-from utils.records.mending import mend, trust_the_record
-from utils.records.record import config_of
-from utils.records.redact import scrub
-from utils.records.settings import about
+from ..base._override import Override
+from ..base.errors import UserError, did_you_mean, require
+from ..base.files import ROOT
+from ..records import RunRecord, find_run, flatten
+from ..records.inputs import input_paths
+from ..records.mending import mend, trust_the_record
+from ..records.record import config_of
+from ..records.redact import scrub
+from ..records.settings import about, key_with_role
+from . import replay
+from .config import check_values, fill_in, gained_since
+from .config_source import TextConfigSource
+from .overrides import escape, parse_override
 
 CHOSEN_RUN = "STORED_RUN"  # environment variable: tells the snapshot which run `latest` was
 
@@ -60,15 +61,15 @@ def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:
     fill_in(cfg, gained_since(run.config, ROOT / config_of(attempt)))
     scrub(overrides)  # notes any secret among them, for the log
     cfg.device = "cpu" if attempt["devices"][:1] == ["cpu"] else "auto"
-    if "accumulate" in cfg:
-        cfg.accumulate *= attempt["processes"]  # the same micro-batches, and so the same bits
+    if (parts := key_with_role("parts of a batch")) in cfg:
+        cfg[parts] *= attempt["processes"]  # the same micro-batches, and so the same bits
     groups = TextConfigSource("main", f"text://{ROOT / 'configs'}")
     for key, value in map(parse_override, overrides):
         if groups.is_config(f"{key}/{value}") and key == "data":
             cfg.data = groups.load_config(f"data/{value}").config
             continue
         known: Any = flatten(OmegaConf.to_container(cfg))  # type: ignore[arg-type]
-        is_new = f"+{key}" in (override.partition("=")[0] for override in overrides)
+        is_new = any(Override.of(override)[:2] == ("+", key) for override in overrides)
         require(key in known or is_new, f"the run has no setting {key}{did_you_mean(key, known)}")
         require(not about(key).is_fitted, f"{key} was settled in training, and cannot change")
         OmegaConf.update(cfg, key, value)

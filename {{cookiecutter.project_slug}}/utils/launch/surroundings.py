@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from utils.files import project_of
-from utils.launch.overrides import as_override
-from utils.records.redact import SECRET_NAME, is_secret, scrub
-from utils.records.settings import flatten
+from ..base.files import project_of
+from ..records.redact import SECRET_NAME, is_secret, scrub
+from ..records.settings import flatten
+from .overrides import as_override
 
 # A resolver that reads the environment, or that is given no other setting, such as ${now:%H}.
 FROM_OUTSIDE = re.compile(r"\$\{(oc\.env:|(?!oc\.)[\w.]+:[^$}]*\})")

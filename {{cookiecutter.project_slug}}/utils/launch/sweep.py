@@ -12,15 +12,12 @@ from typing import Any, BinaryIO, NoReturn
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from utils import signals
-from utils.errors import UserError, require
-from utils.files import ROOT, try_lock, write_json, writing
-from utils.launch import _hash_seed, _inline, replay
-from utils.launch.config import config_folder, more_config_folders
-from utils.launch.entry import name_in_project, started_script
-from utils.launch.overrides import grid_of, literal
-from utils.launch.surroundings import search_path, variables_in
-from utils.records import (
+from ..base import signals
+from ..base._override import Override, key_of
+from ..base.errors import UserError, require
+from ..base.files import ROOT, try_lock, write_json, writing
+from ..base.text import short_path
+from ..records import (
     FORMAT,
     LOCK_FILE,
     RUN_FILE,
@@ -31,15 +28,19 @@ from utils.records import (
     read_record,
     run_folders,
 )
-from utils.records.inputs import fingerprints, input_paths
-from utils.records.logs import say
-from utils.records.ranking import closing_table
-from utils.records.record import script_of
-from utils.records.redact import scrub
-from utils.records.settings import LENGTH, about
-from utils.records.snapshot import place_of, read_snapshot, stored_form
-from utils.records.summary import summarize
-from utils.text import short_path
+from ..records.inputs import fingerprints, input_paths
+from ..records.logs import say
+from ..records.ranking import closing_table
+from ..records.record import script_of
+from ..records.redact import scrub
+from ..records.settings import LENGTH, about
+from ..records.snapshot import place_of, read_snapshot, stored_form
+from ..records.summary import summarize
+from . import _hash_seed, _inline, replay
+from .config import config_folder, more_config_folders
+from .entry import name_in_project, started_script
+from .overrides import grid_of, literal
+from .surroundings import search_path, variables_in
 
 FROZEN = "FROZEN_SWEEP"  # environment variable: the folder of the sweep that this process runs
 PLUGINS = {"joblib": "joblib_launcher", "optuna": "optuna_sweeper", "slurm": "submitit_launcher"}
@@ -80,11 +81,11 @@ def _experiment(args: list[str], moved: list[str]) -> list[str]:
     """The arguments that decide what each job is, and which number it gets."""
     deciding = []
     for arg in args:
-        key, equals, value = arg.lstrip("+~").partition("=")
+        _, key, value = Override.of(arg)
         is_ours = re.match(r"(launch|hydra)\b|--config-dir", key) or arg.startswith("++")
-        if equals and ("," in value or not (is_ours or about(key).resume != "fixed")):
+        if value is not None and ("," in value or not (is_ours or about(key).resume != "fixed")):
             deciding.append(arg)
-    return [arg for arg in deciding if arg.partition("=")[0] not in moved]
+    return [arg for arg in deciding if key_of(arg) not in moved]
 
 
 def _check_same_sweep(
@@ -113,9 +114,9 @@ def _check_same_sweep(
         if not is_extension:
             changes.append(text)
     kept = scrub(_inline.as_overrides())
-    typed = {arg.lstrip("+").partition("=")[0] for arg in args}
+    typed = set(map(key_of, args))
     for default in earlier.get("defaults", ()):
-        if default not in kept and (key := default[2:].partition("=")[0]) not in typed:
+        if default not in kept and (key := key_of(default)) not in typed:
             changes.append(f"the default of {key} was edited")
     frozen = folder / earlier["source"] / place_of(configs)
     for file in sorted(frozen.rglob("*.yaml")):
@@ -141,7 +142,7 @@ def _planned_grid(config: DictConfig, args: list[str]) -> dict[str, list[str]]:
         return {}
     params = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
     grid = grid_of([*params, *(arg for arg in args if "=" in arg and arg[0] != "-")])
-    return {key.lstrip("+"): values for key, values in grid.items() if len(values) > 1}
+    return {key_of(key): values for key, values in grid.items() if len(values) > 1}
 
 
 def freeze(folder: Path, config: DictConfig) -> NoReturn:
@@ -163,7 +164,9 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
         _check_same_sweep(folder, attempts[-1], args, length, inputs(), config_folder(config))
     _lock(folder)
     write_json(folder / SWEEP_FILE, record)  # first, as it marks the folder as a sweep's
-    typed = [Path(arg.partition("=")[2].strip("'")) for arg in args if arg.startswith("data.")]
+    typed = [
+        Path(str(Override.of(arg).value).strip("'")) for arg in args if arg.startswith("data.")
+    ]
     data, configs = [*typed, *input_paths(settings).values()], config_folder(config)
     snapshot = read_snapshot(ROOT, data, configs, more_config_folders(config))
     texts = [

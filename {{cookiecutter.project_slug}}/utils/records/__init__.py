@@ -8,6 +8,7 @@ snapshot      source/, from the files that code_files picks, with what git knows
 inputs        the files that a config names, and their fingerprints
 changes       what differs from those today
 mending       puts back lost links and files
+_pristine     which of the machinery's files are as the template wrote them
 provenance    packages and machine
 redact        keeps secrets out of all of these
 logs          train.log and the screen
@@ -15,8 +16,8 @@ summary       runs side by side
 ranking       settings by their mean over seeds and folds, with the statistics in intervals
 """
 
-from utils.records.inputs import is_path_key, may_be_path
-from utils.records.record import (
+from .inputs import is_path_key, may_be_path
+from .record import (
     FORMAT,
     LOCK_FILE,
     OUR_FILES,
@@ -33,8 +34,8 @@ from utils.records.record import (
     run_folders,
     weights_file,
 )
-from utils.records.settings import HARMLESS, flatten
+from .settings import flatten
 
-__all__ = ["FORMAT", "HARMLESS", "LOCK_FILE", "OUR_FILES", "REPRODUCTIONS", "RUN_FILE"]
+__all__ = ["FORMAT", "LOCK_FILE", "OUR_FILES", "REPRODUCTIONS", "RUN_FILE"]
 __all__ += ["SWEEP_FILE", "Attempt", "Row", "RunRecord", "default_outputs", "find_run", "flatten"]
 __all__ += ["is_path_key", "may_be_path", "read_json", "read_record", "run_folders", "weights_file"]

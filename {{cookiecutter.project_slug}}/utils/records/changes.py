@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from utils.errors import require
-from utils.records.provenance import changed_packages
-from utils.records.record import RunRecord
+from ..base.errors import require
+from .provenance import changed_packages
+from .record import RunRecord
+from .settings import key_with_role
 
 
 def file_digest(file: str | Path) -> str | None:
@@ -38,7 +39,7 @@ def changed_outside_code(run: RunRecord) -> list[str]:
 def changed_inputs(run: RunRecord, inputs: Mapping[str, str]) -> list[str]:
     """The keys whose files differ. One that was not there at the start is not an input."""
     recorded = run.sound_attempt["inputs"]
-    own = {"init_from", "items"}  # one is read only at step 0, and the other once it is loaded
+    own = {key_with_role("first weights"), "items"}  # read only at step 0, and only once loaded
     return [key for key in recorded if key not in own and inputs.get(key) != recorded[key]]
 
 

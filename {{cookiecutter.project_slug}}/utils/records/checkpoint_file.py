@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from utils.errors import UserError
+from ..base.errors import UserError
 
 
 class Opaque(NamedTuple):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from utils.files import MANIFEST
-from utils.records import git
-from utils.records.record import RUN_FILE, SWEEP_FILE
-from utils.text import detect_encoding
+from ..base.files import MANIFEST
+from ..base.text import detect_encoding
+from . import git
+from .record import RUN_FILE, SWEEP_FILE
 
 MAX_FILE_BYTES = 1 << 20
 # All in .gitignore syntax. These stay out even if git tracks them.

@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from utils.records.redact import scrub, scrub_yaml
+from .redact import scrub, scrub_yaml
 
 
 def _git(root: Path, *arguments: str) -> str | None:

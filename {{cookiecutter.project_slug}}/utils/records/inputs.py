@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from utils.errors import UserError
-from utils.records.record import RUN_FILE, SWEEP_FILE, weights_file
-from utils.records.settings import about, flatten
+from ..base.errors import UserError
+from .record import RUN_FILE, SWEEP_FILE, weights_file
+from .settings import about, flatten
 
 HASHED_FILES, HASHED_BYTES = 10_000, 1 << 30
 NAMED_PATH = "path "  # starts the key of an input that a script names, and no setting does
@@ -21,7 +21,10 @@ def may_be_path(key: str, value: object) -> bool:
     """Whether a setting is named like a path, or written like one. It need not exist."""
     if not isinstance(value, str) or key.endswith("_") or about(key).is_text:
         return False
-    if re.search(r"(^|[._])(path|dir|root|file|folder)s?$|^init_from$", key):
+    if (
+        re.search(r"(^|[._])(path|dir|root|file|folder)s?$", key)
+        or about(key).role == "first weights"
+    ):
         return True
     is_number = re.fullmatch(r"[\d.,eE+-]*", value)
     has_a_word = re.search(r"\w", value)  # "/" and "." alone are separators
@@ -67,7 +70,7 @@ def input_paths(settings: Mapping[str, Any], start: Path = Path()) -> dict[str, 
     """The files and folders that the settings name, wherever they stand."""
     paths = {}
     for key, value in flatten(settings).items():
-        if key == "init_from" and isinstance(value, str):
+        if about(key).role == "first weights" and isinstance(value, str):
             with suppress(UserError):  # reported if and when the weights are needed
                 named = value if value == "latest" else start / os.path.expanduser(value)
                 paths[key] = weights_file(named)

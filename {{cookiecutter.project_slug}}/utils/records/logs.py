@@ -12,8 +12,8 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, TextIO
 
-from utils.records.redact import scrub
-from utils.text import printable
+from ..base.text import printable
+from .redact import scrub
 
 FILE_ONLY = {"file_only": True}  # as `extra`, for what the progress bar shows already
 _held = BufferingHandler(sys.maxsize)

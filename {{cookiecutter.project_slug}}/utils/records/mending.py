@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import yaml
 
-from utils.errors import UserError
-from utils.files import point_at, write_json
-from utils.records.checkpoint_file import read_checkpoint
-from utils.records.record import RunRecord, read_json
+from ..base.errors import UserError
+from ..base.files import point_at, write_json
+from .checkpoint_file import read_checkpoint
+from .record import RunRecord, read_json
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from utils.files import writing
-from utils.records.record import Row
+from ..base.files import writing
+from .record import Row
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from utils.records.redact import scrub
+from .redact import scrub
 
 
 def installed_packages() -> dict[str, str]:

@@ -9,20 +9,20 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from utils.errors import UserError
-from utils.records.intervals import half_width, unpaired_half_width
-from utils.records.record import SWEEP_FILE, read_record
-from utils.records.settings import REPEATS, identity
-from utils.records.summary import (
+from ..base.errors import UserError
+from ..base.text import format_estimate, format_table, format_value, printable, short_path
+from .intervals import half_width, unpaired_half_width
+from .record import SWEEP_FILE, read_record
+from .settings import identity, repeats
+from .summary import (
     Summary,
     differing_settings,
     format_settings,
     mixed_data,
     summarize,
 )
-from utils.text import format_estimate, format_table, format_value, printable, short_path
 
-Repeat = tuple[str, ...]  # a value for each of REPEATS
+Repeat = tuple[str, ...]  # a value for each of `repeats()`
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Group:
         statuses = {_repeat_of(run): run.status for run in self.runs}
         for repeat, status in (statuses | dict.fromkeys(self.missing, "missing")).items():
             if repeat not in counted:
-                pairs = zip(REPEATS, repeat, strict=True)
+                pairs = zip(repeats(), repeat, strict=True)
                 gaps[status].append(" ".join(f"{k}={v}" for k, v in pairs if v != "None"))
         return dict(gaps)
 
@@ -81,13 +81,13 @@ class Group:
     @property
     def notes(self) -> str:
         return "; ".join(
-            f"{status}: {', '.join(repeats)}" if self.counted else f"{len(repeats)} {status}"
-            for status, repeats in self.gaps.items()
+            f"{status}: {', '.join(names)}" if self.counted else f"{len(names)} {status}"
+            for status, names in self.gaps.items()
         )
 
 
 def _repeat_of(run: Summary) -> Repeat:
-    return tuple(str(run.settings.get(key)) for key in REPEATS)
+    return tuple(str(run.settings.get(key)) for key in repeats())
 
 
 def group_runs(runs: Sequence[Summary]) -> list[Group]:
@@ -95,7 +95,7 @@ def group_runs(runs: Sequence[Summary]) -> list[Group]:
     by_setting: dict[str, dict[str | None, Group]] = defaultdict(dict)
     readable = [run for run in runs if run.status != "damaged"]
     for run in sorted(readable, key=lambda run: run.status != "finished"):
-        setting = {k: v for k, v in identity(run.settings, {}).items() if k not in REPEATS}
+        setting = {k: v for k, v in identity(run.settings, {}).items() if k not in repeats()}
         origins = by_setting[repr((sorted(setting.items()), run.settings["name"]))]
         # One that ended early may not have recorded all of its origin.
         origin = run.origin if run.status == "finished" else next(iter(origins), None)
@@ -108,10 +108,10 @@ def group_runs(runs: Sequence[Summary]) -> list[Group]:
     grids = {folder: grid_of(folder) for folder in {Path(run.path).parent for run in readable}}
     for group, own in zip(groups, differing_settings([g.runs[0] for g in groups]), strict=True):
         first = group.runs[0]
-        group.settings = {key: value for key, value in own.items() if key not in REPEATS}
+        group.settings = {key: value for key, value in own.items() if key not in repeats()}
         group.settings |= {"origin": first.origin} if has_origins else {}
         grid = grids[Path(first.path).parent]
-        planned = (grid.get(k, [v]) for k, v in zip(REPEATS, _repeat_of(first), strict=True))
+        planned = (grid.get(k, [v]) for k, v in zip(repeats(), _repeat_of(first), strict=True))
         present = {_repeat_of(run) for run in group.runs}
         group.missing = [one for one in itertools.product(*planned) if one not in present]
     return groups

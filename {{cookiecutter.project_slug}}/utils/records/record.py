@@ -16,9 +16,10 @@ from typing import Any, TypedDict, cast
 
 import yaml
 
-from utils.errors import UserError, require
-from utils.files import ROOT, is_locked, lacks_locks, stale_mark
-from utils.records.settings import flatten
+from ..base._override import Override
+from ..base.errors import UserError, require
+from ..base.files import ROOT, checkpoint_path, checkpoint_steps, is_locked, lacks_locks, stale_mark
+from .settings import flatten
 
 FORMAT = 1
 RUN_FILE, SWEEP_FILE, LOCK_FILE = "run.json", "sweep.json", ".lock"
@@ -108,7 +109,7 @@ def script_of(attempt: Mapping[str, Any]) -> str:
 
 
 def config_of(attempt: Mapping[str, Any]) -> Path:
-    flags = [arg.partition("=")[2] for arg in attempt["args"] if arg.startswith("--config-name=")]
+    flags = [value for _, key, value in map(Override.of, attempt["args"]) if key == "--config-name"]
     return Path(attempt.get("config", f"configs/{flags[0] if flags else 'train'}"))
 
 
@@ -160,7 +161,7 @@ class RunRecord:
             if (path / SPARE_RUN_FILE).exists():
                 return cls(path, cast(RunData, read_record(path / SPARE_RUN_FILE, **shape)))
             if steps := sorted(path.glob("checkpoints/step_*.pt")):
-                fix = f"Restore it from a copy, or start a run with init_from={steps[-1]}"
+                fix = f"Restore it from a copy, or start a new run from the weights in {steps[-1]}"
                 raise Damaged(f"{error}. {fix}") from error
             raise
 
@@ -268,8 +269,8 @@ class RunRecord:
     def score(self) -> float | None:
         return self.data["metrics"].get("val", {}).get(self.data["best"]["metric"])
 
-    def step_file(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step_{step:08d}.pt"
+    def step_file(self, step: int, kind: str = "step") -> Path:
+        return checkpoint_path(self.path / "checkpoints", step, kind)
 
     def checkpoint(self, which: str) -> Path | None:
         """best.pt or last.pt, or the file that it stood for if a copy has lost the link."""
@@ -277,15 +278,14 @@ class RunRecord:
             self.data["best"].get("step") if which == "best" else max([0, *self.checkpoint_steps()])
         )
         files = [self.path / "checkpoints" / f"{which}.pt", self.step_file(step or 0)]
-        if which == "best":  # see utils/run/_store.py
-            files.insert(1, files[1].with_name(files[1].name.replace("step", "scored")))
+        if which == "best":
+            files.insert(1, self.step_file(step or 0, "scored"))
         is_stale = stale_mark(files[0]).exists()
         return next((file for file in files[is_stale:] if file.exists()), None)
 
     def checkpoint_steps(self) -> list[int]:
         """Those that have a file, in order."""
-        names = (path.name for path in self.path.glob("checkpoints/step_*.pt"))
-        return sorted(int(name[5:-3]) for name in names if name[5:-3].isdigit())
+        return checkpoint_steps(self.path / "checkpoints")
 
     def history(self) -> list[Row]:
         return list(self.rows())
@@ -355,11 +355,11 @@ def find_run(name: str | Path) -> RunRecord:
 
 
 def weights_file(name: str | Path) -> Path:
-    """What `init_from` means: the file itself, or a run's best checkpoint, else its last."""
+    """The file that a setting names, or that run's best checkpoint, or else its last."""
     if Path(name).is_file():
         return Path(name)
     run = find_run(name)
     file = run.checkpoint("best") or run.checkpoint("last")
     if file is None:
-        raise UserError(f"init_from: {run.path} has no checkpoint; the run is {run.status}")
+        raise UserError(f"{run.path} has no checkpoint; the run is {run.status}")
     return file

@@ -9,10 +9,10 @@ from typing import Any
 
 import yaml
 
-from utils.errors import UserError, require
-from utils.files import ROOT
-from utils.records.redact import is_secret
-from utils.text import detect_encoding
+from ..base.errors import UserError, require
+from ..base.files import CONFIGS
+from ..base.text import detect_encoding
+from .redact import is_secret
 
 Rule = tuple[str, Callable[[Any], bool]]
 
@@ -49,6 +49,12 @@ class Setting:
     is_text: bool = False  # on the command line, 007 is not 7
     is_fitted: bool = False  # settled in training, so eval.py and predict.py cannot change it
     is_optional: bool = False  # a config that lacks it is left without it
+    # What the machinery may use it for. "repeat": runs that differ in it are averaged. "first
+    # weights": it names a run to start from. "early stop": validations without a better score.
+    # "parts of a batch": micro-batches in a step. "names the data": it tells data sets apart.
+    role: str | None = None
+    mistakes: Any = None  # advice, by a part of the error's text that it takes the place of
+    only_with: str | None = None  # the key that a config must have for the rule to apply
 
 
 # The keys of configs/base.yaml. An entry also covers the keys below it, such as tracker.mode.
@@ -70,28 +76,6 @@ CORE = {
     "checkpoint.trainable_only": Setting(SWITCH, "free", before=False),
     "tracker": Setting(resume="free"),
 }
-# The keys that configs/train.yaml adds, for a loop in rounds.
-ROUNDS = {
-    "epochs": Setting(whole(1), "grows"),
-    "batch_size": Setting(whole(1)),
-    "drop_last": Setting(SWITCH, before=False),
-    "clip_norm": Setting(optional(POSITIVE)),
-    "precision": Setting(one_of("fp32", "bf16", "fp16"), before="fp32"),
-    "init_from": Setting(optional(("a run or a file", TEXT[1]))),
-    "freeze": Setting(("a list, such as [body]", lambda value: type(value) is list), before=[]),
-    "overfit": Setting(SWITCH, before=False),
-    "holdout.val": Setting(SHARE, is_fitted=True),
-    "holdout.test": Setting(SHARE, is_fitted=True),
-    "holdout.seed": Setting(whole(0), is_fitted=True),
-    "holdout.folds": Setting(optional(whole(2)), is_fitted=True, is_optional=True),
-    "holdout.fold": Setting(optional(whole(0)), is_fitted=True, is_optional=True),
-    "eval_every": Setting(optional(whole(1))),
-    "patience": Setting(optional(whole(1)), "grows"),
-    "workers": Setting(whole(0), "free", before=0),
-    "accumulate": Setting(whole(1), "free", changes_bits=True, before=1),
-    "parallel": Setting(one_of("ddp", "fsdp"), "free", changes_bits=True, before="ddp"),
-    "compile": Setting(resume="free", changes_bits=True, before=False),
-}
 # The keys of a script that `runs.py start` runs, and the usual names of its flags.
 STARTED = {
     "start.script": Setting(is_text=True),
@@ -102,26 +86,60 @@ STARTED = {
     },
 }
 LENGTH = ("epochs", "max_steps")
-REPEATS = ("seed", "holdout.fold")  # runs that differ only in these are samples of one setting
-# A released view of the table above.
-HARMLESS = {key.partition(".")[0] for key, one in (CORE | ROUNDS).items() if one.resume == "free"}
+# What `must_be` may say in configs/keys.yaml, besides a list of choices.
+KINDS = {"whole": whole(0), "count": whole(1), "several": whole(2), "positive": POSITIVE}
+KINDS |= {"share": SHARE, "switch": SWITCH, "text": TEXT, "run": ("a run or a file", TEXT[1])}
+KINDS |= {"list": ("a list, such as [body]", lambda value: type(value) is list)}
+USUAL = {"epochs": Setting(resume="grows"), "workers": Setting(resume="free")}
 
 
 @cache
 def table() -> dict[str, Setting]:
     """The entries above, and the project's own from configs/keys.yaml."""
-    file = ROOT / "configs" / "keys.yaml"
-    names = [field.name for field in fields(Setting) if field.name != "rule"]
+    own = _read_keys(CONFIGS / "keys.yaml")
+    primary = CONFIGS / "train.yaml"
+    if primary.exists() and not any(entry.only_with for entry in own.values()):
+        released = _read_keys(Path(__file__).with_name("_released_keys.yaml"))
+        text = primary.read_text(detect_encoding(primary), errors="replace")
+        if any(entry.only_with and entry.only_with in text for entry in released.values()):
+            own |= released
+    return USUAL | STARTED | own | CORE
+
+
+def _read_keys(file: Path) -> dict[str, Setting]:
+    """A section named `with KEY` holds entries whose rules apply only to a config with that key."""
     try:
         entries = yaml.safe_load(file.read_text(detect_encoding(file))) if file.exists() else None
-        own = {key: Setting(**entry) for key, entry in (entries or {}).items()}
-    except (yaml.YAMLError, TypeError, AttributeError) as error:
+        own: dict[str, Setting] = {}
+        for key, entry in (entries or {}).items():
+            if key.startswith("with "):
+                own |= {name: _entry(**one, only_with=key[5:]) for name, one in entry.items()}
+            else:
+                own[key] = _entry(**entry)
+    except (yaml.YAMLError, TypeError, AttributeError, KeyError) as error:
+        names = ["must_be", "or_null", *(one.name for one in fields(Setting)[1:-1])]
         fix = f"each line is like `key: {{resume: free}}`, with any of {', '.join(names)}"
         raise UserError(f"cannot read {file} ({error}); {fix}") from error
     for key, entry in own.items():
         is_known = entry.resume in ("fixed", "free", "grows")
         require(is_known, f"{file}: the resume of {key} must be fixed, free or grows")
-    return STARTED | own | CORE | ROUNDS
+    return own
+
+
+def _entry(must_be: Any = None, or_null: bool = False, **facts: Any) -> Setting:
+    rule = one_of(*must_be) if isinstance(must_be, list) else KINDS[must_be] if must_be else None
+    return Setting(optional(rule) if rule and or_null else rule or ANYTHING, **facts)
+
+
+def key_with_role(role: str) -> str:
+    """The project's name for it, or else no text, which is no setting's key."""
+    return next((key for key, entry in table().items() if entry.role == role), "")
+
+
+@cache
+def repeats() -> tuple[str, ...]:
+    """Runs that differ only in these are samples of one setting."""
+    return "seed", *(key for key, entry in table().items() if entry.role == "repeat")
 
 
 @cache
@@ -133,8 +151,8 @@ def about(key: str) -> Setting:
 
 
 def may_fork(key: str) -> bool:
-    """A fork keeps its parent's splits, and has no first step for init_from to act on."""
-    return not about(key).is_fitted and key != "init_from"
+    """A fork keeps its parent's splits, and has no first step to load other weights at."""
+    return not about(key).is_fitted and about(key).role != "first weights"
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -149,15 +167,19 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def ruled(settings: Mapping[str, Any]) -> dict[str, Setting]:
     """The entries that bind a config. One of your own may mean anything by `precision`."""
-    extends_train_yaml = "target_kind" in settings
-    return CORE | ROUNDS if extends_train_yaml else CORE
+    return CORE | {
+        key: entry
+        for key, entry in table().items()
+        if (entry.only_with in settings if entry.only_with else entry.rule is not ANYTHING)
+    }
 
 
 def absent(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What stands for the keys that these settings are too old to have."""
     flat = flatten(settings)
     present = {*settings, *flat, *(key.rpartition(".")[0] for key in flat)}
-    needed = {key: entry for key, entry in ruled(settings).items() if not entry.is_optional}
+    binding = (item for item in ruled(settings).items() if item[0] in CORE or item[1].only_with)
+    needed = {key: entry for key, entry in binding if not entry.is_optional}
     return {key: entry.before for key, entry in needed.items() if key not in present}
 
 

@@ -11,13 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from utils.errors import UserError, require
-from utils.files import MANIFEST, project_of, temporary_name, writing
-from utils.records import provenance
-from utils.records.code_files import all_files, code_files, may_hold_secrets
-from utils.records.git import git_state
-from utils.records.record import read_json
-from utils.records.redact import scrub_yaml
+from ..base.errors import UserError, require
+from ..base.files import MANIFEST, project_of, temporary_name, writing
+from . import provenance
+from .code_files import all_files, code_files, may_hold_secrets
+from .git import git_state
+from .record import read_json
+from .redact import scrub_yaml
 
 MAX_TOTAL_BYTES = 200 << 20
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")

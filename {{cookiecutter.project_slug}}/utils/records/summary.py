@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from utils.errors import UserError
-from utils.records.record import Attempt, RunRecord, script_of
-from utils.records.redact import is_secret, scrub
-from utils.records.settings import absent
-from utils.text import format_scores, format_value
+from ..base._override import key_of
+from ..base.errors import UserError
+from ..base.text import format_scores, format_value
+from ._pristine import own_code
+from .record import Attempt, RunRecord, script_of
+from .redact import is_secret, scrub
+from .settings import about, absent
 
 
 @dataclass
@@ -60,7 +62,7 @@ def summarize(folder: Path) -> Summary:
         test, _ = splits.pop("test", None), splits.pop("val", None)
         outside = sorted(entry["digest"] for entry in run.attempt.get("outside", {}).values())
         outside += sorted(run.attempt.get("hub", {}).values())
-        made_from = repr((run.attempt["code_digest"], run.attempt["inputs"], *outside))
+        made_from = repr((own_code(run.path, run.attempt), run.attempt["inputs"], *outside))
         return Summary(
             path=str(folder),
             status="dropped" if run.was_dropped else run.status,
@@ -79,7 +81,7 @@ def summarize(folder: Path) -> Summary:
             inputs=run.attempt["inputs"],
             others={split: score for split, score in splits.items() if score is not None},
             short_name=run.short_name,
-            typed=[arg.partition("=")[0].lstrip("+") for arg in run.attempt["args"]],
+            typed=[*map(key_of, run.attempt["args"])],
             forked_from=forks[-1]["fork"]["parent"] if forks else None,
             inexact=describe_inexact(run),
             loops=run.data.get("loops", []),
@@ -155,14 +157,9 @@ def mixed_data(runs: Sequence[Summary]) -> list[str]:
     """The inputs that were named alike, but whose contents differed from one run to the next."""
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
     for run in runs:
-        named = repr({k: v for k, v in run.settings.items() if k.startswith(("data", "holdout"))})
+        named = repr(
+            {k: v for k, v in run.settings.items() if k[:4] == "data" or about(k).is_fitted}
+        )
         for key, fingerprint in run.inputs.items():
             seen[key, repr(run.settings.get(key, named))].add(fingerprint)
     return sorted({key for (key, _), fingerprints in seen.items() if len(fingerprints) > 1})
-
-
-def rank_runs(folders: Sequence[Path]) -> tuple[str, bool]:
-    """A released name for `ranking.closing_table`."""
-    from utils.records.ranking import closing_table
-
-    return closing_table(folders)

@@ -1,25 +1,31 @@
-"""A live run. `loop.py` is the one to read; `Run` is what your `train(cfg, run)` is given.
+"""A live run. `Run` is what your `train(cfg, run)` is given. Read loop.py, then _clock.py.
 
-loop         the core: steps, every, log, report, save_image and save_text
-rounds       epochs and long validations on top of it, as train.py has them
-tracked      the tracked objects, into and out of checkpoints
-plain        dicts, lists, arrays and generators as such objects
+loop         all that a script calls on `run`
+_clock       the one clock: between steps it logs, saves and stops, at a _place
+_loops       steps and epochs, with _loader inside an epoch; _rounds is train.py's loop
+_lifetime    the start and the end of an attempt
+_scoreboard  rows and reports, from step_meters, with the best among them
+journal      writes rows, text and media to the folder and the tracker
+progress     the bar and its lines; profiling traces a few steps
+divergence   notices what is not finite
+
+_store       what a checkpoint holds, when one is due, and how a resume catches up
+tracked      the tracked objects, with plain for those that have no state_dict()
 ranks        state that differs from one process to the next
 saver        copies the state, so that a thread can write it
 forks        puts a fork's settings in force
-best         the best validation, and the scores that go with it
-step_meters  sums what is logged without waiting for the device
-divergence   notices what is not finite
-journal      rows, images and text: to the folder, the tracker and the screen
-media        makes a PNG of a batch
+
+_audit       names what a resume would lose
+_variables   finds what has changed in the script, through its _frames and by _marks
+_witness     compares a resume's first step with the stopped attempt's
+
+attempts     whether a start in a folder may go ahead; sameness, whether it is the same experiment
+live_folder  the one owner of run.json
 code_watch   holds what is imported against the snapshot
 file_watch   tells the files that a run writes from its inputs
-progress     the bar and its lines; profiling traces a few steps
-attempts     whether a start in a folder may go ahead; sameness, whether it is the same experiment
 heartbeat    shows that a run is live where locks cannot
-live_folder  the one owner of run.json
 """
 
-from utils.run.loop import Run
+from .loop import Run
 
 __all__ = ["Run"]

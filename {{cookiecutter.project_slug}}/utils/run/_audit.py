@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from utils import distributed
-from utils.checkpoint import State
-from utils.run import _frames, plain
-from utils.run._frames import Scope
-from utils.run._place import Place
-from utils.run._variables import TRACKED, Change, Look, Loss, Path, Variables, label
-from utils.run._witness import Witness
-from utils.run.live_folder import RunFolder
-from utils.run.tracked import TrackedState
-from utils.seed import generator_states, set_generator_states
+from ..checkpoint import State
+from ..training import distributed
+from ..training.seed import generator_states, set_generator_states
+from . import _frames, plain
+from ._frames import Scope
+from ._place import Place
+from ._variables import TRACKED, Change, Look, Loss, Path, Variables, label
+from ._witness import Witness
+from .live_folder import RunFolder
+from .tracked import TrackedState
 
 log = logging.getLogger(__name__)
 ENTRY = "run.variables"

@@ -16,15 +16,16 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from utils import distributed, signals
-from utils.errors import UserError, require
-from utils.records.record import PAUSE_AT
-from utils.run._place import Place
-from utils.run._scoreboard import Scoreboard
-from utils.run._store import Store
-from utils.run.live_folder import RunFolder
-from utils.run.profiling import profiled
-from utils.seed import seed_everything, seed_step
+from ..base import signals
+from ..base.errors import UserError, require
+from ..records.record import PAUSE_AT
+from ..training import distributed
+from ..training.seed import seed_everything, seed_step
+from ._place import Place
+from ._scoreboard import Scoreboard
+from ._store import Store
+from .live_folder import RunFolder
+from .profiling import profiled
 
 log = logging.getLogger(__name__)
 REPLAY_STRAYED = (

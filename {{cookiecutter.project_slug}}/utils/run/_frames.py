@@ -16,8 +16,8 @@ from pathlib import Path
 from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
-from utils.files import ROOT
-from utils.run.code_watch import _is_installed
+from ..base.files import ROOT
+from .code_watch import _is_installed
 
 MACHINERY = str(Path(__file__).parents[1]) + os.sep
 ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")

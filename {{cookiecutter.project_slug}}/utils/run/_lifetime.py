@@ -7,20 +7,21 @@ from contextlib import ExitStack, suppress
 
 import torch
 
-from utils import distributed, signals
-from utils.device import check_own_cards, describe_device
-from utils.errors import UserError, require
-from utils.memory_recorder import MemoryRecorder
-from utils.plots import plot_curves
-from utils.records.metrics_file import thinned
-from utils.run import _frames
-from utils.run._clock import Clock, Mode
-from utils.run._loops import LeftByAnError
-from utils.run.divergence import Diverged
-from utils.run.heartbeat import beating
-from utils.run.live_folder import RunFolder
-from utils.seed import seed_everything
-from utils.text import short_path
+from ..base import signals
+from ..base.errors import UserError, require
+from ..base.plots import plot_curves
+from ..base.text import short_path
+from ..device import check_own_cards, describe_device
+from ..memory_recorder import MemoryRecorder
+from ..records.metrics_file import thinned
+from ..training import distributed
+from ..training.seed import seed_everything
+from . import _frames
+from ._clock import Clock, Mode
+from ._loops import LeftByAnError
+from .divergence import Diverged
+from .heartbeat import beating
+from .live_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

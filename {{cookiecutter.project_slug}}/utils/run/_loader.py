@@ -18,12 +18,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from utils import _generators, distributed, signals
-from utils.batches import draws_on_its_own, one_thread
-from utils.errors import require
-from utils.run import _frames, _marks
-from utils.run._clock import Clock, Mode
-from utils.seed import derive_seed, generators_kept, seed_host
+from ..base import signals
+from ..base.errors import require
+from ..batching.batches import draws_on_its_own, one_thread
+from ..training import _generators, distributed
+from ..training.seed import derive_seed, generators_kept, seed_host
+from . import _frames, _marks
+from ._clock import Clock, Mode
 
 log = logging.getLogger(__name__)
 DRAWN_AT_ONCE = 256  # batches of indices; to seed the sampler for each would show in a step

@@ -8,9 +8,9 @@ from contextlib import suppress
 from itertools import count, islice
 from typing import Any, Generic, TypeVar
 
-from utils.errors import UserError, require
-from utils.run import _frames
-from utils.run._clock import Clock, Mode
+from ..base.errors import UserError, require
+from . import _frames
+from ._clock import Clock, Mode
 
 T = TypeVar("T")
 

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from utils import meters
-from utils._generators import GENERATORS, generator_state, is_private, state_digest
-from utils.model import get_model_obj
-from utils.run import _frames
-from utils.run.plain import SCALARS
+from .. import meters
+from ..training._generators import GENERATORS, generator_state, is_private, state_digest
+from ..training.model import get_model_obj
+from . import _frames
+from .plain import SCALARS
 
 Key = tuple[str, Any]  # (".", an attribute's name) or ("[", an item's key)
 SAMPLE = 4096  # of a larger array, so many values are looked at

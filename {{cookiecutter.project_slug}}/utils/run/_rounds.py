@@ -8,14 +8,14 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from utils import distributed, schedules
-from utils.batches import Batches, MicroBatch
-from utils.errors import require
-from utils.files import write_json
-from utils.records.changes import check_holdout
-from utils.records.record import Scores
-from utils.run._clock import Clock
-from utils.run.live_folder import RunFolder
+from ..base.errors import require
+from ..base.files import write_json
+from ..batching.batches import Batches, MicroBatch
+from ..records.changes import check_holdout
+from ..records.record import Scores
+from ..training import distributed, schedules
+from ._clock import Clock
+from .live_folder import RunFolder
 
 log = logging.getLogger(__name__)
 Steps = Iterator[list[MicroBatch]]
@@ -60,7 +60,7 @@ class Rounds:
         every = self._cfg.get("eval_every") or self._batches.per_epoch or length
         fetched = self._batches.steps(place.step - began, length)
         steps = self._saving_on_error(clock.cleanup.enter_context(closing(fetched)))
-        while place.epoch_began < place.total_steps and not self._is_out_of_patience():
+        while place.epoch_began < place.total_steps and not self._stops_early():
             done = place.step - began
             is_owed = place.is_inside_an_epoch and done % every == 0
             end = began + (done if is_owed else min(length, (done // every + 1) * every))
@@ -69,10 +69,10 @@ class Rounds:
             require(place.step == end, "each round must go through all of its steps")
             clock.end_epoch()
 
-    def _is_out_of_patience(self) -> bool:
-        patience, best = self._cfg.get("patience"), self._clock.board.best
-        if patience and best.stale >= patience:
-            log.info(f"stopping early: no better {best.metric} in {patience} validations")
+    def _stops_early(self) -> bool:
+        limit, best = self._clock.store.early_stop, self._clock.board.best
+        if limit and best.stale >= limit:
+            log.info(f"stopping early: no better {best.metric} in {limit} validations")
             return True
         return False
 

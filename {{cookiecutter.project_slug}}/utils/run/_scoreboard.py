@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from utils import distributed
-from utils.checkpoint import State
-from utils.errors import UserError, did_you_mean, require
-from utils.records.metrics_file import finite
-from utils.records.record import Row, Scores
-from utils.run._place import Place
-from utils.run.best import Best, Reports
-from utils.run.divergence import ADVICE, Diverged
-from utils.run.journal import Journal
-from utils.run.live_folder import RunFolder
-from utils.run.progress import Progress
-from utils.run.step_meters import StepMeters
+from ..base.errors import UserError, did_you_mean, require
+from ..checkpoint import State
+from ..records.metrics_file import finite
+from ..records.record import Row, Scores
+from ..training import distributed
+from ._place import Place
+from .best import Best, Reports
+from .divergence import ADVICE, Diverged
+from .journal import Journal
+from .live_folder import RunFolder
+from .progress import Progress
+from .step_meters import StepMeters
 
 SHORT_LOOP_ROWS = 10  # about so many, for a loop that log_every would give only one
 

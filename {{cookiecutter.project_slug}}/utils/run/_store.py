@@ -15,19 +15,20 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from utils import distributed, schedules
-from utils.checkpoint import State
-from utils.device import check_scaling
-from utils.errors import UserError, require
-from utils.records.checkpoint_file import read_checkpoint
-from utils.run._audit import Audit
-from utils.run._place import Place
-from utils.run._scoreboard import Scoreboard
-from utils.run.code_watch import CodeWatch
-from utils.run.divergence import ADVICE, Diverged, check_loss
-from utils.run.forks import NewSettings, rates_in
-from utils.run.live_folder import RunFolder
-from utils.run.tracked import TrackedState
+from ..base.errors import UserError, require
+from ..checkpoint import State
+from ..device import check_scaling
+from ..records.checkpoint_file import read_checkpoint
+from ..records.settings import key_with_role
+from ..training import distributed, schedules
+from ._audit import Audit
+from ._place import Place
+from ._scoreboard import Scoreboard
+from .code_watch import CodeWatch
+from .divergence import ADVICE, Diverged, check_loss
+from .forks import NewSettings, rates_in
+from .live_folder import RunFolder
+from .tracked import TrackedState
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class Store:
         self._is_unsaved = self._is_owed = False
         self._saved_at = time.monotonic()
         self._when_saved: Callable[[], None] = lambda: None
+        self.early_stop = cfg.get(key_with_role("early stop"))  # validations without a better score
         self._every_steps = cfg.checkpoint.every_steps
         self._every_seconds = 60 * (cfg.checkpoint.every_minutes or float("inf"))
 
@@ -105,9 +107,8 @@ class Store:
                 f"{place.length} to {length}. Fork the run there, with --step {place.step}.",
             )
             return
-        patience = self._cfg.get("patience")
         is_as_before = (
-            length == place.length and (saved.get("left_within") or [0, 0])[1] == patience
+            length == place.length and (saved.get("left_within") or [0, 0])[1] == self.early_stop
         )
         is_followed = len(self._folder.data.get("loops", ())) > self._loops  # in a fork's parent
         self.is_loop_over = place.was_left and is_as_before and (is_followed or not self._changed)
@@ -204,7 +205,7 @@ class Store:
             return
         self.check_finite()
         place = self._place
-        limits = [place.total_steps, self._cfg.get("patience")]  # raising one asks it to go on
+        limits = [place.total_steps, self.early_stop]  # raising one asks it to go on
         own = {"step": place.step, "total_steps": place.total_steps} | self._board.state_dict()
         own |= {"left_within": limits if place.was_left else None, "run.place": asdict(place)}
         self.state.kept = place.kept

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from utils.errors import UserError
-from utils.run import _frames, _marks, plain
-from utils.run._frames import Scope
-from utils.run._marks import Key, Kind, kind_of
-from utils.tensors import map_tensors
+from ..base.errors import UserError
+from ..training.tensors import map_tensors
+from . import _frames, _marks, plain
+from ._frames import Scope
+from ._marks import Key, Kind, kind_of
 
 Path = tuple[Any, ...]  # the name of a scope, then keys
 Change = tuple[Path, str, Any]  # how it is put back: set, fill, refill, was or is; and from what

@@ -4,11 +4,11 @@ import json
 import logging
 from contextlib import suppress
 
-from utils import distributed
-from utils.errors import UserError
-from utils.files import write_json
-from utils.run.live_folder import RunFolder
-from utils.run.tracked import TrackedState
+from ..base.errors import UserError
+from ..base.files import write_json
+from ..training import distributed
+from .live_folder import RunFolder
+from .tracked import TrackedState
 
 log = logging.getLogger(__name__)
 FILE = ".witness.json"  # checksums of the tracked tensors, one step after the newest checkpoint

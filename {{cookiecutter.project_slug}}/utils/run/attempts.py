@@ -12,24 +12,24 @@ import torch
 import yaml
 from omegaconf import OmegaConf
 
-from utils import checkpoint
-from utils.errors import UserError, require
-from utils.files import ROOT, try_lock, write_json, write_text, writing
-from utils.launch import _foreign
-from utils.launch.entry import INLINE, STARTER, config_named_in
-from utils.launch.replay import train_command, write_command
-from utils.records import FORMAT, LOCK_FILE, OUR_FILES, RUN_FILE, Attempt, RunRecord, provenance
-from utils.records.changes import changes_around
-from utils.records.inputs import NAMED_PATH, fingerprint, fingerprints, input_paths
-from utils.records.mending import mend, trust_the_record
-from utils.records.record import RunData, script_of
-from utils.records.redact import scrub
-from utils.records.settings import about, absent, flatten, table
-from utils.records.snapshot import Snapshot, changed_files, read_snapshot
-from utils.run.file_watch import FileWatch
-from utils.run.heartbeat import wait_for_others
-from utils.run.live_folder import RunFolder
-from utils.run.sameness import check_same_experiment, fork_at
+from .. import checkpoint
+from ..base.errors import UserError, require
+from ..base.files import ROOT, try_lock, write_json, write_text, writing
+from ..launch import _foreign
+from ..launch.entry import INLINE, STARTER, config_named_in
+from ..launch.replay import train_command, write_command
+from ..records import FORMAT, LOCK_FILE, OUR_FILES, RUN_FILE, Attempt, RunRecord, provenance
+from ..records.changes import changes_around
+from ..records.inputs import NAMED_PATH, fingerprint, fingerprints, input_paths
+from ..records.mending import mend, trust_the_record
+from ..records.record import RunData, script_of
+from ..records.redact import scrub
+from ..records.settings import about, absent, flatten, table
+from ..records.snapshot import Snapshot, changed_files, read_snapshot
+from .file_watch import FileWatch
+from .heartbeat import wait_for_others
+from .live_folder import RunFolder
+from .sameness import check_same_experiment, fork_at
 
 log = logging.getLogger(__name__)
 

@@ -5,21 +5,19 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from utils.files import IMPORTED_AT, ROOT, project_of
-from utils.launch import config_source
-from utils.records.changes import file_digest, outside_code
-
-if TYPE_CHECKING:
-    from utils.run.live_folder import RunFolder
+from ..base.files import IMPORTED_AT, ROOT, project_of
+from ..launch import config_source
+from ..records.changes import file_digest, outside_code
 
 log = logging.getLogger(__name__)
 GENERATED = ("torch.", "triton", "_remote_module", "__m")  # by torch, or else __main__ again
 
 
 class CodeWatch:
-    def __init__(self, folder: "RunFolder") -> None:
+    def __init__(self, folder: Any) -> None:
+        """`folder` is the run's RunFolder, which cannot be named here since it imports this."""
         self._folder = folder
         self._count = 0
         self._names: set[str] = set()

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from utils.distributed import gather
-from utils.errors import UserError
-from utils.run.step_meters import StepMeters
+from ..base.errors import UserError
+from ..training.distributed import gather
 
 ADVICE = "Earlier checkpoints are whole. Try a lower learning rate, or clip the gradients."
 
@@ -21,20 +20,6 @@ def check_loss(first_bad_step: int | None) -> None:
     """All ranks must call it."""
     if steps := [step for step in gather(first_bad_step) if step is not None]:
         raise Diverged(f"training diverged: the loss is non-finite at step {min(steps)}. {ADVICE}")
-
-
-class LossWatch:
-    """A released name: `StepMeters` for a loss alone."""
-
-    def __init__(self, steps_between_checks: int, device: torch.device) -> None:
-        self._meters = StepMeters(device)
-
-    def note(self, step: int, running_total: Any) -> None:
-        self._meters.step = step
-        self._meters.update(loss=running_total)
-
-    def check(self) -> None:
-        check_loss(self._meters.take_non_finite().get("loss"))
 
 
 def non_finite(state: Any, name: str = "") -> Iterator[str]:

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from utils.records.inputs import NAMED_PATH, fingerprint
+from ..records.inputs import NAMED_PATH, fingerprint
 
 _opened: dict[str, set[str]] = {}  # a watched path -> "read" and "write", as far as seen
 hub_revisions: dict[str, str] = {}  # by repository

@@ -8,9 +8,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from utils import schedules
-from utils.checkpoint import State
-from utils.run.plain import Place, dotted, saved_at
+from ..checkpoint import State
+from ..training import schedules
+from .plain import Place, dotted, saved_at
 
 log = logging.getLogger(__name__)
 

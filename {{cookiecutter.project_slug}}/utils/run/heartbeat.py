@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from utils.errors import UserError, require
-from utils.records.record import BEAT_SECONDS, LOCK_FILE, RunRecord
+from ..base.errors import UserError, require
+from ..records.record import BEAT_SECONDS, LOCK_FILE, RunRecord
 
 log = logging.getLogger(__name__)
 

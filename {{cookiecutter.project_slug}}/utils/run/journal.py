@@ -6,13 +6,13 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from utils import distributed
-from utils.build import build
-from utils.files import atomic_open, writing
-from utils.records import Row
-from utils.records.metrics_file import History
-from utils.run.live_folder import RunFolder
-from utils.trackers import Guarded
+from ..base.files import atomic_open, writing
+from ..records import Row
+from ..records.metrics_file import History
+from ..training import distributed
+from ..training.build import build
+from ..training.trackers import Guarded
+from .live_folder import RunFolder
 
 
 class Journal:

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from utils.errors import UserError
-from utils.files import ROOT, write_json, write_text
-from utils.launch._foreign import paths_among
-from utils.records import RUN_FILE, Attempt, RunRecord
-from utils.records.inputs import fingerprint
-from utils.records.record import SPARE_RUN_FILE, describe_fork
-from utils.run.code_watch import CodeWatch
-from utils.run.file_watch import FileWatch, hub_revisions
+from ..base.errors import UserError
+from ..base.files import CONFIGS, write_json, write_text
+from ..launch._foreign import paths_among
+from ..records import RUN_FILE, Attempt, RunRecord
+from ..records.inputs import fingerprint
+from ..records.record import SPARE_RUN_FILE, describe_fork
+from .code_watch import CodeWatch
+from .file_watch import FileWatch, hub_revisions
 
 log = logging.getLogger(__name__)
 MAY_DIFFER = "from here the run may not match a straight one bit for bit"
@@ -28,7 +28,7 @@ class RunFolder(RunRecord):
     """The record of a run in progress. Only the copy that holds the lock writes."""
 
     lock: BinaryIO | None = None
-    configs: Path = ROOT / "configs"
+    configs: Path = CONFIGS
     opened: float = field(default_factory=time.time)
     is_training: bool = False  # or else the run was finished already
     unwritten: dict[str, str] = field(default_factory=dict)  # config.yaml and Hydra's files

@@ -7,20 +7,21 @@ from weakref import WeakSet
 
 from omegaconf import DictConfig, OmegaConf
 
-from utils import distributed, signals
-from utils.batches import Batches, MicroBatch
-from utils.device import get_device
-from utils.errors import UserError, require
-from utils.records.mending import fitted_info
-from utils.records.record import Scores
-from utils.run import _frames
-from utils.run._clock import Clock, Mode
-from utils.run._lifetime import Lifetime
-from utils.run._loader import Loader
-from utils.run._loops import Epochs, each_epoch, each_step, numbered
-from utils.run._rounds import Rounds, Steps, record_plan
-from utils.run.live_folder import RunFolder
-from utils.run.media import as_png
+from ..base import signals
+from ..base.errors import UserError, require
+from ..batching.batches import Batches, MicroBatch
+from ..device import get_device
+from ..records.mending import fitted_info
+from ..records.record import Scores
+from ..training import distributed
+from . import _frames
+from ._clock import Clock, Mode
+from ._lifetime import Lifetime
+from ._loader import Loader
+from ._loops import Epochs, each_epoch, each_step, numbered
+from ._rounds import Rounds, Steps, record_plan
+from .live_folder import RunFolder
+from .media import as_png
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -244,6 +245,3 @@ class Run:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
         return self._lifetime.end(error)
-
-
-Loop = Run  # a released name

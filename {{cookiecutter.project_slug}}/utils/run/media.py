@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utils.errors import require
+from ..base.errors import require
 
 SHORTEST_SIDE = 32  # smaller images are enlarged, pixel by pixel
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from utils._generators import GENERATORS, generator_state, set_generator_state
-from utils.errors import UserError, require
-from utils.parallel import full_state, load_full_state
+from ..base.errors import UserError, require
+from ..training._generators import GENERATORS, generator_state, set_generator_state
+from ..training.parallel import full_state, load_full_state
 
 KIND = "__kind__"  # the key of a dict that stands for something else
 SMALL_ARRAY = 64  # up to so many values go in a list: each tensor is a file in the checkpoint

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from utils.text import short_path
+from ..base.text import short_path
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from utils.meters import AverageMeter, ProgressMeter
-from utils.records import Row
-from utils.records.logs import FILE_ONLY
-from utils.text import format_duration, format_scores
+from ..base.text import format_duration, format_scores
+from ..meters import AverageMeter, ProgressMeter
+from ..records import Row
+from ..records.logs import FILE_ONLY
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from utils import distributed
-from utils.checkpoint import State
-from utils.parallel import is_sharded
-from utils.tensors import as_bytes, checksum, map_tensors
+from ..checkpoint import State
+from ..training import distributed
+from ..training.parallel import is_sharded
+from ..training.tensors import as_bytes, checksum, map_tensors
 
 
 def differences(state: State, owners: dict[str, Any]) -> dict[int, State]:

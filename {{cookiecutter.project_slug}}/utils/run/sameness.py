@@ -3,15 +3,16 @@
 import logging
 from typing import Any
 
-from utils.errors import UserError
-from utils.launch import _flags
-from utils.launch.entry import STARTER
-from utils.launch.overrides import as_override
-from utils.launch.replay import runs_line
-from utils.records import Attempt, RunRecord
-from utils.records.provenance import differences
-from utils.records.record import script_of
-from utils.records.settings import LENGTH, about, absent, flatten, identity, may_fork
+from ..base._override import Override, key_of
+from ..base.errors import UserError
+from ..launch import _flags
+from ..launch.entry import STARTER
+from ..launch.overrides import as_override
+from ..launch.replay import runs_line
+from ..records import Attempt, RunRecord
+from ..records.provenance import differences
+from ..records.record import script_of
+from ..records.settings import LENGTH, about, absent, flatten, identity, key_with_role, may_fork
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def check_same_experiment(
     as_typed = differences(before, now)  # a file that changed where it lies is not among these
     deciding = differences(*identities)
     changed = {key: text for key, text in as_typed.items() if key in deciding}
-    typed = {arg.partition("=")[0].removeprefix("+") for arg in new["args"]}
+    typed = {key for prefix, key, _ in map(Override.of, new["args"]) if prefix != "++"}
     gained = [key for key in changed if key not in before and key not in typed]
     raised = [key for key in changed if about(key).resume == "grows" and key not in gained]
     refused = [text for key, text in changed.items() if key not in gained + raised]
@@ -43,8 +44,9 @@ def check_same_experiment(
         )
     same_length = _length(run, before) == _length(run, now)
     raised = [key for key in raised if key not in LENGTH or not same_length]
-    if raised and "patience" not in raised and _has_stopped_early(run):
-        log.warning("this run stopped early, so it goes on only with a higher patience, or null")
+    limit = key_with_role("early stop")
+    if raised and limit not in raised and _has_stopped_early(run) and run.config.get(limit):
+        log.warning(f"this run stopped early, so it goes on only with a higher {limit}, or null")
         return False, []
     lengths = "; ".join(changed[key] for key in raised)
     notes = [f"the run's length changes ({lengths})"] if raised else []
@@ -73,7 +75,7 @@ def _fork_advice(run: RunRecord, new: Attempt, changed: dict[str, Any]) -> str:
     if not run.checkpoint_steps() or not is_same_script or not all(map(may_fork, changed)):
         return ""
     typed = [arg for arg in new["args"] if arg not in run.sound_attempt["args"]]
-    covered = tuple(arg.partition("=")[0].lstrip("+") + "." for arg in typed)
+    covered = tuple(f"{key_of(arg)}." for arg in typed)
     typed += [
         f"{k}={as_override(v)}" for k, v in changed.items() if not f"{k}.".startswith(covered)
     ]
@@ -87,7 +89,7 @@ def _fork_advice(run: RunRecord, new: Attempt, changed: dict[str, Any]) -> str:
 
 def _has_stopped_early(run: RunRecord) -> bool:
     is_short = run.data["step"] < run.data.get("total_steps", 0)
-    return run.data["status"] == "finished" and is_short and bool(run.config.get("patience"))
+    return run.data["status"] == "finished" and is_short
 
 
 def _length(run: RunRecord, settings: dict[str, Any]) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from utils.tensors import map_tensors
+from ..training.tensors import map_tensors
 
 
 class BackgroundSaver:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from utils.meters import MetricLogger, SmoothedValue, total_and_count
+from ..meters import MetricLogger, SmoothedValue, total_and_count
 
 SLOTS = 2048  # values between two reads, at most
 

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from utils import checkpoint, frozen
-from utils.checkpoint import State
-from utils.distributed import is_main_process, on_main
-from utils.errors import require
-from utils.files import flush_to_disk
-from utils.model import get_model_obj
-from utils.parallel import full_state
-from utils.run import ranks
-from utils.run.divergence import ADVICE, Diverged, non_finite
-from utils.run.plain import Place, Tracked, dotted, saved_at
-from utils.run.saver import BackgroundSaver
-from utils.tensors import checksum, is_sharded, map_tensors
+from .. import checkpoint
+from ..base.errors import require
+from ..base.files import checkpoint_steps, flush_to_disk
+from ..checkpoint import State
+from ..training import frozen
+from ..training.distributed import is_main_process, on_main
+from ..training.model import get_model_obj
+from ..training.parallel import full_state
+from ..training.tensors import checksum, is_sharded, map_tensors
+from . import ranks
+from .divergence import ADVICE, Diverged, non_finite
+from .plain import Place, Tracked, dotted, saved_at
+from .saver import BackgroundSaver
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
@@ -116,8 +117,8 @@ class TrackedState:
 
     def restore(self, edit: Callable[[State], None] | None = None) -> State | None:
         """Load the newest checkpoint into the tracked objects. Returns the run's own entries."""
-        steps = checkpoint.list_checkpoints(self.directory)
-        return self.load(int(steps[-1].stem[5:]), edit) if steps else None
+        steps = checkpoint_steps(self.directory)
+        return self.load(steps[-1], edit) if steps else None
 
     def load(
         self, step: int, edit: Callable[[State], None] | None = None, is_provisional: bool = False
@@ -179,7 +180,7 @@ class TrackedState:
         checkpoint.point_at(checkpoint.list_checkpoints(self.directory)[-1], "last.pt")
 
     def _best_file(self, step: int) -> Path:
-        scored = self.directory / f"scored_{step:08d}.pt"
+        scored = checkpoint.checkpoint_path(self.directory, step, "scored")
         return scored if scored.exists() else checkpoint.checkpoint_path(self.directory, step)
 
     def _make_best(self, path: Path) -> None:
@@ -256,7 +257,7 @@ class TrackedState:
 
     def _file_for(self, scored: State, saved: State) -> Path:
         """A checkpoint can stand for a score only if its weights are those that earned it."""
-        path = self.directory / f"scored_{scored['step']:08d}.pt"
+        path = checkpoint.checkpoint_path(self.directory, scored["step"], "scored")
         pairs = ((_tensors_in(scored[n]), _tensors_in(saved.get(n))) for n in self._with_weights)
         is_alike = all(len(a) == len(b) and all(map(_is_alike, a, b)) for a, b in pairs)
         if is_alike and scored["step"] == saved["step"]:

@@ -3,9 +3,9 @@
 import sys
 from itertools import zip_longest
 
-from utils.errors import require
-from utils.records import RunRecord, logs
-from utils.text import printable, short_path
+from ..base.errors import require
+from ..base.text import printable, short_path
+from ..records import RunRecord, logs
 
 NO_WEIGHTS = "no weights were compared, since the script has no loop of ours that saves them"
 

@@ -14,13 +14,14 @@ import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from utils import distributed, signals
-from utils.errors import UserError, require
-from utils.files import ROOT
-from utils.launch import _flags, _foreign
-from utils.launch.config import resolve
-from utils.records.redact import scrub
-from utils.run import Run
+from ..base import signals
+from ..base.errors import UserError, require
+from ..base.files import PACKAGE, ROOT
+from ..launch import _flags, _foreign
+from ..launch.config import resolve
+from ..records.redact import scrub
+from ..run import Run
+from ..training import distributed
 
 _before_any_script: set[str] = set()  # the names of modules
 
@@ -56,7 +57,7 @@ def _forget_earlier_jobs() -> None:
         spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
         places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
         is_own = any(Path(p).is_relative_to(ROOT) and "-packages" not in p for p in places if p)
-        if is_own and name.partition(".")[0] != __package__:
+        if is_own and name.partition(".")[0] != PACKAGE:
             del sys.modules[name]
 
 

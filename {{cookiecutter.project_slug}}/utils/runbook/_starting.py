@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from utils.errors import UserError, require
-from utils.files import ROOT
-from utils.launch import _hash_seed
-from utils.launch.entry import INLINE, PACKAGE, is_entry, name_in_project
-from utils.launch.replay import with_overrides
+from ..base._override import key_of
+from ..base.errors import UserError, require
+from ..base.files import ROOT
+from ..launch import _hash_seed
+from ..launch.entry import INLINE, PACKAGE, is_entry, name_in_project
+from ..launch.replay import with_overrides
 
 USAGE = "runs.py start [-m] [key=value ...] SCRIPT [ARGS ...]"
 
@@ -22,8 +23,8 @@ def start(words: list[str]) -> None:
     script's own. With -m, `--flag a,b` is swept; write `\\,` for a comma within a value.
     """
     _hash_seed.fix()
-    from utils.launch import _flags  # late: `list` need not wait for Hydra
-    from utils.launch.overrides import literal
+    from ..launch import _flags  # late: `list` need not wait for Hydra
+    from ..launch.overrides import literal
 
     place = next((i for i, w in enumerate(words) if w.endswith(".py") and "=" not in w), None)
     if place is None:
@@ -36,8 +37,7 @@ def start(words: list[str]) -> None:
         return
     ours = [f"+{word}" if word.startswith("args.") else word for word in ours]
     flags = _flags.as_overrides(theirs, is_sweep=bool({"-m", "--multirun"} & {*ours}))
-    keys = {flag.lstrip("+").partition("=")[0] for flag in flags}
-    for key in keys & {word.lstrip("+").partition("=")[0] for word in ours}:
+    for key in set(map(key_of, flags)) & set(map(key_of, ours)):
         raise UserError(f"{key} is given both before the script and as its flag; give it once")
     given = [f"{_flags.SCRIPT}={literal(name_in_project(script))}", *flags]
     sys.argv[1:] = with_overrides(ours, *given)
@@ -60,9 +60,9 @@ def _check_script(script: Path, typed: str) -> None:
 
 def start_as_job() -> None:
     """With Hydra's arguments, as `start` leaves them and as a replay gives them."""
-    from utils._experiment import start_job
-    from utils.launch import _flags, _inline
-    from utils.launch.main import start_early
+    from .._experiment import start_job
+    from ..launch import _flags, _inline
+    from ..launch.main import start_early
 
     name = Path(_flags.setting_in(sys.argv, _flags.SCRIPT)).stem
     _inline.declare({"name": name, "start": {"script": None, "form": ""}, "args": None})
@@ -71,7 +71,7 @@ def start_as_job() -> None:
 
 
 def _job(cfg: Any) -> Any:
-    from utils._script_job import run_script  # late: a sweep is frozen before torch loads
-    from utils.job import execute
+    from ..job import execute
+    from ._script_job import run_script  # late: a sweep is frozen before torch loads
 
     return execute(run_script, cfg)

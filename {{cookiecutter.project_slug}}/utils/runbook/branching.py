@@ -5,11 +5,11 @@ import shutil
 import uuid
 from pathlib import Path
 
-from utils.files import write_json, writing
-from utils.records import RUN_FILE, Attempt, RunRecord
-from utils.records.checkpoint_file import read_checkpoint
-from utils.records.mending import mend
-from utils.records.provenance import describe_start
+from ..base.files import write_json, writing
+from ..records import RUN_FILE, Attempt, RunRecord
+from ..records.checkpoint_file import read_checkpoint
+from ..records.mending import mend
+from ..records.provenance import describe_start
 
 COPIED = ("config.yaml", "requirements.txt", "command.sh", "metrics.jsonl", "media", ".hydra")
 
@@ -41,9 +41,9 @@ def copy_until(run: RunRecord, step: int, folder: Path) -> RunRecord:
         copy = RunRecord(folder, data)
         # A pruned best was beaten later. Until that happens again, any file can hold its place.
         for kept in {step, best or step, *saved.get("run.place", {}).get("kept", ())}:
-            scored = run.step_file(kept).with_name(f"scored_{kept:08d}.pt")
+            scored = run.step_file(kept, "scored")
             if scored.exists():
-                _share(scored, folder / "checkpoints" / scored.name)
+                _share(scored, copy.step_file(kept, "scored"))
             if run.step_file(kept).exists():
                 _share(run.step_file(kept), copy.step_file(kept))
             elif not scored.exists():

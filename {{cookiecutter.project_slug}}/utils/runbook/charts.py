@@ -5,11 +5,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from utils.records import RunRecord
-from utils.records.intervals import half_width
-from utils.records.metrics_file import thinned
-from utils.records.ranking import Group
-from utils.records.summary import format_settings
+from ..records import RunRecord
+from ..records.intervals import half_width
+from ..records.metrics_file import thinned
+from ..records.ranking import Group
+from ..records.summary import format_settings
 
 
 def point_of(group: Group) -> dict[str, Any]:

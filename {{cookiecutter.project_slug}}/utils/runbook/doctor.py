@@ -1,6 +1,5 @@
 """`runs.py doctor`: whether this machine can keep both promises, and the fix if it cannot."""
 
-import os
 import platform
 import subprocess
 import sys
@@ -11,21 +10,19 @@ from pathlib import Path
 
 import psutil
 
-from runbook.relaunch import quoted
-from runbook.verdict import first_difference
-from utils.files import ROOT, lacks_locks, make_symlink, try_lock, writing
-from utils.launch.replay import import_path
-from utils.records import RunRecord, default_outputs
-from utils.text import printable
+from ..base.files import PACKAGE, ROOT, lacks_locks, make_symlink, try_lock, writing
+from ..base.text import printable
+from ..records import RunRecord, default_outputs
+from .relaunch import quoted
+from .verdict import first_difference
 
 Finding = tuple[str, str]  # ok, note or FAIL, and the words
-TRIAL = ROOT / "runbook" / "trial.py"
-IS_LOCKED = "import sys, pathlib, utils.files as f; print(f.is_locked(pathlib.Path(sys.argv[1])))"
+IS_LOCKED = f"import sys, {PACKAGE}.base.files as f; print(f.is_locked(f.Path(sys.argv[1])))"
 
 
 def doctor(overrides: list[str], folder: Path | None) -> None:
     """Check this machine in about a minute: its GPUs, its filesystem, and a kill and resume."""
-    from utils.launch.overrides import literal
+    from ..launch.overrides import literal
 
     folder = (folder or default_outputs()).absolute()
     overrides = quoted(overrides)
@@ -50,7 +47,7 @@ def doctor(overrides: list[str], folder: Path | None) -> None:
 def _devices() -> Iterator[Finding]:
     import torch
 
-    from utils.device import unused_gpu
+    from ..device import unused_gpu
 
     yield "ok", f"Python {platform.python_version()} and torch {torch.__version__}, {sys.platform}"
     if problem := unused_gpu():
@@ -92,9 +89,8 @@ def _filesystem(folder: Path) -> Iterator[Finding]:
 
 
 def _start(args: list[str]) -> "subprocess.Popen[bytes]":
-    env = os.environ | import_path(TRIAL)
-    command = [sys.executable, str(TRIAL), *args]
-    return subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    command = [sys.executable, "-m", f"{__package__}.trial", *args]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
 
 
 def _train(args: list[str]) -> str | None:

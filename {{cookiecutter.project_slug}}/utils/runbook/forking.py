@@ -6,16 +6,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from runbook.branching import announce_fork, attempts_until, copy_until
-from runbook.inspection import readable_run
-from runbook.relaunch import _flag_overrides, quoted, resume
-from utils.errors import did_you_mean, require
-from utils.files import ROOT, claim_folder
-from utils.launch import replay
-from utils.records import RunRecord, default_outputs
-from utils.records.mending import trust_the_record
-from utils.records.settings import absent, flatten, may_fork
-from utils.text import short_path
+from ..base._override import key_of
+from ..base.errors import did_you_mean, require
+from ..base.files import PACKAGE, ROOT, claim_folder
+from ..base.text import short_path
+from ..launch import replay
+from ..records import RunRecord, default_outputs
+from ..records.mending import trust_the_record
+from ..records.settings import absent, flatten, may_fork
+from .branching import announce_fork, attempts_until, copy_until
+from .inspection import readable_run
+from .relaunch import _flag_overrides, quoted, resume
 
 
 def fork(
@@ -27,7 +28,7 @@ def fork(
     flags: Sequence[str] = (),
 ) -> None:
     """Go on from a checkpoint in a new run, with other settings. The parent stays as it is."""
-    from utils.launch.overrides import parse_override
+    from ..launch.overrides import parse_override
 
     parent = readable_run(name)
     trust_the_record(parent)
@@ -49,7 +50,7 @@ def fork(
     folder = claim_folder(Path(str(wanted)).absolute() if wanted else usual)
     run = copy_until(parent, step, folder)
     args = [arg for arg in attempt["args"] if not arg.startswith("stop_at_step=")]
-    pinned = [arg for arg in attempt.get("pinned", []) if arg[2:].partition("=")[0] not in values]
+    pinned = [arg for arg in attempt.get("pinned", []) if key_of(arg) not in values]
     announce_fork(run, short_path(parent.path), replay.overridden(args, overrides), pinned)
     options = ["--step", str(step), *(["--current-code"] if current_code else [])]
     again = ["fork", str(parent.path), *options, *overrides]
@@ -61,11 +62,12 @@ def _check(
     parent: RunRecord, step: int, values: dict[str, Any], overrides: list[str], code: Path
 ) -> None:
     """Before there is a folder to leave behind."""
-    from utils.launch.config import check_values
+    from ..launch.config import check_values
+    from ..launch.config_source import config_groups
 
     known = flatten(parent.config) | absent(parent.config)
-    groups = [path.name for path in (code / "configs").iterdir() if path.is_dir()]
-    added = [text.partition("=")[0].lstrip("+") for text in overrides if text[0] == "+"]
+    groups = config_groups(code)
+    added = [key_of(text) for text in overrides if text[0] == "+"]
     for key in values:
         is_known = key in [*known, *groups, *added] or key.startswith("hydra.")
         require(is_known, f"the run has no setting {key}{did_you_mean(key, known)}")
@@ -80,6 +82,6 @@ def _check(
         "make it longer, or give an earlier --step",
     )
     require(
-        not values or (code / "utils/run/forks.py").exists(),
+        not values or (code / PACKAGE / "run/forks.py").exists(),
         "this run's snapshot is too old to take other settings; add --current-code",
     )

@@ -4,19 +4,19 @@ import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from runbook.listing import format_runs, select
-from utils.errors import require
-from utils.files import MANIFEST
-from utils.launch.replay import resume_line
-from utils.plots import plot_curves
-from utils.records import Row, RunRecord, default_outputs, find_run
-from utils.records.changes import changed_outside_code, outside_code
-from utils.records.mending import config_was_edited
-from utils.records.metrics_file import thinned
-from utils.records.provenance import differences, recorded_packages
-from utils.records.record import describe_fork
-from utils.records.snapshot import tampering
-from utils.records.summary import (
+from ..base.errors import require
+from ..base.files import MANIFEST
+from ..base.plots import plot_curves
+from ..base.text import format_duration, format_table, printable, short_path
+from ..launch.replay import resume_line
+from ..records import Row, RunRecord, default_outputs, find_run
+from ..records.changes import changed_outside_code, outside_code
+from ..records.mending import config_was_edited
+from ..records.metrics_file import thinned
+from ..records.provenance import differences, recorded_packages
+from ..records.record import describe_fork
+from ..records.snapshot import tampering
+from ..records.summary import (
     Summary,
     describe_inexact,
     describe_scores,
@@ -24,7 +24,7 @@ from utils.records.summary import (
     format_settings,
     summarize,
 )
-from utils.text import format_duration, format_table, printable, short_path
+from .listing import format_runs, select
 
 HARDWARE = ("host", "cpu", "devices", "threads", "processes")
 CHECKED = "this resume was checked: its first step was compared with the stopped attempt's"

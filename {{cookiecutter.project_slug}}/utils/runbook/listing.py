@@ -13,14 +13,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runbook.tables import fitted, paper_table, splits_of
-from utils.errors import UserError, did_you_mean, require
-from utils.records import SWEEP_FILE, default_outputs, run_folders
-from utils.records.intervals import half_width
-from utils.records.ranking import Group, best_first, group_runs, verdict
-from utils.records.record import find_folder
-from utils.records.summary import Summary, differing_settings, format_settings, summarize
-from utils.text import format_csv, format_duration, printable, short_path
+from ..base.errors import UserError, did_you_mean, require
+from ..base.text import format_csv, format_duration, printable, short_path
+from ..records import SWEEP_FILE, default_outputs, run_folders
+from ..records.intervals import half_width
+from ..records.ranking import Group, best_first, group_runs, verdict
+from ..records.record import find_folder
+from ..records.settings import key_with_role
+from ..records.summary import Summary, differing_settings, format_settings, summarize
+from .tables import fitted, paper_table, splits_of
 
 TESTS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 TESTS |= {">": operator.gt, ">=": operator.ge}
@@ -160,7 +161,11 @@ def verdicts(groups: Sequence[Group]) -> list[str]:
 
 
 def _contest_of(run: Summary) -> str:
-    keys = ["data", *(key for key in run.inputs if key.startswith("data")), "data.target"]
+    keys = [
+        "data",
+        *(key for key in run.inputs if key.startswith("data")),
+        key_with_role("names the data"),
+    ]
     data = {key: run.settings[key] for key in keys if key in run.settings}
     return f"{run.settings['name']} {format_settings(data)}".rstrip()
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runbook.script import import_script, trained_model
-from utils.errors import UserError
-from utils.files import ROOT
-from utils.records import Row, RunRecord, find_run
-from utils.records.changes import changed_outside_code, file_digest
-from utils.records.mending import trust_the_record
-from utils.records.provenance import changed_packages
+from ..base.errors import UserError
+from ..base.files import ROOT
+from ..records import Row, RunRecord, find_run
+from ..records.changes import changed_outside_code, file_digest
+from ..records.mending import trust_the_record
+from ..records.provenance import changed_packages
+from .script import import_script, trained_model
 
 
 @dataclass
@@ -53,9 +53,9 @@ def load_run(
     import torch
     from omegaconf import OmegaConf
 
-    from utils.checkpoint import load_checkpoint
-    from utils.launch.replay import verified_source
-    from utils.launch.restart import checkpoint_file, stored_config
+    from ..checkpoint import load_checkpoint
+    from ..launch.replay import verified_source
+    from ..launch.restart import checkpoint_file, stored_config
 
     record = find_run(run)
     trust_the_record(record)

@@ -4,9 +4,9 @@ import logging
 import math
 from typing import Any
 
-from utils.records import RunRecord, provenance
-from utils.records.changes import changes_around
-from utils.records.record import Scores
+from ..records import RunRecord, provenance
+from ..records.changes import changes_around
+from ..records.record import Scores
 
 log = logging.getLogger(__name__)
 

@@ -11,16 +11,14 @@ from pathlib import Path
 
 import yaml
 
-from runbook import _loopless
-from runbook.branching import announce_fork, copy_until
-from runbook.inspection import circumstances, readable_run
-from runbook.verdict import first_difference, stored_step
-from utils.errors import require
-from utils.files import ROOT, claim_folder
-from utils.launch import replay
-from utils.launch._foreign import STARTS_AGAIN
-from utils.launch.entry import STARTER
-from utils.records import (
+from ..base._override import Override, key_of
+from ..base.errors import require
+from ..base.files import ROOT, claim_folder
+from ..base.text import printable, short_path
+from ..launch import replay
+from ..launch._foreign import STARTS_AGAIN
+from ..launch.entry import STARTER
+from ..records import (
     REPRODUCTIONS,
     SWEEP_FILE,
     Attempt,
@@ -29,33 +27,36 @@ from utils.records import (
     may_be_path,
     read_record,
 )
-from utils.records.changes import changed_outside_code, changed_training_data, recut_message
-from utils.records.inputs import fingerprints
-from utils.records.mending import mend
-from utils.records.provenance import changed_packages, differences
-from utils.records.record import config_of, find_folder, script_of
-from utils.records.settings import about, flatten, table
-from utils.records.summary import describe_inexact
-from utils.text import printable, short_path
+from ..records.changes import changed_outside_code, changed_training_data, recut_message
+from ..records.inputs import fingerprints
+from ..records.mending import mend
+from ..records.provenance import changed_packages, differences
+from ..records.record import config_of, find_folder, script_of
+from ..records.settings import about, flatten, table
+from ..records.summary import describe_inexact
+from . import _loopless
+from .branching import announce_fork, copy_until
+from .inspection import circumstances, readable_run
+from .verdict import first_difference, stored_step
 
 
 def quoted(overrides: list[str]) -> list[str]:
-    from utils.launch.overrides import prepare_arguments  # late: `list` need not wait for Hydra
+    from ..launch.overrides import prepare_arguments  # late: `list` need not wait for Hydra
 
     given = []
     for override in overrides:
-        key, equals, value = override.partition("=")
-        require(equals, f"cannot read {override!r}; give settings as key=value")
-        if may_be_path(key, value) and os.path.exists(value):  # we are about to change directory
-            value = os.path.abspath(value)
-        given.append(f"{key}={value}")
+        _, key, value = typed = Override.of(override)
+        require(value is not None, f"cannot read {override!r}; give settings as key=value")
+        if value and may_be_path(key, value) and os.path.exists(value):
+            value = os.path.abspath(value)  # we are about to change directory
+        given.append(typed.with_value(value))
     return prepare_arguments(given, sweep=False)
 
 
 def _flag_overrides(attempt: Attempt, flags: Sequence[str]) -> list[str]:
     """For flags of a foreign script, given after the run that is to take them."""
-    from utils.launch import _flags
-    from utils.launch.overrides import prepare_arguments
+    from ..launch import _flags
+    from ..launch.overrides import prepare_arguments
 
     if not flags:
         return []
@@ -67,7 +68,7 @@ def _flag_overrides(attempt: Attempt, flags: Sequence[str]) -> list[str]:
 
 def _replayable(run: RunRecord, attempt: Attempt) -> Attempt:
     """An attempt from before settings were pinned has them worked out from the folder."""
-    from utils.launch.surroundings import pinned
+    from ..launch.surroundings import pinned
 
     file = run.path / ".hydra" / "config.yaml"
     if "pinned" in attempt or not file.exists():
@@ -80,26 +81,26 @@ def _check_old_snapshot(run: RunRecord, overrides: list[str]) -> None:
     """One from before held-out splits were guarded would cut them anew without a word."""
     if "pinned" not in run.attempt and run.checkpoint_steps():
         inputs = fingerprints(run.config, replay.working_directory(run.attempt))
-        for key, _, value in (override.partition("=") for override in overrides):
+        for _, key, value in map(Override.of, overrides):
             inputs |= fingerprints({key: value})
         changed = changed_training_data(run, inputs)
         require(not changed, f"{recut_message(changed)} If it has those, add --current-code.")
 
 
 def _folder_override(key: str, folder: Path) -> str:
-    from utils.launch.overrides import literal
+    from ..launch.overrides import literal
 
     return f"hydra.{key}.dir={literal(folder)}"
 
 
 def _gained_settings(folder: Path, attempt: Attempt) -> list[str]:
     """Today's code may read keys that the stored config does not have."""
-    from utils.launch.config import declared_in, gained_since
-    from utils.launch.overrides import as_override
+    from ..launch.config import declared_in, gained_since
+    from ..launch.overrides import as_override
 
     stored = declared_in(folder / attempt["source"] / config_of(attempt))
     gained = gained_since(stored, ROOT / config_of(attempt))
-    typed = {arg.lstrip("+").partition("=")[0] for arg in attempt["args"]}
+    typed = set(map(key_of, attempt["args"]))
     return [f"++{k}={as_override(v)}" for k, v in gained.items() if k not in typed | {*table()}]
 
 

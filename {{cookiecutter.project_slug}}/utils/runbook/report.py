@@ -7,17 +7,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from runbook.charts import curves_of, point_of
-from runbook.inspection import circumstances, code_difference, command_of
-from runbook.listing import select, verdicts
-from runbook.tables import splits_of
-from utils.errors import UserError, require
-from utils.files import ROOT, write_text
-from utils.records import RunRecord, default_outputs
-from utils.records.ranking import Group, best_first, group_runs
-from utils.records.record import describe_fork
-from utils.records.summary import Summary, differing_settings, format_settings
-from utils.text import format_duration, format_value, short_path
+from ..base.errors import UserError, require
+from ..base.files import ROOT, write_text
+from ..base.text import format_duration, format_value, short_path
+from ..records import RunRecord, default_outputs
+from ..records.ranking import Group, best_first, group_runs
+from ..records.record import describe_fork
+from ..records.summary import Summary, differing_settings, format_settings
+from .charts import curves_of, point_of
+from .inspection import circumstances, code_difference, command_of
+from .listing import select, verdicts
+from .tables import splits_of
 
 POINTS = 60_000  # of each metric and split, shared out over the runs
 MEDIA_BYTES, MEDIA_EACH = 30 << 20, 8  # in all; and the most of one name in one run

@@ -2,7 +2,7 @@
 
 Training needs none of it. train.py imports all four functions from parts.py:
 
-load_data(cfg, holdout, fitted) -> Data
+load_data(cfg, shares, fitted) -> Data
 build_model(cfg, info, device) -> (model, task)       `info` is the data's, as it was saved
 make_batches(cfg, data, task, device) -> {split: Batches}
 evaluate(cfg, model, task, batches, device) -> {name: score}
@@ -18,10 +18,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from utils.errors import require
-from utils.files import ROOT
-from utils.records import RunRecord
-from utils.records.record import script_of
+from ..base.errors import require
+from ..base.files import PACKAGE, ROOT
+from ..records import RunRecord
+from ..records.record import script_of
+from ..records.settings import key_with_role
 
 NEEDS = {
     "eval.py": ("load_data", "build_model", "make_batches", "evaluate"),
@@ -41,7 +42,7 @@ def import_script(run: RunRecord, command: str, root: Path = ROOT) -> ModuleType
     require(
         not lacking,
         f"{command} cannot use this run: its script, {name}, has no {', '.join(lacking)}. "
-        "runbook/script.py says what is needed; the checkpoints also open with torch.load.",
+        f"{PACKAGE}/runbook/script.py says what is needed; checkpoints also open with torch.load.",
     )
     return script
 
@@ -50,12 +51,14 @@ def trained_model(
     script: ModuleType, cfg: Any, saved: dict[str, Any], info: dict[str, Any], device: Any
 ) -> tuple[Any, Any]:
     """The model with a checkpoint's weights, and its task."""
-    from utils.checkpoint import load_checkpoint, restore
-    from utils.model import load_matching_weights
-    from utils.records import weights_file
+    from ..checkpoint import load_checkpoint, restore
+    from ..records import weights_file
 
     model, task = script.build_model(cfg, info | {"get_step": lambda: saved["step"]}, device)
-    if cfg.get("init_from") and saved.get("run.frozen", {}).get("model"):
-        load_matching_weights(model, load_checkpoint(weights_file(cfg.init_from)))
+    if (first := cfg.get(key_with_role("first weights"))) and saved.get("run.frozen", {}).get(
+        "model"
+    ):
+        tools = importlib.import_module(f"{PACKAGE}.model")  # the path that every snapshot has
+        tools.load_matching_weights(model, load_checkpoint(weights_file(first)))
     restore(saved, model=model)
     return model, task

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from utils.records.intervals import half_width
-from utils.records.ranking import Group
-from utils.records.summary import format_settings
-from utils.text import decimals_for, format_table, printable, shorten
+from ..base.text import decimals_for, format_table, printable, shorten
+from ..records.intervals import half_width
+from ..records.ranking import Group
+from ..records.summary import format_settings
 
 LATEX = {"\\": "textbackslash", "^": "textasciicircum", "~": "textasciitilde", "|": "textbar"}
 LATEX |= {"<": "textless", ">": "textgreater"}

@@ -1,6 +1,6 @@
 """The small run that `runs.py doctor` kills and resumes. It has the usual kinds of layer."""
 
-from utils import experiment  # isort: skip  (first, so that torch is loaded only once)
+from .. import experiment  # isort: skip  (first, so that torch is loaded only once)
 
 import time
 
@@ -8,7 +8,7 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 
-from utils.run import Run
+from ..run import Run
 
 
 @experiment(max_steps=150, log_every=7, checkpoint={"every_steps": 20})

@@ -2,12 +2,12 @@
 
 from itertools import zip_longest
 
-from utils.errors import require
-from utils.records import Row, RunRecord, flatten
-from utils.records.changes import file_digest
-from utils.records.checkpoint_file import differing_entries, read_checkpoint
-from utils.records.provenance import differences
-from utils.records.settings import identity
+from ..base.errors import require
+from ..records import Row, RunRecord, flatten
+from ..records.changes import file_digest
+from ..records.checkpoint_file import differing_entries, read_checkpoint
+from ..records.provenance import differences
+from ..records.settings import identity
 
 
 def stored_step(run: RunRecord) -> int:

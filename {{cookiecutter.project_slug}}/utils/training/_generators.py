@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from utils.seed import derive_seed
+from .seed import derive_seed
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _GLOBAL = (torch.default_generator, np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined]

@@ -10,9 +10,9 @@ from typing import Any, Literal, get_args, get_origin
 from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
-from utils.errors import UserError, did_you_mean, require
-from utils.files import MANIFEST, ROOT
-from utils.text import quoting_hint
+from ..base.errors import UserError, did_you_mean, require
+from ..base.files import MANIFEST, ROOT
+from ..base.text import quoting_hint
 
 
 def build(cfg: DictConfig, key: str, /, **offered: Any) -> Any:

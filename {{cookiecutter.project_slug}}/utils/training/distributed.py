@@ -15,7 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from utils.errors import UserError, require
+from ..base.errors import UserError, require
 
 T = TypeVar("T")
 JOIN_TIMEOUT = timedelta(minutes=10)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from utils.errors import require
-from utils.tensors import as_bytes, is_sharded
+from ..base.errors import require
+from .tensors import as_bytes, is_sharded
 
 ENTRY = "run.frozen"  # in a checkpoint: by module, the hash of each tensor that is left out
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -44,7 +44,7 @@ def stand_ins(module: nn.Module, hashes: Mapping[str, str]) -> dict[str, Tensor]
         not wrong,
         f"the checkpoint leaves out its frozen weights, and {len(wrong)} of those that were built "
         f"now are not the same, such as {', '.join(wrong[:2])}. Put back the pretrained weights "
-        "or the init_from file that the run had; `runs.py show` gives a hub model's revision.",
+        "or those that the run began with; `runs.py show` gives a hub model's revision.",
     )
     return {name: own[name] for name in hashes}
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from utils import frozen
-from utils.errors import require
-from utils.tensors import is_sharded
-from utils.text import format_table
+from ..base.errors import require
+from ..base.text import format_table
+from . import frozen
+from .tensors import is_sharded
 
 log = logging.getLogger(__name__)
 WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights")
@@ -135,11 +135,11 @@ def load_matching_weights(
     }
     require(
         any(value.ndim for value in fitting.values()),
-        f"init_from: no weights fit this model. It has {_some(list(own))}; the file has "
+        f"no weights fit this model. It has {_some(list(own))}; the file has "
         f"{_some(list(offered))}. Choose the model that made the file.",
     )
     model.load_state_dict(fitting, strict=False)
-    log.info(f"init_from: loaded {len(fitting)} of {len(own)} tensors: {_some(list(fitting))}")
+    log.info(f"first weights: loaded {len(fitting)} of {len(own)} tensors: {_some(list(fitting))}")
     fixed = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     for name in own:
         if name not in fitting:
@@ -150,7 +150,9 @@ def load_matching_weights(
     for key, own_value in (data_info or {}).items():
         theirs = saved.get("data", {}).get(key, own_value)
         if _is_a_list_of_names(key, own_value) and theirs != own_value:
-            log.warning(f"init_from has other {key} than this data; weights are loaded by position")
+            log.warning(
+                f"the first weights had other {key} than this data, and are loaded by position"
+            )
     if unused := [name for name in offered if name not in own]:
         log.info(f"  not used: {_some(unused)}")
 

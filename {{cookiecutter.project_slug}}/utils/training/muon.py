@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from utils.errors import require
+from ..base.errors import require
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from utils.distributed import get_world_size, is_main_process
-from utils.errors import require
-from utils.model import get_model_obj, without_wrapper_names
-from utils.tensors import is_sharded as is_sharded
-from utils.tensors import map_tensors
+from ..base.errors import require
+from .distributed import get_world_size, is_main_process
+from .model import get_model_obj, without_wrapper_names
+from .tensors import is_sharded as is_sharded
+from .tensors import map_tensors
 
 T = TypeVar("T")
 

@@ -1,0 +1,84 @@
+"""`runs.py install`: the machinery, as runkit/, in a repository that was not made from this one."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..base.errors import require
+from ..base.files import PACKAGE, ROOT, writing
+from ..base.text import printable, shell_line
+from ..launch._foreign import THREE_LINES
+from ..records._pristine import LIST, marks_of
+from ..records.record import read_json
+
+NAME = "runkit"  # most repositories have a utils of their own
+STAGE = ".runkit_cache"  # where a new folder is put together; no snapshot takes it in
+NEEDS = """charset-normalizer>=3.3 hydra-core>=1.3.2,<1.4 jinja2>=3.1 matplotlib>=3.7 numpy>=1.24
+    nvidia-ml-py>=12 pathspec>=0.12 pillow>=10.1 plotly>=5.20 psutil>=5.9 pyyaml>=6 rich>=13
+    torch>=2.6"""
+# A host's own rules, such as run/ or *.json, would keep part of it out of git and the snapshots.
+UNIGNORE = b"!*\n__pycache__/\n"
+
+
+def files_in(root: Path, folder: str) -> dict[str, bytes]:
+    """By their names within `root`."""
+    paths = (path for path in sorted((root / folder).rglob("*")) if path.is_file())
+    names = (path.relative_to(root) for path in paths if "__pycache__" not in path.parts[-2:])
+    return {name.as_posix(): (root / name).read_bytes() for name in names}
+
+
+def renamed(files: Mapping[str, bytes], old: str, new: str) -> dict[str, bytes]:
+    """The machinery imports itself relatively, so only runs.py has its name in it."""
+    return {
+        new + name.removeprefix(old) if name.startswith(f"{old}/") else name: (
+            data.replace(f"from {old}.".encode(), f"from {new}.".encode())
+            if name == "runs.py"
+            else data
+        )
+        for name, data in files.items()
+    }
+
+
+def listed(origin: str | None, marks: Mapping[str, list[list[str]]]) -> bytes:
+    return json.dumps({"origin": origin, "files": marks}, indent=1, sort_keys=True).encode() + b"\n"
+
+
+def stage(root: Path, files: Mapping[str, bytes]) -> Path:
+    shutil.rmtree(root / STAGE, ignore_errors=True)  # from a command that was killed
+    with writing(root / STAGE):
+        for name, data in files.items():
+            (root / STAGE / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / STAGE / name).write_bytes(data)
+    return root / STAGE
+
+
+def install(repository: Path) -> None:
+    """Put this machinery, as runkit/, and a runs.py into another repository. Overwrites nothing."""
+    require(repository.is_dir(), f"there is no folder {repository}; name a repository's top folder")
+    taken = [name for name in (NAME, f"{NAME}.py", "runs.py") if os.path.lexists(repository / name)]
+    require(
+        not taken,
+        f"{repository} has {' and '.join(taken)} already, so nothing was changed. Rename that, or "
+        "if it is ours, run `python runs.py update` there.",
+    )
+    own = files_in(ROOT, PACKAGE) | {"runs.py": (ROOT / "runs.py").read_bytes()}
+    files = renamed(own, PACKAGE, NAME)
+    known = read_json(ROOT / PACKAGE / LIST) if f"{PACKAGE}/{LIST}" in own else {"files": {}}
+    marks = {name.replace(PACKAGE, NAME, 1): marks for name, marks in known["files"].items()}
+    marks = {name: marks[name] for name in files if name in marks}
+    files[f"{NAME}/{LIST}"] = listed(
+        known.get("origin"), marks | {"runs.py": [marks_of(files["runs.py"])]}
+    )
+    staged = stage(repository, files | {f"{NAME}/.gitignore": UNIGNORE})
+    with writing(repository):
+        for name in (NAME, "runs.py"):
+            (staged / name).rename(repository / name)
+        staged.rmdir()
+    print(printable(f"Added {NAME}/ and runs.py to {repository}. Add these to its dependencies:"))
+    print(f"  {shell_line(['pip', 'install', *NEEDS.split()])}")
+    print("Add /outputs/ to its .gitignore. Any script there then runs as it is, with")
+    print("  python runs.py start SCRIPT [ARGS ...]")
+    print("To make one resumable, change three lines:")
+    print(THREE_LINES.replace(f"from {PACKAGE} ", f"from {NAME} "))

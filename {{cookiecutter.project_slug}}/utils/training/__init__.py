@@ -1,0 +1,1 @@
+"""For training itself: models, optimizers, schedules, seeds, trackers and several processes."""
