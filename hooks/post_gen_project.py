@@ -1,7 +1,10 @@
-"""Writes free-text answers into pyproject.toml, drops stray files, and says what to do next."""
+"""Fits the project to its answers and its starter, drops stray files, and says what to do next."""
 
+import hashlib
 import json
 import os
+import random
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -11,6 +14,45 @@ ANSWERS = json.loads(r'''{{ cookiecutter | tojson }}''')  # fmt: skip
 # cookiecutter ignores .gitignore, and copies whatever running the template in place left there.
 STRAYS = """outputs multirun wandb build .venv .env uv.lock *.egg-info **/.*_cache **/__pycache__
     **/.hypothesis **/.DS_Store **/*.pyc"""
+STARTER = ANSWERS["starter"]
+# What only some kinds of work need. The `full` starter keeps all of it.
+PARTS = {
+    "tables": """readers/table*.py configs/data/table.yaml tasks/regress.py
+        configs/task/regress.yaml""",
+    "images": """readers/digits* readers/folder.py readers/idx.py readers/images.py models/cnn.py
+        configs/data/digits.yaml configs/data/folder.yaml configs/data/idx.yaml
+        configs/model/cnn.yaml configs/experiment/fashion_mnist.yaml docs/recipes.md""",
+    "language": """readers/text.py readers/tokens.py readers/jsonl.py readers/windows.py
+        models/gpt.py models/lora.py tasks/language.py configs/data/text.yaml
+        configs/data/tokens.yaml configs/data/jsonl.yaml configs/model/gpt.yaml
+        configs/model/lora.yaml configs/task/language.yaml configs/experiment/shakespeare.yaml
+        configs/experiment/finetune_lm.yaml""",
+    "tables images": """models/mlp.py configs/model/mlp.yaml tasks/classify.py
+        configs/task/classify.yaml readers/orders.py configs/order""",
+    "tables images language": """configs/* models readers tasks parts.py eval.py predict.py
+        slurm.sbatch docs/data.md docs/training.md docs/using-a-run.md""",
+    "": "examples runbook.py",
+}
+# For each starter, what to write in the place of some text in its configs.
+DEFAULTS = {
+    "tables": {
+        "train.yaml": {"data: digits": "data: table"},
+        "data/table.yaml": {"path: ???": "path: sample.csv", "target: ???": "target: sold"},
+    },
+    "images": {"train.yaml": {"model: mlp": "model: cnn"}},
+    "language": {
+        "train.yaml": {
+            "data: digits": "data: text",
+            "model: mlp": "model: gpt",
+            "task: classify": "task: language",
+            "  - order: null # in place of the shuffle, such as weighted\n": "",
+            "epochs: 20": "epochs: 2",
+            "batch_size: 64": "batch_size: 16",
+        },
+        "data/text.yaml": {"path: ???": "path: sample.txt"},
+    },
+}
+ONLY = re.compile(r" *(?:<!--|#) only: ([a-z ]+?)(?: -->)?$")  # marks a line, or a page's section
 
 
 def toml_string(text: str) -> str:
@@ -28,8 +70,9 @@ def fill_pyproject() -> None:
     file.write_bytes("\n".join([*lines, ""]).encode())
 
 
-def remove_strays() -> None:
-    for pattern in STRAYS.split():
+def remove(patterns: str) -> None:
+    """The folder was empty before, so nothing in it is the user's."""
+    for pattern in patterns.split():
         for path in list(Path().glob(pattern)):
             if path.is_dir():
                 shutil.rmtree(path)
@@ -37,7 +80,99 @@ def remove_strays() -> None:
                 path.unlink(missing_ok=True)
 
 
+def write(name: str | Path, text: str) -> None:
+    Path(name).write_bytes(text.encode())
+
+
+def keep_what_applies(file: Path) -> None:
+    """A mark on a line of its own covers the section under the heading above it."""
+    kept: list[str] = []
+    dropped, is_code = "", False  # the # signs of the section that is being left out
+    for line in file.read_text("utf-8").splitlines():
+        is_code ^= line.startswith("```")
+        heading = None if is_code else re.match(r"(#+) ", line)
+        if heading and len(heading[1]) <= len(dropped):
+            dropped = ""
+        mark = ONLY.search(line)
+        if dropped:
+            continue
+        if mark is None:
+            kept.append(line)
+        elif mark.start() and STARTER in mark[1].split():
+            kept.append(line[: mark.start()])
+        elif not mark.start() and STARTER not in mark[1].split():
+            dropped = kept.pop().partition(" ")[0]
+    write(file, "\n".join(kept).rstrip() + "\n")
+
+
+def unlink_what_is_gone(page: Path) -> None:
+    def link(match: re.Match[str]) -> str:
+        target = page.with_name(match[2] or page.name)
+        text = target.read_text("utf-8") if target.exists() else ""
+        titles = (re.sub(r"[^\w -]", "", t).lower() for t in re.findall(r"^#+ (.*)", text, re.M))
+        is_there = text and match[3] in ["", *(title.replace(" ", "-") for title in titles)]
+        return match[0] if is_there else match[1]
+
+    write(page, re.sub(r"\[([^][]+)\]\(([\w-]+\.md)?#?([\w-]*)\)", link, page.read_text("utf-8")))
+
+
+def made_up_table() -> str:
+    draw, lines = random.Random(0), ["area,rooms,town,price,sold"]
+    for _ in range(600):
+        area, town = draw.randint(30, 160), draw.choice(["north", "centre", "coast"])
+        worth = area * {"north": 2000, "centre": 4000, "coast": 3000}[town]
+        price = round(worth * draw.uniform(0.6, 1.4))
+        sold = "yes" if price < worth * draw.gauss(1, 0.05) else "no"
+        lines.append(f"{area},{1 + area // 35},{town},{price},{sold}")
+    return "\n".join(lines) + "\n"
+
+
+def fit_to_the_starter() -> None:
+    for starters, patterns in PARTS.items():
+        if STARTER not in ["full", *starters.split()]:
+            remove(patterns)
+    if STARTER == "minimal":
+        shutil.move("starters/minimal.py", "train.py")
+        shutil.move("starters/minimal.yaml", "configs/train.yaml")
+    else:  # the user's own copies, to edit
+        shutil.copytree("utils/configs", "configs", dirs_exist_ok=True)
+    remove("starters")
+    for name, changes in DEFAULTS.get(STARTER, {}).items():
+        text = Path("configs", name).read_text("utf-8")
+        for old, new in changes.items():
+            text = text.replace(old, new)
+        write(Path("configs", name), text)
+    pages = sorted(Path("docs").glob("*.md"))
+    for file in [Path("pyproject.toml"), *pages]:
+        keep_what_applies(file)
+    for page in pages:
+        unlink_what_is_gone(page)
+    if STARTER == "tables":
+        write("sample.csv", made_up_table())
+    if STARTER == "language":
+        write("sample.txt", "\n".join(page.read_text("utf-8") for page in pages))
+
+
+def list_the_machinery() -> None:
+    """So that `runs.py update` can tell an edited file; see utils/records/_pristine.py."""
+    files = {}
+    for file in [*Path("utils").rglob("*"), Path("runs.py"), Path("runbook.py")]:
+        if file.is_file():
+            data = file.read_bytes()
+            text = data.replace(b"\r\n", b"\n")
+            blob = hashlib.sha1(b"blob %d\0%b" % (len(text), text), usedforsecurity=False)
+            files[file.as_posix()] = [[hashlib.sha256(data).hexdigest()[:12], blob.hexdigest()]]
+    origin = ANSWERS.get("_template", "")
+    if not re.match(r"[\w+]{2,}:|[\w.-]+@", origin):  # a path, from where the command was given
+        folder = Path(os.environ.get("PWD", ""), origin).resolve()
+        origin = str(folder) if (folder / "cookiecutter.json").exists() else None
+    listed = json.dumps({"origin": origin, "files": files}, indent=1, sort_keys=True)
+    write("utils/records/_template.json", listed + "\n")
+
+
 fill_pyproject()
-remove_strays()
+remove(STRAYS)
+fit_to_the_starter()
+list_the_machinery()
 folder = f'"{os.getcwd()}"' if os.name == "nt" else shlex.quote(os.getcwd())
 print(f"\nNext:\n  cd {folder}\n  pip install -e .\n  python train.py    # or: uv run train.py")
