@@ -37,7 +37,7 @@ def reach(point):
         raise ZeroDivisionError("a bug in the user's model")
     while ACTION == "pause" and not Path("go").exists():
         time.sleep(0.01)
-    while ACTION == "await_signal" and not sys.modules["utils.signals"].received:
+    while ACTION == "await_signal" and not sys.modules["utils.base.signals"].received:
         time.sleep(0.01)
     return ACTION
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -16,6 +17,7 @@ import time
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 import psutil
 import pytest
@@ -205,11 +207,19 @@ optimizer:
 """
 
 
-def generate(template, home):
+def generate(template, home, **answers):
     from cookiecutter.main import cookiecutter
 
     config = {"replay_dir": str(home / "replay"), "cookiecutters_dir": str(home / "clones")}
-    return Path(cookiecutter(str(template), no_input=True, output_dir=home, default_config=config))
+    return Path(
+        cookiecutter(
+            str(template),
+            no_input=True,
+            output_dir=home,
+            default_config=config,
+            extra_context=answers,
+        )
+    )
 
 
 def git(folder, *args):
@@ -220,6 +230,19 @@ def commit_all(folder):
     git(folder, "init", "-b", "main")
     git(folder, "add", "-A")
     git(folder, "commit", "--allow-empty", "-m", "Commit")
+
+
+def broken_links(pages):
+    broken = []
+    for page in pages:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / unquote(name) if name else page
+            text = target.read_text() if anchor and target.exists() else ""
+            titles = (title.lower() for title in re.findall(r"^#+ (.*)", text, re.MULTILINE))
+            anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+            if not target.exists() or anchor not in ["", *anchors]:
+                broken.append(f"{page.name}: {name}#{anchor}")
+    return broken
 
 
 def free_port():

@@ -14,14 +14,14 @@ from unittest import mock
 
 import torch
 from omegaconf import OmegaConf
+from utils.files import ROOT, try_lock
 
 from utils import checkpoint, signals
-from utils.files import ROOT, try_lock
 from utils.records.checkpoint_file import differing_entries, read_checkpoint
 from utils.run import Run
 from utils.run.live_folder import RunFolder
 
-BASE = OmegaConf.load(ROOT / "configs/base.yaml")
+BASE = OmegaConf.load(ROOT / "utils/configs/base.yaml")
 del BASE["hydra"], BASE["defaults"]
 SETTINGS = {"device": "cpu", "log_every": 3, "best": {"metric": None, "mode": "min"}}
 

@@ -21,7 +21,7 @@ def test_the_doctor_passes_here_and_fails_a_run_that_cannot_repeat(project):
     lines = project.runs("doctor").out.splitlines()
     assert [line[:2] for line in lines] == ["ok"] * 5 and "gave the same bits" in lines[-1]
     assert not list((project / "outputs").iterdir())
-    project.edit("runbook/trial.py", ", optimizer=optimizer)", ")")
+    project.edit("utils/runbook/trial.py", ", optimizer=optimizer)", ")")
     assert "ended differently" in project.runs("doctor", "max_steps=60", status=1).out
 
 
@@ -34,7 +34,7 @@ os.lockf = refuse
 
 
 def test_without_locks_a_live_run_is_seen_and_left_alone(noisy, straight):
-    noisy.edit("utils/files.py", "ROOT = Path", NO_LOCKS + "ROOT = Path")
+    noisy.edit("utils/base/files.py", "ROOT = Path", NO_LOCKS + "ROOT = Path")
     noisy.edit("utils/records/record.py", "BEAT_SECONDS = 10", "BEAT_SECONDS = 1")
     live = noisy.start_training("run", NOISY, env={"FAULT": "train:13:pause"})
     live.until((noisy / "reached").exists)

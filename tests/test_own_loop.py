@@ -202,13 +202,9 @@ def test_an_example_is_killed_and_resumed(noisy, example):
     assert_same_state(noisy / "a", noisy / "b")
 
 
-def test_the_page_takes_a_plain_script_to_both_promises(project):
+def test_the_pages_new_script_has_both_promises(project):
     page = (TEMPLATE / "docs/own-loop.md").read_text()
-    (diff,) = re.findall(r"```diff\n(.*?)```", page, re.DOTALL)
-    for name, dropped in (("before.py", "+"), ("fit.py", "-")):
-        project.write(name, "\n".join(x[1:] for x in diff.splitlines() if x[:1] != dropped))
-    project.write("configs/fit.yaml", re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0])
-    project.run("before.py")
+    project.write("fit.py", re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
     walk(project, "run", "stop_at_step=130", script="fit.py", status=143)
     project.runs("resume", "run")
     assert rows(project / "run")[-1]["loss"] < 0.05

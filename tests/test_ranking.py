@@ -6,14 +6,14 @@ import re
 import numpy as np
 import pytest
 from scipy import stats
+from utils.errors import UserError
 
 from readers.data import Holdout
-from runbook.listing import verdicts
-from runbook.tables import fitted, paper_table
-from utils.errors import UserError
 from utils.records.intervals import half_width, unpaired_half_width
 from utils.records.ranking import best_first, group_runs, lead, verdict
 from utils.records.summary import Summary
+from utils.runbook.listing import verdicts
+from utils.runbook.tables import fitted, paper_table
 
 
 def width_of(result):

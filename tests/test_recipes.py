@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -19,7 +20,7 @@ def sections(page):
     return dict(section.split("\n", 1) for section in text.split("\n## ")[1:])
 
 
-RECIPES, EXPORTS = sections("recipes.md"), sections("exporting.md")
+RECIPES, EXPORTS = sections("recipes.md"), sections("using-a-run.md")
 STREAM, TEXT = "A streaming pipeline", "A table's text column, with a hub encoder"
 VAE = "A VAE with a KL warm-up"
 
@@ -47,9 +48,11 @@ def apply(project, title):
 def train_straight_and_stopped(project, title, stop=19, again=()):
     args = ["epochs=6", *apply(project, title)]
     project.train("b", *args, f"stop_at_step={stop}", status=143)
+    shutil.copytree(project / "b", project / "first")
     resumed = project.train("b", *args, *again)
     project.train("outputs/a", *args)
     assert_same_state(project / "outputs/a", project / "b")
+    assert not record(project / "b").get("findings")
     return resumed
 
 
@@ -59,6 +62,8 @@ def test_a_recipe_learns_and_resumes_exactly(project, title):
     (project / "outputs/a").rename(project / "a")
     test = record(project / "a")["metrics"]["test"]
     assert test["acc1"] > 85
+    first, last = (load(project / run)["model"] for run in ("first", "a"))
+    assert [name for name in last if torch.equal(first[name], last[name])] == []  # all has trained
     assert bool(record(project / "a")["baselines"]) == (title != "A contrastive loss")
     assert f"loss {test['loss']:.5g}" in project.run("eval.py", "a").out
     if "f1" in test:

@@ -134,7 +134,9 @@ def test_todays_project_gives_its_bits(old, updated):
 def test_the_run_book_opens_its_folders(old, updated):
     then, now = (json.loads(p.runs("list", "--json").out) for p in (old, updated))
     for theirs, ours in zip(then, now, strict=True):
-        assert all(ours[key] == value for key, value in theirs.items() if key != "path")
+        assert all(
+            ours[key] == value for key, value in theirs.items() if key not in ("path", "origin")
+        )
     assert "intact" in updated.runs("show", "outputs/finished").out
     diff = updated.runs("diff", "outputs/finished", "outputs/interrupted").out
     assert "stop_at_step: None -> 8" in diff
@@ -163,6 +165,26 @@ def test_its_folders_are_scored_and_continued(old, updated, code):
 def test_its_interrupted_run_continues_under_the_same_command(old, updated):
     updated.train("outputs/interrupted", *ARGS)
     assert_same_bits(old / "outputs/finished", updated / "outputs/interrupted")
+
+
+def test_update_brings_an_edited_project_up_to_date(old, project, tmp_path):
+    mine = Project(shutil.copytree(old.root, tmp_path / "mine", symlinks=True))
+    (mine / "public_names.py").unlink(missing_ok=True)
+    mine.edit("utils/errors.py", "names the cause and the fix", "names my cause")  # it has moved
+    mine.edit("runbook/listing.py", "import json\n", "import json  # mine\n")
+    said = project.runs("update", "--project", mine.root).out
+    assert "names my cause" in (mine / "utils/base/errors.py").read_text(), said
+    assert any("# mine" in file.read_text() for file in mine.root.glob("utils/runbook/listing.py*"))
+    assert not (mine / "runbook").exists() and not (mine / "utils/errors.py").exists()
+    mine.train("outputs/interrupted", *ARGS)
+    assert_same_bits(old / "outputs/finished", mine / "outputs/interrupted")
+    scores = json.loads(mine.run("eval.py", "latest", "--json").out)
+    assert record(old / "outputs/finished")["metrics"]["test"].items() <= scores.items()
+    assert (
+        mine.run("predict.py", "latest", "t.csv").out
+        == old.run("predict.py", "outputs/finished", "t.csv").out
+    )
+    assert "is up to date" in mine.runs("update").out
 
 
 def test_cruft_brings_an_edited_project_up_to_date(release, template, tool, tmp_path):

@@ -2,49 +2,14 @@ import re
 import sys
 import zipfile
 from pathlib import Path
-from urllib.parse import unquote
 
 import pytest
 import tomli
 
-from helpers import REPO, TEMPLATE, Project, commit_all, git
+from helpers import REPO, TEMPLATE, Project, broken_links, commit_all, git
 
-RENDERED = {"README.md", "LICENSE", "pyproject.toml"}
-FILES = {
-    "": """.gitignore LICENSE README.md eval.py predict.py pyproject.toml runs.py slurm.sbatch
-        train.py""",
-    "configs/": "base.yaml keys.yaml train.yaml",
-    "examples/": "gan.py gan.yaml ppo.py ppo.yaml",
-    "configs/data/": "digits.yaml folder.yaml idx.yaml jsonl.yaml table.yaml text.yaml tokens.yaml",
-    "configs/experiment/": """debug.yaml fashion_mnist.yaml finetune_lm.yaml overfit.yaml
-        shakespeare.yaml""",
-    "configs/groups/": "no_decay.yaml",
-    "configs/order/": "weighted.yaml",
-    "docs/": """data.md exporting.md helpers.md machines.md own-loop.md recipes.md resume.md
-        run.md run-folder.md scaling.md sweeps.md training.md updating.md using-a-run.md""",
-    "configs/launch/": "halving.yaml joblib.yaml optuna.yaml slurm.yaml",
-    "configs/model/": "cnn.yaml gpt.yaml lora.yaml mlp.yaml",
-    "configs/optimizer/": "adamw.yaml muon.yaml sgd.yaml",
-    "configs/scheduler/": "constant.yaml cosine.yaml wsd.yaml",
-    "hydra_plugins/": "halving.py",
-    "configs/task/": "classify.yaml language.yaml regress.yaml",
-    "configs/tracker/": "tensorboard.yaml wandb.yaml",
-    "models/": "__init__.py cnn.py gpt.py lora.py mlp.py",
-    "readers/": """__init__.py complete.py data.py digits.csv.gz digits.py folder.py idx.py
-        images.py jsonl.py orders.py table.py table_cells.py table_columns.py table_file.py text.py
-        tokens.py windows.py baselines.py table_dates.py table_layout.py""",
-    "runbook/": "report.html report.js trial.yaml",
-    ".github/workflows/": "check.yml",
-    "tasks/": "__init__.py classify.py language.py regress.py scores.py task.py",
-    "tests/": "test_resume.py",
-    "utils/": """__init__.py batches.py build.py callbacks.py checkpoint.py device.py distributed.py
-        errors.py files.py gpu_monitor.py job.py memory_recorder.py meters.py model.py muon.py
-        parallel.py plots.py schedules.py seed.py signals.py tensors.py text.py trackers.py
-        frozen.py hints.py orders.py streams.py""",
-}
-MACHINERY = ("runbook", "utils/launch", "utils/records", "utils/run")
-EXPECTED = {folder + name for folder, names in FILES.items() for name in names.split()}
-EXPECTED |= {f"{name}/{file.name}" for name in MACHINERY for file in (TEMPLATE / name).glob("*.py")}
+RENDERED = {"README.md", "LICENSE", "pyproject.toml", "utils/records/_template.json"}
+EXPECTED = set(Path(__file__).with_name("generated_files.txt").read_text().split())
 
 
 def listing(folder):
@@ -55,10 +20,11 @@ def test_exact_files_and_code_identical_to_its_source(cookies):
     result = cookies.bake()
     assert result.project_path.name == "my_experiment"
     assert listing(result.project_path) == EXPECTED
-    for name in EXPECTED - RENDERED:
-        assert (result.project_path / name).read_bytes() == (TEMPLATE / name).read_bytes(), name
+    for name in (name for name in EXPECTED - RENDERED if not name.startswith("docs/")):
+        source = TEMPLATE / name if (TEMPLATE / name).exists() else TEMPLATE / "utils" / name
+        assert (result.project_path / name).read_bytes() == source.read_bytes(), name
     for name in RENDERED:
-        assert "cookiecutter" not in (result.project_path / name).read_text()
+        assert "cookiecutter." not in (result.project_path / name).read_text()
 
 
 @pytest.mark.parametrize(
@@ -162,45 +128,22 @@ def test_the_project_passes_its_own_checks(project, check):
     project.run("--exec", sys.executable, "-m", *check.split(), env=env)
 
 
-def test_imports_run_one_way_and_each_file_says_its_job():
-    for file in TEMPLATE.rglob("*.py"):
-        text = file.read_text()
-        assert text.startswith('"""') or (file.name == "__init__.py" and not text), file
-        name = file.relative_to(TEMPLATE).as_posix()
-        for imported in re.findall(r"^ *(?:from|import) ([\w.]+)", text, re.MULTILINE):
-            path = imported.replace(".", "/")
-            if (TEMPLATE / path).is_dir() or (TEMPLATE / f"{path}.py").exists():
-                assert layer(path) >= layer(name), f"{name} imports {imported}"
-
-
 def test_links_in_the_docs_lead_somewhere():
-    pages = [REPO / "README.md", TEMPLATE / "README.md", *REPO.glob("docs/*.md")]
-    for page in [*pages, *TEMPLATE.glob("docs/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = (page.parent / unquote(name)).resolve() if name else page
-            assert target.exists(), f"{page.name}: {name}"
-            assert TEMPLATE not in page.parents or TEMPLATE in target.parents
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-            assert not anchor or anchor in anchors, f"{page.name}: {name}#{anchor}"
+    assert (
+        broken_links([REPO / "README.md", *REPO.glob("docs/*.md"), *TEMPLATE.glob("docs/*")]) == []
+    )
 
 
-def layer(path):
-    """From the project's own code down to the toolbox."""
-    names = ["utils/(job|callbacks)", "utils/run", "utils/launch", "utils/records", "utils"]
-    return next((n for n, name in enumerate(names, 1) if re.match(name, path)), 0)
-
-
-@pytest.mark.parametrize("package", ["launch", "records", "run"])
+@pytest.mark.parametrize("package", ["launch", "records", "run", "runbook"])
 def test_each_package_maps_its_files(package):
     folder = TEMPLATE / "utils" / package
     words = re.findall(r"\w+", (folder / "__init__.py").read_text().split('"""')[1])
-    assert [f.stem for f in folder.glob("[a-z]*.py") if f.stem not in words] == []
+    assert [f.stem for f in folder.glob("*.py") if f.stem not in [*words, "__init__"]] == []
 
 
 def test_unneeded_parts_can_be_deleted(project):
     patterns = "readers/t*.py readers/[fi]*.py readers/digits* models/[cg]*.py tasks/[lr]*.py"
-    patterns += " examples/* readers/[jow]*.py models/lora.py hydra_plugins/*"
+    patterns += " examples/* readers/[jow]*.py models/lora.py"
     for pattern in patterns.split():
         for file in project.root.glob(pattern):
             file.unlink()

@@ -5,9 +5,9 @@ import textwrap
 
 import pytest
 import torch
+from utils.errors import UserError
 
 from in_process import attempt, differences
-from utils.errors import UserError
 
 SCRIPT = """
 import collections, copy, itertools, logging, random, time
@@ -119,6 +119,18 @@ SOUND = {
         "bar.update(); took = time.time() - began; began = time.time(); logger.debug(took)\n"
         "dist = torch.distributions.Normal(frozen(data).mean(), 1); extra = dist.sample()",
     ),
+    "dataset": (
+        "data = torch.utils.data.Subset(torch.utils.data.TensorDataset(torch.zeros(9)), [0])",
+        "data.indices = [*data.indices, step % 9]; data.dataset.tensors[0][step % 9] += 1\n"
+        "extra = sum(item for (item,) in data)",
+    ),
+    "kept distribution": ("", "m.policy = torch.distributions.Normal(m(torch.ones(3)), 1)"),
+    "switch": (
+        "torch.set_float32_matmul_precision('highest')",
+        "torch.set_float32_matmul_precision('high') if step == 5 else 0\n"
+        "torch.set_float32_matmul_precision('highest') if step == 11 else 0\n"
+        "extra = len(torch.get_float32_matmul_precision())",
+    ),
     "ignored": ("seen = iter(range(99)); run.ignore('seen')", "next(seen)"),
 }
 NAMED = {
@@ -137,6 +149,9 @@ NAMED = {
         "if step == 5: state['teacher'] = copy.deepcopy(m)",
     ),
     "o": ("", "if step == 5: o = torch.optim.Adam(m.parameters(), 0.1)"),
+    "m.body": ("", "if step == 5: m.body.weight.register_hook(torch.sign)"),
+    "table": ("table = __import__('pandas').DataFrame({'w': [0.0]})", "table.loc[0, 'w'] += 1"),
+    "kept": ("kept = None", "extra = len(kept or ()); kept = m.state_dict()"),
     "m.head": ("", "if step == 5: m.head = nn.Linear(4, 1)"),
     "cannot save state['late']": ("", "if step == 5: state['late'] = range(3)"),
 }

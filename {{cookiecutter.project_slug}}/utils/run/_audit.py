@@ -9,6 +9,7 @@ import torch
 from ..checkpoint import State
 from ..training import distributed
 from ..training.seed import generator_states, set_generator_states
+from ..training.tensors import map_tensors
 from . import _frames, plain
 from ._frames import Scope
 from ._place import Place
@@ -19,12 +20,15 @@ from .tracked import TrackedState
 
 log = logging.getLogger(__name__)
 ENTRY = "run.variables"
+LARGE = 100 << 20  # bytes
 WORDS = {
     "untracked": "{name} changes in the loop but is not tracked, so a resume would lose that. "
     "Pass it to the loop, as in run.{loop}(..., {keyword}={name})",
     "replaced": "{name} is replaced by a new object in the loop, which a resume cannot make again. "
-    "Make it once before the loop, pass it to run.{loop}, and change it in place, as with "
-    "{name}.load_state_dict(...)",
+    "Make it once before the loop and change it in place, as load_state_dict() does for a model, "
+    "or choose it anew in each step",
+    "not plain": "{name} holds objects or views of tracked weights, which a resume cannot make "
+    "again. Keep to numbers and tensors there, and copy weights with copy.deepcopy()",
     "rebuilt": "{name} gains, loses or resizes a layer, a weight or a hook in the loop, so a "
     "resume would not find it as it was. Make that change between two loops, as in "
     "run.{loop}(...) twice",
@@ -122,7 +126,19 @@ class Audit:
         is_last = place.was_left or (place.step == place.total_steps and not self.obstacle)
         self._unsaid = entry["lost_after"] if is_last else []
         self._say(entry["notes"] + ([] if is_last and self._steps > 1 else entry["lost"]))
+        self._mention_the_size(entry["changes"])
         return {ENTRY: entry | ({"generators": generator_states()} if place.was_left else {})}
+
+    def _mention_the_size(self, changes: list[Change]) -> None:
+        for path, _, packed in changes:
+            sizes: list[int] = []
+            map_tensors(lambda tensor: sizes.append(tensor.numel() * tensor.itemsize), packed)  # noqa: B023
+            if sum(sizes) > LARGE and (name := label(path)) not in self._said:
+                self._said.add(name)
+                log.info(
+                    f"{name} changes in the loop, and adds {sum(sizes) >> 20} MiB to each "
+                    f"checkpoint. If a resume can do without it, write run.ignore({name!r})."
+                )
 
     def _take_a_look(self) -> tuple[State, list[Loss]]:
         place = self._place

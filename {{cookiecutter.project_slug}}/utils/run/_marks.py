@@ -149,8 +149,8 @@ def _own_attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, nn.Module):
         found = {name: part for name, part in found.items() if name not in _MODULE_PLUMBING}
         return found | value._modules | value._parameters | value._buffers
-    if isinstance(value, Dataset):  # whose examples and caches are no state
-        return {n: v for n, v in found.items() if kind_of(v) not in (Kind.ARRAY, Kind.CONTAINER)}
+    if isinstance(value, Dataset):  # whose cache of examples would fill every checkpoint
+        return {name: part for name, part in found.items() if "cache" not in name.lower()}
     return found
 
 
@@ -193,7 +193,7 @@ def array_mark(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         is_read_only = not array.flags.writeable and array.base is not None  # as a mapped file is
         flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
-        stride = 1 + array.size // (256 * SAMPLE)
+        stride = 1 + array.size // (64 * SAMPLE)
         return array.shape, is_read_only or zlib.crc32(np.asarray(flat[::stride]).tobytes())
     if nn.parameter.is_lazy(array) or memory_of(array) is None or array.is_quantized:
         return None
@@ -230,6 +230,8 @@ def deep_mark(value: Any, skip: Collection[int] = (), room: int = 2000) -> Itera
 def _contents(value: Any, kind: Kind) -> list[Any]:
     if kind is Kind.CONTAINER:
         return [*value, *value.values()] if isinstance(value, dict) else list(value)
+    if kind is Kind.FOREIGN and not callable(value):  # also what an object written in C holds
+        return gc.get_referents(value)
     return list(_attributes(value).values())
 
 

@@ -138,7 +138,7 @@ class Store:
         try:
             saved = self.state.load(step, prepare, is_provisional)
         except UserError as error:
-            raise UserError("\n".join([str(error), *self.audit.known_losses])) from error
+            raise UserError("\n".join([*self.audit.known_losses, str(error)])) from error
         self.audit.after_load()
         self._place.load(saved)
         self.state.kept = self._place.kept
@@ -164,7 +164,7 @@ class Store:
             self.state.reserve()
             self._board.journal.open()
             facts = {"total_steps": place.total_steps, "loops": place.starts}
-            facts |= {"epoch_steps": place.batches} if place.batches else {}
+            facts |= {"epoch_steps": place.batches} if self.audit.obstacle and place.batches else {}
             if any(self._folder.data.get(key) != value for key, value in facts.items()):
                 self._folder.update(**facts)
         self.audit.after_step()

@@ -5,6 +5,7 @@ checkpoint under its path, and is put back by a resume. Any other change is a lo
 """
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ def label(path: Path) -> str:
 
 class Loss(NamedTuple):
     path: Path
-    why: str  # untracked, replaced, rebuilt, iterator, foreign or rebound
+    why: str  # a key of WORDS in _audit.py
     is_new: bool  # the object was made in the loop
 
 
@@ -58,6 +59,19 @@ class Look:
     seen: dict[int, Path] = field(default_factory=dict)
 
 
+class _Switches(Scope):
+    """Settings of the whole process that a loop may change."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        for name in ("default_dtype", "float32_matmul_precision"):
+            with suppress(RuntimeError):  # torch cannot say, once its newer switches are in use
+                self.variables[name] = getattr(torch, f"get_{name}")()
+
+    def assign(self, name: str, value: Any) -> None:
+        getattr(torch, f"set_{name}")(value)
+
+
 class Variables:
     def __init__(
         self, owners: dict[str, Any], device: torch.device, ignored: Collection[str]
@@ -74,7 +88,7 @@ class Variables:
         self.note_new_variables()
 
     def scopes(self) -> dict[str, Scope]:
-        return {TRACKED: Scope(self._owners)} | _frames.scopes(self._modules)
+        return {TRACKED: Scope(self._owners), "torch": _Switches()} | _frames.scopes(self._modules)
 
     def roots(self, scopes: dict[str, Scope]) -> Iterator[tuple[Path, Any]]:
         for scope_name, scope in scopes.items():
@@ -151,7 +165,9 @@ class Variables:
             if any(map(nn.parameter.is_lazy, weights.values())):
                 return None
             layout = [*weights, *value._modules, *(w.shape for w in weights.values())]
-            return layout, len(value._forward_hooks) + len(value._forward_pre_hooks)
+            hooks = [value._forward_hooks, value._forward_pre_hooks, value._backward_hooks]
+            hooks += [weight._backward_hooks or () for weight in weights.values()]
+            return layout, sum(map(len, hooks))
         if first.is_tracked:
             return None
         if kind is Kind.CONTAINER and first.parts is not None:
@@ -275,12 +291,11 @@ class Variables:
         """An object that the loop has made. A resume can make it again only if it is plain."""
         if path[-1] == WEIGHTS and (".", "param_groups") in path:  # an added group is saved
             return
+        if len(path) > 2 and _is_from_a_forward_pass(value):
+            return
         if kind in PLAIN and not is_saved:
             if first and first.is_tracked and len(first.path) == 2 == len(path):
                 look.losses.append(Loss(path, "rebound", True))
-            is_activation = getattr(value, "grad_fn", None) and value.numel() > ACTIVATION
-            if is_activation and len(path) > 2:
-                return
             if self._carry(look, path, "refill" if is_remade else "set", value):
                 return
         is_in_its_place = (
@@ -294,9 +309,14 @@ class Variables:
                 look, path, None if is_remade else first, value, kind, is_saved, is_remade
             )
         elif not (is_saved and first is None):  # which the tracked state names itself
-            look.losses.append(
-                Loss(path, "iterator" if kind is Kind.ITERATOR else "replaced", True)
+            why = (
+                "iterator"
+                if kind is Kind.ITERATOR
+                else "not plain"
+                if kind in PLAIN
+                else "replaced"
             )
+            look.losses.append(Loss(path, why, True))
 
     def _can_stand_for(self, first: _First, value: Any, kind: Kind) -> bool:
         """Whether the object that a resume makes before the loop can be turned into this one."""
@@ -369,6 +389,12 @@ def _follow(scopes: dict[str, Scope], path: Path) -> Any:
     for key in path[1:]:
         value = _marks.get_part(value, key)
     return value
+
+
+def _is_from_a_forward_pass(value: Any) -> bool:
+    """Modules keep such things as attributes, and make them anew before they are read again."""
+    is_large = isinstance(value, Tensor) and value.grad_fn and value.numel() > ACTIVATION
+    return bool(is_large) or isinstance(value, torch.distributions.Distribution)
 
 
 def _is_equal(old: Any, new: Any) -> bool:

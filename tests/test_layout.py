@@ -1,0 +1,75 @@
+"""The machinery is one folder, whose imports run one way and which knows nothing of the project."""
+
+import ast
+import graphlib
+import importlib.util
+import re
+
+import pytest
+
+from helpers import TEMPLATE
+
+FILES = {
+    ".".join(file.relative_to(TEMPLATE).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in (TEMPLATE / "utils").rglob("*.py")
+}
+LAYERS = ["runbook|_experiment", "job", "callbacks", "run", "launch", "records"]  # then the rest
+
+
+def imports_of(module):
+    """All that it can import as it runs, late ones too, down to the module of each name."""
+    file, found = FILES[module], set()
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    waiting = [ast.parse(file.read_text())]
+    for node in waiting:
+        is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        waiting += node.orelse if is_for_types else ast.iter_child_nodes(node)
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            found |= {
+                f"{base}.{a.name}" if f"{base}.{a.name}" in FILES else base for a in node.names
+            }
+    return found
+
+
+def layer(module):
+    part = [*module.split("."), ""][1]
+    return next((n for n, names in enumerate(LAYERS) if part in names.split("|")), len(LAYERS))
+
+
+def test_imports_run_one_way():
+    assert "utils.job" in imports_of("utils._experiment")  # a late one, by `from . import`
+    pairs = [(module, other) for module in FILES for other in imports_of(module) if other in FILES]
+    assert [pair for pair in pairs if layer(pair[1]) < layer(pair[0])] == []
+
+
+def test_there_is_no_circle():
+    graph = {module: imports_of(module) & FILES.keys() for module in FILES}
+    assert len([*graphlib.TopologicalSorter(graph).static_order()]) == len(FILES)
+
+
+def test_it_imports_nothing_of_the_project_and_not_even_itself_by_name():
+    project = "|".join(path.stem for path in TEMPLATE.iterdir() if path.stem.isidentifier())
+    pattern = re.compile(rf"^ *(from|import) ({project})\b", re.MULTILINE)
+    assert [module for module, file in FILES.items() if pattern.search(file.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    "key", ["target_kind", "holdout", "accumulate", "init_from", "patience", r"data\.target"]
+)
+def test_it_knows_none_of_train_pys_keys(key):
+    """`Batches` has an argument named accumulate, which train.py fills."""
+    pattern = re.compile(rf"(?<!batches\.)\b{key}\b")
+    naming = [module for module, file in FILES.items() if pattern.search(file.read_text())]
+    assert naming == (["utils.batching.batches"] if key == "accumulate" else [])
+
+
+def test_ten_files_at_most_stand_at_its_top():
+    assert len([path for path in (TEMPLATE / "utils").iterdir() if path.is_file()]) <= 10
+
+
+def test_each_file_says_its_job():
+    texts = {file: file.read_text() for file in TEMPLATE.rglob("*.py")}
+    assert [file for file, text in texts.items() if text and not text.startswith('"""')] == []
