@@ -169,10 +169,10 @@ def test_resume_with_a_bug_fix_keeps_the_runs_config(noisy, straight):
     noisy.edit(
         "faults.py",
         "        for block in",
-        "        assert passed['train'] < 15\n        for block in",
+        "        assert sys.passed['train'] < 15\n        for block in",
     )
     noisy.train("run", NOISY, status=1)
-    noisy.edit("faults.py", "        assert passed['train'] < 15\n", "")
+    noisy.edit("faults.py", "        assert sys.passed['train'] < 15\n", "")
     noisy.edit("configs/experiment/noisy.yaml", "lr: 0.03", "lr: 0.5")
     noisy.runs("resume", "run", "--current-code", "stop_at_step=12", status=143)
     noisy.runs("resume", "run")
