@@ -9,16 +9,8 @@ import hydra
 import torch
 from omegaconf import DictConfig
 from torch import nn
-
-from readers.complete import as_data
-from readers.data import Data, Holdout
-from tasks.scores import SplitScores
-from tasks.task import LossShares, Task
 from utils.batches import Batches, MicroBatch
 from utils.build import build
-from utils.checkpoint import load_checkpoint
-from utils.device import autocast
-from utils.job import execute
 from utils.model import (
     gradient_norm,
     load_matching_weights,
@@ -27,10 +19,18 @@ from utils.model import (
     set_parameter_requires_grad,
 )
 from utils.parallel import evaluating, parallelize, sync_on_last
-from utils.records import weights_file
-from utils.run import Run
 from utils.seed import seed_everything, seed_host
 from utils.streams import batches_for
+
+from readers.complete import as_data
+from readers.data import Data, Holdout
+from tasks.scores import SplitScores
+from tasks.task import LossShares, Task
+from utils.checkpoint import load_checkpoint
+from utils.device import autocast
+from utils.job import execute
+from utils.records import weights_file
+from utils.run import Run
 
 
 def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) -> Data:

@@ -8,9 +8,9 @@ from collections import deque, namedtuple
 import hydra
 import numpy as np
 import torch
+from utils.distributed import get_rank
 
 from faults import reach
-from utils.distributed import get_rank
 from utils.job import execute
 
 Move = namedtuple("Move", "place size")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from utils.errors import UserError
 
 from helpers import flip_byte
 from utils.checkpoint import (
@@ -17,7 +18,6 @@ from utils.checkpoint import (
     make_symlink,
     save_checkpoint,
 )
-from utils.errors import UserError
 from utils.run.divergence import non_finite
 from utils.run.saver import BackgroundSaver
 

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from utils.errors import UserError
 
 from helpers import free_port, need
 from utils.device import (
@@ -21,7 +22,6 @@ from utils.device import (
     get_free_gpu,
     move_to_device,
 )
-from utils.errors import UserError
 
 # The real pynvml binding talks to the stub driver. Only torch's view of the cards is made up:
 # CUDA index i is the card at position i of CARDS, as if CUDA_VISIBLE_DEVICES listed them.

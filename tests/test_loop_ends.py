@@ -4,9 +4,9 @@ import textwrap
 
 import pytest
 import torch
+from utils.errors import UserError
 
 from in_process import attempt, differences
-from utils.errors import UserError
 
 HEAD = """
 import sys

@@ -4,9 +4,9 @@ import time
 import tracemalloc
 
 from PIL import Image
+from utils.plots import plot_memory
 
 from utils.memory_recorder import MemoryRecorder
-from utils.plots import plot_memory
 
 
 def read(folder):

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
+from utils.distributed import get_rank, is_dist_avail_and_initialized, is_main_process
 
 from utils import meters
-from utils.distributed import get_rank, is_dist_avail_and_initialized, is_main_process
 from utils.meters import AverageMeter, MetricLogger, ProgressMeter, SmoothedValue, accuracy
 
 

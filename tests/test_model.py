@@ -3,8 +3,6 @@ import logging
 import pytest
 import torch
 from torch import nn
-
-from models.cnn import CNN
 from utils.errors import UserError
 from utils.model import (
     get_model_obj,
@@ -12,6 +10,8 @@ from utils.model import (
     report_num_trainable_parameters,
     set_parameter_requires_grad,
 )
+
+from models.cnn import CNN
 
 
 def test_freezing_holds_batchnorm_statistics_until_thawed():

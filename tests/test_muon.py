@@ -1,9 +1,9 @@
 import pytest
 import torch
-
-from helpers import assert_same_run
 from utils.errors import UserError
 from utils.muon import Muon, orthogonalize
+
+from helpers import assert_same_run
 
 SETTINGS = {"lr": 0.1, "betas": (0.9, 0.99), "weight_decay": 0.1}
 

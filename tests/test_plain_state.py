@@ -10,9 +10,9 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from PIL import Image
-
 from utils.build import build
 from utils.errors import UserError
+
 from utils.launch.config import direction
 from utils.run.media import as_png
 from utils.run.plain import Tracked

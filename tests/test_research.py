@@ -11,6 +11,9 @@ import torch
 from sklearn import metrics as sk
 from torch import nn
 from torch.utils.data import TensorDataset
+from utils.errors import UserError
+from utils.frozen import FrozenParameters
+from utils.model import parameter_groups
 
 from helpers import assert_same_state, load, record, rows, torchrun
 from readers.complete import as_data
@@ -20,9 +23,6 @@ from tasks.classify import Classify
 from tasks.language import Language
 from tasks.scores import SplitScores
 from tasks.task import LossShares
-from utils.errors import UserError
-from utils.frozen import FrozenParameters
-from utils.model import parameter_groups
 
 CPU = torch.device("cpu")
 UNREDUCED = nn.CrossEntropyLoss(reduction="none")

@@ -39,6 +39,18 @@ def checkpoint_path(directory: str | Path, step: int, kind: str = "step") -> Pat
     return Path(directory) / f"{kind}_{step:08d}.pt"
 
 
+def size_of(path: str | Path) -> int:
+    """Of a file, or of all in a folder. No link is followed."""
+    with suppress(OSError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            return os.lstat(path).st_size
+        return sum(
+            size_of(entry.path) if entry.is_dir() else entry.stat(follow_symlinks=False).st_size
+            for entry in os.scandir(path)
+        )
+    return 0
+
+
 def checkpoint_steps(directory: str | Path) -> list[int]:
     """Those that have a file, in order."""
     names = (path.name for path in Path(directory).glob("step_*.pt"))

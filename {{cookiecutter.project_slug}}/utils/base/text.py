@@ -104,6 +104,11 @@ def format_duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def format_size(size: float) -> str:
+    unit = min(4, max(1, (len(str(round(size * 1.001))) - 1) // 3))
+    return f"{size / 1000**unit:.3g} {' kMGT'[unit]}B"
+
+
 def with_progress(items: Iterable[T], doing: str, total: int = 0) -> Iterator[T]:
     """Silent if it is quick; else a line after five seconds, and ever more seldom from then on."""
     total = len(items) if isinstance(items, Sized) else total

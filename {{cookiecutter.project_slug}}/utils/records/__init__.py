@@ -9,6 +9,8 @@ inputs        the files that a config names, and their fingerprints
 changes       what differs from those today
 mending       puts back lost links and files
 _pristine     which of the machinery's files are as the template wrote them
+_origin       what makes two runs repeats of each other, besides their settings
+_annotations  tags, notes and verdicts
 provenance    packages and machine
 redact        keeps secrets out of all of these
 logs          train.log and the screen

@@ -4,7 +4,6 @@ A list gives each file's marks: the start of its SHA-256, and git's name for its
 """
 
 import hashlib
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -12,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError
-from ..base.files import MANIFEST, PACKAGE
-from .record import read_json
+from ..base.files import PACKAGE
+from .record import read_json, read_manifest
 
 LIST = "records/_template.json"  # in the machinery's folder; generating a project writes it
 COMMANDS = ("runs.py", "eval.py", "predict.py", "runbook.py")  # no training imports these
 Marks = dict[str, list[list[str]]]
-_digests: dict[str, str] = {}  # by the digest of a whole snapshot
+_own: dict[str, dict[str, str]] = {}  # by the digest of a whole snapshot
 
 
 def marks_of(data: bytes) -> list[str]:
@@ -41,17 +40,16 @@ def known_marks(root: Path, package: str = PACKAGE) -> Marks:
     return {name: own.get(name, []) + released.get(name, []) for name in own | released}
 
 
-def own_code(run: Path, attempt: Mapping[str, Any]) -> str:
-    """A digest of the attempt's Python files that an update of the machinery leaves as it is."""
+def own_files(run: Path, attempt: Mapping[str, Any]) -> dict[str, str]:
+    """The digest of each file in the attempt's snapshot that an update would not change."""
     source, whole = run / attempt["source"], attempt["source_digest"]
-    if whole not in _digests:
+    if whole not in _own:
         with suppress(UserError):  # the snapshot is gone
-            files, known = read_json(source / MANIFEST)["files"], known_marks(source)
-            own = {
+            known = known_marks(source)
+            _own[whole] = {
                 name: digest
-                for name, digest in files.items()
-                if name.endswith(".py") and name not in COMMANDS
+                for name, digest in read_manifest(source)["files"].items()
+                if name not in COMMANDS
                 if all(digest[:12] != marks[0] for marks in known.get(name, ()))
             }
-            _digests[whole] = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()
-    return _digests.get(whole, attempt["code_digest"])
+    return _own.get(whole, {"all.py": attempt["code_digest"]})

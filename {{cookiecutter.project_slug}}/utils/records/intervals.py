@@ -1,4 +1,4 @@
-"""Student's 95% intervals, for a mean and for the difference of two."""
+"""Student's intervals, 95% unless said, for a mean and for the difference of two."""
 
 import math
 from collections.abc import Sequence
@@ -6,14 +6,16 @@ from functools import cache
 from statistics import fmean, variance
 
 
-def half_width(values: Sequence[float]) -> float | None:
+def half_width(values: Sequence[float], level: float = 0.95) -> float | None:
     """Of the interval around their mean. One value has none."""
     if len(values) < 2:
         return None
-    return t_limit(len(values) - 1) * math.sqrt(variance(values) / len(values))
+    return t_limit(len(values) - 1, level) * math.sqrt(variance(values) / len(values))
 
 
-def unpaired_half_width(first: Sequence[float], second: Sequence[float]) -> float | None:
+def unpaired_half_width(
+    first: Sequence[float], second: Sequence[float], level: float = 0.95
+) -> float | None:
     """Around the difference of their means, by Welch's method."""
     if min(len(first), len(second)) < 2:
         return None
@@ -21,16 +23,16 @@ def unpaired_half_width(first: Sequence[float], second: Sequence[float]) -> floa
     if not a + b:
         return 0.0
     freedom = (a + b) ** 2 / (a**2 / (len(first) - 1) + b**2 / (len(second) - 1))
-    return t_limit(freedom) * math.sqrt(a + b)
+    return t_limit(freedom, level) * math.sqrt(a + b)
 
 
 @cache
-def t_limit(freedom: float) -> float:
-    """The t that is exceeded, either way, one time in twenty."""
-    low, high = 1.9, 13.0
+def t_limit(freedom: float, level: float = 0.95) -> float:
+    """The t that is not exceeded, either way, in that share of cases."""
+    low, high = 1.9, 64.0
     while high - low > 1e-9:
         middle = (low + high) / 2
-        low, high = (middle, high) if _chance_within(middle, freedom) < 0.95 else (low, middle)
+        low, high = (middle, high) if _chance_within(middle, freedom) < level else (low, middle)
     return low
 
 

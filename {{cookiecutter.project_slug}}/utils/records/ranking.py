@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,8 +13,8 @@ from typing import Any
 from ..base.errors import UserError
 from ..base.text import format_estimate, format_table, format_value, printable, short_path
 from .intervals import half_width, unpaired_half_width
-from .record import SWEEP_FILE, read_record
-from .settings import identity, repeats
+from .record import SWEEP_FILE, read_record, run_folders, run_of
+from .settings import about, identity, repeats
 from .summary import (
     Summary,
     differing_settings,
@@ -23,6 +24,8 @@ from .summary import (
 )
 
 Repeat = tuple[str, ...]  # a value for each of `repeats()`
+CLEARLY = 0.99  # with few, discrete scores, a 95% interval misleads more than one time in twenty
+UNANIMOUS = 8  # from so many repeats on, the same lead in each is no luck
 
 
 @dataclass
@@ -61,11 +64,14 @@ class Group:
     def gaps(self) -> dict[str, list[str]]:
         """By status, the repeats that do not count."""
         counted, gaps = self.counted, defaultdict(list)
-        statuses = {_repeat_of(run): run.status for run in self.runs}
-        for repeat, status in (statuses | dict.fromkeys(self.missing, "missing")).items():
-            if repeat not in counted:
-                pairs = zip(repeats(), repeat, strict=True)
-                gaps[status].append(" ".join(f"{k}={v}" for k, v in pairs if v != "None"))
+        statuses = [
+            (_repeat_of(run), "run again" if run.status == "finished" else run.status)
+            for run in self.runs
+            if counted.get(_repeat_of(run)) is not run
+        ]
+        for repeat, status in [*statuses, *((one, "missing") for one in self.missing)]:
+            pairs = zip(repeats(), repeat, strict=True)
+            gaps[status].append(" ".join(f"{k}={v}" for k, v in pairs if v != "None"))
         return dict(gaps)
 
     @property
@@ -90,31 +96,74 @@ def _repeat_of(run: Summary) -> Repeat:
     return tuple(str(run.settings.get(key)) for key in repeats())
 
 
+def _setting_of(run: Summary) -> str:
+    own = {k: v for k, v in identity(run.settings, {}).items() if k not in repeats()}
+    bits = {k: v for k, v in run.settings.items() if about(k).changes_bits and v != about(k).before}
+    return repr((sorted((own | bits).items()), run.settings["name"]))
+
+
+def _origins(runs: Sequence[Summary]) -> list[str | None]:
+    """Only a file that one of these runs has used can set them apart."""
+    finished = (run for run in runs if run.status == "finished")
+    used = {name for run in finished if run._origin for name in run._origin.used}
+    return [run._origin.digest(used) if run._origin else run.origin for run in runs]
+
+
 def group_runs(runs: Sequence[Summary]) -> list[Group]:
     """In the order of their first runs. Damaged ones are left out."""
-    by_setting: dict[str, dict[str | None, Group]] = defaultdict(dict)
+    by_setting = defaultdict(list)
     readable = [run for run in runs if run.status != "damaged"]
     for run in sorted(readable, key=lambda run: run.status != "finished"):
-        setting = {k: v for k, v in identity(run.settings, {}).items() if k not in repeats()}
-        origins = by_setting[repr((sorted(setting.items()), run.settings["name"]))]
-        # One that ended early may not have recorded all of its origin.
-        origin = run.origin if run.status == "finished" else next(iter(origins), None)
-        origins.setdefault(origin, Group([])).runs.append(run)
-    groups = [group for origins in by_setting.values() for group in origins.values()]
-    origins_of = defaultdict(set)  # by experiment
-    for group in (group for group in groups if group.counted):
-        origins_of[str(group.runs[0].settings["name"])].add(group.runs[0].origin)
-    has_origins = any(len(found) > 1 for found in origins_of.values())
-    grids = {folder: grid_of(folder) for folder in {Path(run.path).parent for run in readable}}
+        by_setting[_setting_of(run)].append(run)
+    groups: list[Group] = []
+    for members in by_setting.values():
+        origins: dict[str | None, Group] = {}
+        for run, origin in zip(members, _origins(members), strict=True):
+            if run.status != "finished" and origin not in origins:
+                origin = next(iter(origins), None)  # it may not have recorded all of its own
+            origins.setdefault(origin, Group([])).runs.append(run)
+        groups += origins.values()
     for group, own in zip(groups, differing_settings([g.runs[0] for g in groups]), strict=True):
-        first = group.runs[0]
         group.settings = {key: value for key, value in own.items() if key not in repeats()}
-        group.settings |= {"origin": first.origin} if has_origins else {}
-        grid = grids[Path(first.path).parent]
-        planned = (grid.get(k, [v]) for k, v in zip(repeats(), _repeat_of(first), strict=True))
-        present = {_repeat_of(run) for run in group.runs}
-        group.missing = [one for one in itertools.product(*planned) if one not in present]
+    _name_the_origins(groups)
+    _find_what_is_missing(groups)
     return groups
+
+
+def _name_the_origins(groups: Sequence[Group]) -> None:
+    """Where the code or the data differs within an experiment, and no setting shows it."""
+    experiments = defaultdict(list)
+    for group in (group for group in groups if group.counted):
+        experiments[str(group.runs[0].settings["name"])].append(group)
+    for members in experiments.values():
+        firsts = [group.runs[0] for group in members]
+        bits = {str([v for k, v in r.settings.items() if about(k).changes_bits]) for r in firsts}
+        origins = _origins(firsts)
+        is_doubled = len({*map(_setting_of, firsts)}) < len(firsts)
+        differs = is_doubled or len({*origins}) > len(bits)
+        for group, origin in zip(members, origins, strict=True):
+            made_from = group.runs[0]._origin
+            if made_from and len(made_from.versions(made_from.used)) > 1:
+                group.settings["origin"] = f"{origin} (changed on the way)"
+            elif differs:
+                group.settings["origin"] = origin
+
+
+def _find_what_is_missing(groups: Sequence[Group]) -> None:
+    """The repeats that a sweep has planned and has no run for, even among those not selected."""
+    grids = cache(grid_of)
+
+    @cache
+    def jobs_of(sweep: Path) -> set[tuple[str, Repeat]]:
+        jobs = (run for run in map(summarize, run_folders(sweep)) if run.status != "damaged")
+        return {(_setting_of(run), _repeat_of(run)) for run in jobs}
+
+    for group in groups:
+        first, present = group.runs[0], {_repeat_of(run) for run in group.runs}
+        sweep, usual = Path(first.path).parent, zip(repeats(), _repeat_of(first), strict=True)
+        planned = itertools.product(*(grids(sweep).get(key, [value]) for key, value in usual))
+        absent = (one for one in planned if one not in present)
+        group.missing = [one for one in absent if (_setting_of(first), one) not in jobs_of(sweep)]
 
 
 def grid_of(folder: Path) -> dict[str, list[str]]:
@@ -131,15 +180,15 @@ def best_first(groups: Sequence[Group]) -> list[Group]:
     )
 
 
-def lead(best: Group, second: Group) -> tuple[float, float | None, str]:
-    """How far the best is ahead, the half width of its 95% interval, and the method."""
+def lead(best: Group, second: Group, level: float = 0.95) -> tuple[float, float | None, str]:
+    """How far the best is ahead, the half width of its interval, and the method."""
     ours, theirs = best.counted, second.counted
     pairs: list[Any] = [(ours[one].score, theirs[one].score) for one in ours if one in theirs]
     differences = [best.sign * (a - b) for a, b in pairs if None not in (a, b)]
     if len(differences) > 1:
-        return fmean(differences), half_width(differences), f"{len(differences)} pairs"
+        return fmean(differences), half_width(differences, level), f"{len(differences)} pairs"
     ahead = best.sign * (fmean(best.scores()) - fmean(second.scores()))
-    return ahead, unpaired_half_width(best.scores(), second.scores()), "unpaired"
+    return ahead, unpaired_half_width(best.scores(), second.scores(), level), "unpaired"
 
 
 def verdict(ranked: Sequence[Group]) -> list[str]:
@@ -156,14 +205,20 @@ def verdict(ranked: Sequence[Group]) -> list[str]:
     if inexact := [short_path(Path(run.path)) for group in ranked for run in group.inexact]:
         lines.append(f"Resumed inexactly, so a new run would score otherwise: {', '.join(inexact)}")
     if len(ranked) > 1:
-        ahead, margin, method = lead(best, ranked[1])
+        ahead, margin, method = lead(best, ranked[1], CLEARLY)
         if not ahead:
             lines.append("It is level with the next, and first only by its place in the list.")
+        elif margin is None and len(best.counted) < len(ranked[1].counted):
+            others = len(ranked[1].counted)
+            lines.append(f"It is one run against a mean of {others}, so its lead may be luck.")
+        elif margin is not None and margin < 1e-6 * ahead and len(best.counted) < UNANIMOUS:
+            by = f"by {format_value(ahead)} each time ({method})"
+            lines.append(f"It is not clearly ahead of the next: {by}, as a few scores can by luck.")
         elif margin is None:
             lines.append("Its lead may be luck; repeats, such as seed=0,1,2, would tell.")
         else:
             claim = "clearly" if ahead > margin else "not clearly"
-            by = f"{format_estimate(ahead, margin)} (95% interval, {method})"
+            by = f"{format_estimate(ahead, margin)} ({CLEARLY:.0%} interval, {method})"
             lines.append(f"It is {claim} ahead of the next: by {by}.")
     return lines
 
@@ -174,16 +229,22 @@ def rivals(groups: Sequence[Group]) -> list[Group]:
     return [group for group in scored if group.metric == scored[0].metric]
 
 
-def closing_table(folders: Sequence[Path]) -> tuple[str, bool]:
+def closing_table(folders: Sequence[Path], sweep: Path | None = None) -> tuple[str, bool]:
     """A sweep's ranking with its verdict, and whether every job came to its end."""
-    runs = [summarize(folder) for folder in folders]
+    runs = [summarize(folder) for folder in dict.fromkeys(folders)]
+    sweep = sweep or (folders[0].parent if folders else Path())
+    job_of = {str(run_of(job)): job.name for job in sweep.glob("*/")}  # some may be reused
     groups = best_first(group_runs(runs))
     ranked = rivals(groups)
     has_repeats = any(len(group.runs) + len(group.missing) > 1 for group in groups)
     val = f"val {ranked[0].metric if ranked else ''}" + (" ± 95%" if has_repeats else "")
     table: list[Sequence[object]] = [("rank", "job", "status", val, "test", "settings")]
     for place, group in enumerate(groups, start=1):
-        jobs = ",".join(sorted((Path(run.path).name for run in group.runs), key=_job_order))
+        jobs = ",".join(
+            sorted(
+                (job_of.get(run.path, Path(run.path).name) for run in group.runs), key=_job_order
+            )
+        )
         first = group.runs[0]
         status = first.marked_status
         if first.status == "dropped":
@@ -201,9 +262,9 @@ def closing_table(folders: Sequence[Path]) -> tuple[str, bool]:
         "No job has a score to rank it by." if "finished" in statuses else "No job finished."
     )
     lines = verdict(ranked) if ranked else [no_winner]
-    planned = len(list(itertools.product(*grid_of(folders[0].parent).values()))) if runs else 0
-    if planned > len(runs):
-        lines.append(f"{planned - len(runs)} of {planned} jobs have not started.")
+    planned = len(list(itertools.product(*grid_of(sweep).values()))) if runs else 0
+    if planned > len(folders):
+        lines.append(f"{planned - len(folders)} of {planned} jobs have not started.")
     is_over = "finished" in statuses and statuses <= {"finished", "dropped"}
     return "\n".join([format_table(table), *map(printable, lines)]), is_over
 

@@ -18,12 +18,23 @@ import yaml
 
 from ..base._override import Override
 from ..base.errors import UserError, require
-from ..base.files import ROOT, checkpoint_path, checkpoint_steps, is_locked, lacks_locks, stale_mark
+from ..base.files import (
+    MANIFEST,
+    ROOT,
+    checkpoint_path,
+    checkpoint_steps,
+    is_locked,
+    lacks_locks,
+    stale_mark,
+)
 from .settings import flatten
 
 FORMAT = 1
 RUN_FILE, SWEEP_FILE, LOCK_FILE = "run.json", "sweep.json", ".lock"
 SPARE_RUN_FILE = ".run.json.spare"
+SPARE_MANIFEST = "_snapshot.json"
+PROGRESS_FILE = ".progress"  # a live run's step, loss and time left
+REUSED_FILE = "reused.json"  # in a sweep's job: the finished run that stands for it
 HALVING_FILE = "halving.json"  # in a sweep: the jobs that each round dropped
 PAUSE_AT = "PAUSE_AT"  # environment variable: the share of the run after which a job pauses
 BEAT_SECONDS = 10  # a live run touches its lock file so often
@@ -51,6 +62,7 @@ class Attempt(TypedDict, total=False):
     defaults: list[str]  # overrides for those that its script declared without a YAML file
     environment: dict[str, str | None]  # variables that a replay needs as they were
     outside: dict[str, dict[str, str]]  # by module, code from beyond the project and its packages
+    used: list[str]  # the files of its snapshot that it imported or read
     hub: dict[str, str]  # the revision of each Hugging Face repository that it read
     strayed: list[str]  # files that were imported after an edit, and so unlike their snapshot
     parsed: dict[str, Any]  # what a foreign script's argparse gave it, defaults included
@@ -128,6 +140,12 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise Damaged(f"{path} is damaged or missing ({error})") from error
+
+
+def read_manifest(source: Path) -> Any:
+    """A snapshot's list of files. It is there twice, since some ways to copy drop dotfiles."""
+    has_spare = not (source / MANIFEST).exists() and (source / SPARE_MANIFEST).exists()
+    return read_json(source / (SPARE_MANIFEST if has_spare else MANIFEST))
 
 
 def read_record(path: Path, **shape: type) -> dict[str, Any]:
@@ -252,18 +270,19 @@ class RunRecord:
         return {"script": flat["start.script"]} | own
 
     @property
-    def inexact_joins(self) -> list[tuple[int, str]]:
-        """Each step from which it went on unlike a straight run, with the reason, in order.
-
-        An attempt counts only if some of its steps survive, and were not trained again.
-        """
-        joins: list[tuple[int, str]] = []
-        until = float("inf")
+    def surviving_attempts(self) -> list[Attempt]:
+        """Oldest first, those whose steps were not all trained again by a later one."""
+        found: list[Attempt] = []
         for attempt in self.sound_attempts:
-            if attempt["start_step"] < until:
-                until = start = attempt["start_step"]
-                joins[:0] = [(start, reason) for reason in attempt.get("inexact", ())]
-        return joins
+            if not found or attempt["start_step"] < found[0]["start_step"]:
+                found.insert(0, attempt)
+        return found
+
+    @property
+    def inexact_joins(self) -> list[tuple[int, str]]:
+        """The step and the reason of each resume that was unlike a straight run."""
+        attempts = self.surviving_attempts
+        return [(a["start_step"], reason) for a in attempts for reason in a.get("inexact", ())]
 
     @property
     def score(self) -> float | None:
@@ -306,9 +325,21 @@ def default_outputs() -> Path:
     return Path("outputs").absolute() if Path("outputs").is_dir() else ROOT / "outputs"
 
 
+def run_of(job: Path) -> Path:
+    """The folder itself, or the finished run that a sweep's job has reused."""
+    if (job / REUSED_FILE).exists() and not (job / RUN_FILE).exists():
+        return Path(os.path.normpath(job / read_json(job / REUSED_FILE)["run"]))
+    return job
+
+
 def run_folders(top: Path) -> Iterator[Path]:
-    """Every folder at or under `top` that looks like a run, even a broken one."""
+    """Every folder at or under `top` that looks like a run, even a broken one, or is reused."""
     for folder, subfolders, files in os.walk(top):
+        subfolders[:] = [s for s in subfolders if not re.fullmatch(r"\..*\.(tmp|deleted)", s)]
+        if REUSED_FILE in files and RUN_FILE not in files:
+            if (run_of(Path(folder)) / RUN_FILE).exists():
+                yield run_of(Path(folder))
+            continue
         is_run = {RUN_FILE, "metrics.jsonl", "train.log"} & {*files} or ".hydra" in subfolders
         if is_run and SWEEP_FILE not in files:
             yield Path(folder)
@@ -320,7 +351,7 @@ def run_folders(top: Path) -> Iterator[Path]:
 
 
 def _readable_runs() -> Iterator[RunRecord]:
-    for folder in run_folders(default_outputs()):
+    for folder in dict.fromkeys(run_folders(default_outputs())):
         with suppress(UserError):
             yield RunRecord.read(folder)
 

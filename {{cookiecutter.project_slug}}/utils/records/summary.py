@@ -1,9 +1,9 @@
 """Runs side by side: one flat summary each, and the settings in which they differ."""
 
 import json
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 from ..base._override import key_of
 from ..base.errors import UserError
 from ..base.text import format_scores, format_value
-from ._pristine import own_code
-from .record import Attempt, RunRecord, script_of
+from ._annotations import annotations
+from ._origin import Origin, origin_of
+from .record import PROGRESS_FILE, Attempt, RunRecord, script_of
 from .redact import is_secret, scrub
 from .settings import about, absent
 
@@ -38,10 +39,22 @@ class Summary:
     forked_from: str | None = None
     inexact: list[str] = field(default_factory=list)  # why a resume was unlike a straight run
     loops: list[int] = field(default_factory=list)  # the step at which each began
+    tags: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    verdict: str | None = None  # of the latest `reproduce`: identical, same output or different
+    reproduces: str | None = None  # the run that `reproduce` made this one from
+    total_steps: int | None = None
+    loss: float | None = None  # the latest, of a live run
+    seconds_left: float | None = None
+    _origin: Origin | None = None
+
+    def public(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name[0] != "_"}
 
     @property
     def marked_status(self) -> str:
-        return f"{self.status}, inexact" if self.inexact else self.status
+        marks = {"inexact": self.inexact, "not reproduced": self.verdict == "different"}
+        return ", ".join([self.status, *(mark for mark, holds in marks.items() if holds)])
 
     @property
     def rank(self) -> tuple[bool, bool, str, float]:
@@ -60,21 +73,22 @@ def summarize(folder: Path) -> Summary:
         settings |= _fork_settings(forks)
         splits = {split: row.get(best["metric"]) for split, row in run.data["metrics"].items()}
         test, _ = splits.pop("test", None), splits.pop("val", None)
-        outside = sorted(entry["digest"] for entry in run.attempt.get("outside", {}).values())
-        outside += sorted(run.attempt.get("hub", {}).values())
-        made_from = repr((own_code(run.path, run.attempt), run.attempt["inputs"], *outside))
+        origin, said = origin_of(run), annotations(folder)
+        status = "dropped" if run.was_dropped else run.status
+        live = progress_of(folder) if status == "running" else {}
+        seconds = [attempt["seconds"] for attempt in attempts]
         return Summary(
             path=str(folder),
-            status="dropped" if run.was_dropped else run.status,
+            status=status,
             problem=run.data.get("error"),
             started=str(attempts[0]["time"]),
-            seconds=round(sum(attempt["seconds"] for attempt in attempts), 3),
-            step=run.data["step"],
+            seconds=round(sum(seconds[:-1]) + live.get("seconds", seconds[-1]), 3),
+            step=live.get("step", run.data["step"]),
             metric=best["metric"] and str(best["metric"]),
             mode=best["mode"],
             score=None if run.score is None else float(run.score),
             test=None if test is None else float(test),
-            origin=f"{zlib.crc32(made_from.encode()):08x}",
+            origin=origin.digest(origin.used),
             settings=scrub(settings)
             if any(map(is_secret, settings, settings.values()))
             else settings,
@@ -85,11 +99,25 @@ def summarize(folder: Path) -> Summary:
             forked_from=forks[-1]["fork"]["parent"] if forks else None,
             inexact=describe_inexact(run),
             loops=run.data.get("loops", []),
+            tags=said["tags"],
+            notes=said["notes"],
+            verdict=said["verdicts"][-1]["verdict"] if said["verdicts"] else None,
+            reproduces=said.get("reproduces"),
+            total_steps=run.data.get("total_steps") or None,
+            loss=live.get("loss"),
+            seconds_left=live.get("seconds_left"),
+            _origin=origin,
         )
     except UserError as error:
         return Summary(str(folder), "damaged", str(error).replace(f"{folder}/", ""))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         return Summary(str(folder), "damaged", f"run.json is damaged ({error!r})")
+
+
+def progress_of(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):  # it is being written just now
+        return json.loads((folder / PROGRESS_FILE).read_bytes())
+    return {}
 
 
 def _fork_settings(forks: Sequence[Attempt]) -> dict[str, str | None]:

@@ -2,7 +2,7 @@
 
 _commands    the command line of runs.py
 _starting    start, with _script_job as its job
-listing      list, with its tables
+listing      list, with its _filters and tables
 inspection   show, compare and diff
 relaunch     resume and reproduce, with the verdict, or with _loopless for a script with no loop
 forking      fork, whose folder branching makes

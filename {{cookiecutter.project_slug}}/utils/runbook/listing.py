@@ -2,103 +2,81 @@
 
 import gc
 import json
-import operator
-import re
+import os
 import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import UserError, did_you_mean, require
-from ..base.text import format_csv, format_duration, printable, short_path
-from ..records import SWEEP_FILE, default_outputs, run_folders
+from ..base.errors import require
+from ..base.files import size_of
+from ..base.text import (
+    format_csv,
+    format_duration,
+    format_size,
+    format_value,
+    printable,
+    short_path,
+)
+from ..records import REPRODUCTIONS, SWEEP_FILE, default_outputs, run_folders
 from ..records.intervals import half_width
 from ..records.ranking import Group, best_first, group_runs, verdict
 from ..records.record import find_folder
 from ..records.settings import key_with_role
 from ..records.summary import Summary, differing_settings, format_settings, summarize
+from ._filters import check_key, fields_of, matching
 from .tables import fitted, paper_table, splits_of
-
-TESTS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
-TESTS |= {">": operator.gt, ">=": operator.ge}
-NUMBER, TEXT, NOTHING = range(3)
 
 
 def select(places: Sequence[str], filters: Sequence[str] = ()) -> list[Summary]:
+    """The runs that `reproduce` made are left out, unless their folder is named."""
     tops = [find_folder(place) for place in places]
     for top in tops:
         require(top.is_dir(), f"there is no folder {top}")
-    folders = (folder for top in tops or [default_outputs()] for folder in run_folders(top))
-    runs = everything = [summarize(folder) for folder in dict.fromkeys(folders)]
-    for text in filters:
-        match = re.fullmatch(r"([^<>=!]+?)\s*(!=|<=|>=|=|<|>)\s*(.*)", text)
-        if not match:
-            raise UserError(f"cannot read the filter {text!r}; try model=cnn or 'score>95'")
-        key, test, wanted = match[1], TESTS[match[2]], _comparable(match[3])
-        _check_key(key, everything)
-        values = [_comparable(_lookup(run, key)) for run in runs]
-        kinds = {kind for kind, _ in values} - {NOTHING}
-        is_futile = match[2][0] in "<>" and kinds == {NUMBER} and wanted[0] != NUMBER
-        require(not is_futile, f"in the filter {text!r}, {key} must be compared with a number")
-        runs = [
-            run
-            for run, value in zip(runs, values, strict=True)
-            if (value[0] == wanted[0] or test is operator.ne) and test(value, wanted)
-        ]
-    return runs
-
-
-def _lookup(run: Summary, key: str) -> Any:
-    return run.score if key == run.metric else vars(run).get(key, run.settings.get(key))
+    copies = default_outputs() / REPRODUCTIONS
+    folders = (
+        folder
+        for top in tops or [default_outputs()]
+        for folder in run_folders(top)
+        if folder.parent != copies or top.is_relative_to(copies)
+    )
+    return matching([summarize(folder) for folder in dict.fromkeys(folders)], filters)
 
 
 def _order(run: Summary, key: str) -> Any:
-    """A score's best comes first; anything else's lowest."""
+    """A score's best comes first; anything else's lowest, with numbers before text."""
     if key in ("score", "test"):
         return replace(run, score=getattr(run, key)).rank
-    return _comparable(_lookup(run, key))
-
-
-def _check_key(key: str, runs: Sequence[Summary]) -> None:
-    known = {name for run in runs for name in (*vars(run), *run.settings, run.metric or "score")}
-    require(key in known or not runs, f"no run has {key!r}{did_you_mean(key, known)}")
-
-
-def _comparable(value: Any) -> tuple[int, Any]:
-    """Numbers, then text, then nothing; 1e-3 equals 0.001."""
-    if value is None or value == "null":
-        return NOTHING, ""
-    text = format_settings({"": value})[1:] if isinstance(value, bool | list) else str(value)
-    with suppress(ValueError):
-        return NUMBER, float(text)
-    return TEXT, text
+    if key == "size":
+        return size_of(Path(run.path))
+    value = next(iter(fields_of(run).get(key, ())), None)
+    return [float, str, type(None)].index(type(value)), "" if value is None else value
 
 
 def run_table(runs: Sequence[Summary]) -> list[list[object]]:
     others = list(dict.fromkeys(split for run in runs for split in run.others))
-    table: list[list[object]] = [
-        ["run", "status", "step", "metric", "val", "test", *others, "time", "settings"]
-    ]
+    titles = ["run", "status", "step", "metric", "val", "test", *others, "started", "time", "size"]
+    table: list[list[object]] = [[*titles, "settings"]]
     for run, settings in zip(runs, _telling_settings(runs), strict=True):
+        path, started = Path(run.path), run.started and run.started[5:16].replace("T", " ")
         time = None if run.seconds is None else format_duration(run.seconds)
-        text = run.problem if run.status == "damaged" else format_settings(settings)
-        scores = [run.score, run.test, *map(run.others.get, others)]
-        table.append(
-            [
-                short_path(Path(run.path)),
-                run.marked_status,
-                run.step,
-                run.metric,
-                *scores,
-                time,
-                text,
-            ]
-        )
+        text = run.problem if run.status == "damaged" else _remarks(run, settings)
+        scores = [run.metric, run.score, run.test, *map(run.others.get, others)]
+        facts = [started, time, format_size(size_of(path)), text]
+        table.append([short_path(path), run.marked_status, run.step, *scores, *facts])
     return table
+
+
+def _remarks(run: Summary, settings: dict[str, Any]) -> str:
+    """What a live run is doing, then its tags, the settings that set it apart, and its notes."""
+    live = [] if run.loss is None else [f"loss {format_value(run.loss)}"]
+    live += [] if run.seconds_left is None else [f"{format_duration(run.seconds_left)} left"]
+    parts = [f"[{', '.join(live)}]" if live else "", *(f"#{tag}" for tag in run.tags)]
+    parts += [format_settings(settings), *(f'"{note}"' for note in run.notes)]
+    return " ".join(filter(None, parts))
 
 
 def _telling_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
@@ -130,7 +108,10 @@ def format_runs(runs: Sequence[Summary]) -> str:
     names = [run.short_name if Path(run.path).is_relative_to(outputs) else None for run in runs]
     header, *rows = run_table(runs)
     rows = [[name or row[0], *row] for name, row in zip(names, rows, strict=True)]
-    return fitted([["name", *header], *rows], spare=["run", "time", "step"])
+    if sys.stdout.isatty():  # the folder that all of them lie in goes without saying
+        prefix = f"{short_path(outputs)}{os.sep}"
+        rows = [[name, str(path).removeprefix(prefix), *rest] for name, path, *rest in rows]
+    return fitted([["name", *header], *rows], spare=["time", "metric", "run"])
 
 
 def _as_json(group: Group) -> dict[str, Any]:
@@ -217,11 +198,11 @@ def list_runs(
     group: bool,
     form: str | None,
 ) -> None:
-    """Each run's name, status, best score, duration and the settings that differ."""
+    """Each run's name, status, best score, start and size, and the settings that differ."""
     gc.disable()  # it would search a thousand parsed configs again and again
     runs = select(places, filters)
     if sort:
-        _check_key(sort, runs)
+        check_key(sort, [fields_of(run) | {"size": []} for run in runs])
         runs.sort(key=lambda run: _order(run, sort))
     if reverse:
         runs.reverse()
@@ -229,9 +210,11 @@ def list_runs(
         _list_groups(runs, sort, reverse, form)
     elif form:
         pairs = zip(runs, differing_settings(runs), strict=True)
-        _print_rows([vars(run) | {"settings": settings} for run, settings in pairs], form)
+        _print_rows([run.public() | {"settings": settings} for run, settings in pairs], form)
     else:
         print(format_runs(runs) if runs else "no runs")
+        if not places and (copies := len([*run_folders(default_outputs() / REPRODUCTIONS)])):
+            print(f"{copies} reproduction(s) are left out; `show` links each to its run.")
 
 
 def _print_rows(rows: list[dict[str, Any]], form: str) -> None:
@@ -241,9 +224,13 @@ def _print_rows(rows: list[dict[str, Any]], form: str) -> None:
     flat = [
         {name: value for name, value in row.items() if not isinstance(value, dict | list)}
         | ({"inexact": True} if row["inexact"] else {})
+        | {name: "; ".join(row[name]) for name in ("tags", "notes") if row.get(name)}
         | row["others"]
         | row["settings"]
         for row in rows
     ]
     names = list(dict.fromkeys(name for row in flat for name in row))
-    sys.stdout.buffer.write(format_csv([names, *(map(row.get, names) for row in flat)]).encode())
+    text = format_csv([names, *(map(row.get, names) for row in flat)])
+    if sys.stdout.isatty():
+        text = printable(text.replace("\r\n", "\n"))
+    sys.stdout.buffer.write(text.encode())

@@ -4,6 +4,7 @@ import re
 import shutil
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.cells import cell_len
@@ -22,7 +23,7 @@ def fitted(table: Sequence[Sequence[object]], spare: Sequence[str]) -> str:
     if not sys.stdout.isatty():
         return format_table(table)
     width = shutil.get_terminal_size().columns
-    wanted = min(56, max(cell_len(str(row[-1])) for row in table))
+    wanted = min(24 if "size" in table[0] else 56, max(cell_len(str(row[-1])) for row in table))
     for name in spare:
         before = format_table([[*row[:-1], "|"] for row in table]).partition("\n")[0]
         if cell_len(before) + wanted > width and name in table[0]:
@@ -70,12 +71,15 @@ def _setting(group: Group, key: str) -> str:
 
 def _scores(groups: Sequence[Group], name: str) -> list[str]:
     """One metric's figures get the same decimals: two digits of its typical interval."""
+    margins: dict[str | None, list[float]] = defaultdict(list)
+    sizes: dict[str | None, list[float]] = defaultdict(list)
+    for group in (group for group in groups if group.scores(name)):
+        margins[group.metric] += filter(None, [half_width(group.scores(name))])
+        sizes[group.metric] += filter(None, [abs(group.scores(name)[0]) / 100])
+    typical = {m: statistics.median(margins[m] or sizes[m] or [1]) for m in sizes}
     cells = []
     for group in groups:
-        peers = [other.scores(name) for other in groups if other.metric == group.metric]
-        margins = [margin for scores in peers if (margin := half_width(scores))]
-        sizes = [abs(scores[0]) / 100 for scores in peers if scores and scores[0]]
-        decimals = decimals_for(statistics.median(margins or sizes or [1]))
+        decimals = decimals_for(typical.get(group.metric, 1))
         figures = (group.mean(name), half_width(group.scores(name)))
         cells.append(" ± ".join(f"{x:.{decimals}f}" for x in figures if x is not None) or "-")
     return cells
