@@ -39,6 +39,9 @@ def experiment(config: Train | str | None = None, /, **defaults: Any) -> Any:
                 file = _config_of(train, config, defaults)
             return start_job(entry, file)
 
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        optional = [inspect.Parameter(name, kind, default=None) for name in ("cfg", "run")]
+        entry.__signature__ = inspect.Signature(optional)  # type: ignore[attr-defined]
         return entry
 
     return decorate
