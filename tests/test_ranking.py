@@ -65,6 +65,21 @@ def test_repeats_are_paired_where_they_can_be():
     assert "failed: seed=1" in verdict(ranked(runs("a", [9, None]), runs("b", [2, 3])))[1]
 
 
+@pytest.mark.parametrize("seeds", [2, 3, 4, 5])
+@pytest.mark.parametrize("accuracy", [0.9, 0.98])
+def test_equal_settings_are_seldom_clearly_apart(seeds, accuracy):
+    draws = np.random.default_rng(seeds).binomial(180, accuracy, (400, 2, seeds)) / 1.8
+    said = [verdict(ranked(runs("a", a), runs("b", b)))[1] for a, b in draws.tolist()]
+    assert sum("is clearly" in line for line in said) <= 0.05 * len(said)
+
+
+def test_one_run_a_lucky_lead_and_a_run_made_twice_are_said():
+    assert "one run against a mean of 3" in verdict(ranked(runs("a", [9]), runs("b", [1, 2, 3])))[1]
+    assert "by 1 each time" in verdict(ranked(runs("a", [2, 3]), runs("b", [1, 2])))[1]
+    assert ranked(runs("a", [1]), runs("a", [2]))[0].notes == "run again: seed=0"
+    assert ranked(*[runs("a", [None])] * 3)[0].notes == "3 failed"
+
+
 def test_a_tie_has_no_lead():
     assert "level with the next" in verdict(ranked(runs("a", [1, 2]), runs("b", [1, 2])))[1]
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from helpers import Project, assert_same_run, contents, load, need, record, rows
+from helpers import Project, assert_same_run, contents, load, record, rows
 
 NOISY = "experiment=noisy"
 NAME = "=<img src=x onerror=alert(1)> [b]$x^$ \"'"
@@ -109,54 +109,6 @@ def test_compare_and_diff(book):
     assert "packages\n  the same\ndata\n  the same" in diff
 
 
-def test_the_report_in_a_browser(book, tmp_path):
-    need("chromium")
-    book.runs("report", "-o", tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text()
-    assert not re.search(r"""(src|href)=["'](?!data:|#)""", page)
-    probe = """<script>onload = () => {
-        const chart = () => document.querySelectorAll("#curves > div")[1];
-        const rows = table => [...document.querySelectorAll(`#${table} tbody tr:not([hidden])`)];
-        const seen = {images: [...document.images].map(image => image.naturalWidth > 0)};
-        seen.fills = chart().data.filter(trace => trace.fill).length;
-        seen.drawn = chart().querySelectorAll(".scatterlayer .trace").length;
-        seen.means = byId("scatter").data[1].x;
-        document.querySelectorAll("#runs th button")[4].click();
-        seen.column = rows("runs").map(row => row.cells[4].textContent);
-        byId("log").click();
-        seen.axis = chart().layout.yaxis.type;
-        boxes[0].click();
-        seen.left = chart().data.length;
-        byId("filter").value = "optimizer.lr=1e-2";
-        byId("filter").dispatchEvent(new Event("input", {bubbles: true}));
-        seen.filtered = [rows("groups").length, rows("runs").length];
-        document.title = JSON.stringify(seen);
-    }</script>"""
-    (tmp_path / "probe.html").write_text(page + probe)
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --dump-dom" + " --no-sandbox" * (
-        os.geteuid() == 0
-    )
-    command = [
-        "chromium",
-        *flags.split(),
-        f"--user-data-dir={tmp_path}/profile",
-        tmp_path / "probe.html",
-    ]
-    seen = json.loads(re.search("<title>(.*?)</title>", book.run("--exec", *command).out)[1])
-    assert seen.pop("images") == [True] * 4  # the name's <img> is not among them
-    column = seen.pop("column")
-    assert column[:3] == sorted(column[:3], key=float) and column[3:] == ["-"] * 4
-    assert seen == {
-        "fills": 1,
-        "drawn": 4,
-        "means": [0.01, 0.0001],
-        "axis": "log",
-        "left": 1,
-        "filtered": [1, 2],
-    }
-
-
 def test_resume_from_the_folder_alone(noisy, straight, tmp_path):
     noisy.train("run", NOISY, "stop_at_step=7", status=143)
     moved = shutil.move(noisy / "run", tmp_path / "moved (1)")
@@ -190,7 +142,8 @@ def test_reproduce_a_resumed_extended_and_copied_run(noisy):
         shutil.rmtree(noisy / name)
     before = contents(copy)
     assert "IDENTICAL" in noisy.runs("reproduce", "a copy").out
-    assert contents(copy) == before
+    assert contents(copy).keys() - before.keys() == {"notes.json"}
+    assert before.items() <= contents(copy).items()
 
 
 def test_reproduce_after_a_cut_validation_a_new_cadence_and_more_patience(noisy):

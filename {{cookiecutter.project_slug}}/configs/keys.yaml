@@ -3,6 +3,7 @@
 #   before: VALUE     stands for it in a run from before it existed
 #   is_text: true     on the command line, 007 is not 7
 #   is_fitted: true   settled in training, so eval.py and predict.py cannot change it
+#   is_secret: true   it is never stored; false stores one that is named like a secret
 #   must_be: count    or whole, several, positive, share, switch, text, list, or a list of choices
 # utils/records/settings.py explains the rest.
 data.target: {is_text: true, role: names the data}

@@ -61,7 +61,8 @@ def execute(train: Train, cfg: DictConfig) -> Any:
             if not folder.is_training:
                 length = "max_steps" if cfg.get("max_steps") or "epochs" not in cfg else "epochs"
                 more = "" if _is_foreign(folder) else f"; more {length} extend it"
-                log.info(f"{short_path(folder.path)} is finished already{more}")
+                if folder.path == Path(hydra.runtime.output_dir):  # or else it is reused
+                    log.info(f"{short_path(folder.path)} is finished already{more}")
                 logs.release()
             else:
                 stack.enter_context(logs.to_file(folder.path / "train.log", who, rank))

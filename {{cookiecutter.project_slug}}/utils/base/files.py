@@ -145,7 +145,7 @@ def point_at(path: Path, name: str) -> None:
         try:
             if not (link.exists() and link.samefile(path)):
                 staged.unlink(missing_ok=True)
-                _link_or_copy(path, staged)
+                _link_somehow(path, staged)
                 _replace(staged, link)
             stale_mark(link).unlink(missing_ok=True)
         except PermissionError:
@@ -155,15 +155,20 @@ def point_at(path: Path, name: str) -> None:
                 staged.unlink(missing_ok=True)
 
 
-def _link_or_copy(path: Path, link: Path) -> None:
+def _link_somehow(path: Path, link: Path) -> None:
     try:
         make_symlink(path, link)
     except OSError:
-        try:
-            os.link(path, link)
-        except OSError:
-            with path.open("rb") as source, atomic_open(link) as copy:
-                shutil.copyfileobj(source, copy)
+        link_or_copy(path, link)
+
+
+def link_or_copy(path: Path, link: Path) -> None:
+    """A checkpoint is never written in place, so a hard link is as good as a copy."""
+    try:
+        os.link(path, link)
+    except OSError:
+        with path.open("rb") as source, atomic_open(link) as copy:
+            shutil.copyfileobj(source, copy)
 
 
 def claim_folder(wanted: Path) -> Path:

@@ -19,6 +19,7 @@ tf32: false # true makes fp32 matrix products much quicker on recent NVIDIA card
 log_every: 50
 profile: false # write a torch.profiler trace of a few steps
 stop_at_step: null # save and stop there, as SIGTERM would
+skip_finished: false # in a sweep, reuse an equal run of the same name that has finished
 checkpoint: # one is also saved at each new best, on a signal and at the end
   every_steps: null
   every_minutes: 5

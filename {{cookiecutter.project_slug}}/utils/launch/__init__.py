@@ -13,6 +13,7 @@ config         checks the composed settings
 surroundings   pins the settings that came from the environment
 heap           makes the imports quicker
 sweep          freezes a sweep, and ends it
+_growing       lets a sweep take more values
 halving        the sweeper that goes on with the best jobs only
 replay         the command that runs a stored attempt again
 spawn          starts several ranks on Windows

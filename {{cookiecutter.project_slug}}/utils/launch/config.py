@@ -56,7 +56,9 @@ def resolve(cfg: DictConfig) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         key, problem = str(error.full_key), str(error).splitlines()[0]
         fix = f". Secrets are not stored: set that variable, or give {key}=..."
-        raise UserError(f"{key}: {problem}" + fix * is_secret(key, "any")) from error
+        raise UserError(
+            f"{key}: {problem}" + fix * is_secret(key, "any-text-0123456789")
+        ) from error
     return values
 
 
@@ -81,7 +83,7 @@ def check_config(config: DictConfig) -> dict[str, Any]:
     """Returns the resolved settings of a job's full config, or names what is wrong with them."""
     settings, folder = resolve(config), config_folder(config)
     name, project = config.hydra.job.config_name, project_of(folder) or ROOT
-    declared = declared_in(folder / name)
+    declared = {"skip_finished": False} | declared_in(folder / name)  # an older base.yaml lacks it
     is_replay = (project / MANIFEST).exists()  # which adds what today's code has gained, with ++
     added = [key_of(o) for o in config.hydra.overrides.task if o.startswith("++")]
     home = (

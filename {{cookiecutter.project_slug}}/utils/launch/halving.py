@@ -18,7 +18,7 @@ from ..base._override import key_of
 from ..base.errors import JobEnded, require
 from ..base.files import write_json
 from ..records.logs import say
-from ..records.record import HALVING_FILE, PAUSE_AT, RUN_FILE, RunRecord, read_json
+from ..records.record import HALVING_FILE, PAUSE_AT, RUN_FILE, RunRecord, read_json, run_of
 from ..records.settings import repeats
 from .overrides import grid_of
 
@@ -99,9 +99,9 @@ class Halving(Sweeper):
 
     def _merit(self, job: str, share: float) -> float:
         """Its best validation up to this round's pause, however far it has gone since."""
-        if not (self.folder / job / RUN_FILE).exists():
+        if not ((folder := run_of(self.folder / job)) / RUN_FILE).exists():
             return -math.inf
-        run = RunRecord.read(self.folder / job)
+        run = RunRecord.read(folder)
         metric, sign = run.data["best"]["metric"], 1 if run.data["best"]["mode"] == "max" else -1
         require(metric, "halving needs a score; set best.metric")
         if run.status == "failed":

@@ -15,7 +15,7 @@ from ..base.errors import UserError, require
 from ..base.text import short_path
 from ..records import RUN_FILE, RunRecord, find_run, is_path_key
 from ..records.inputs import may_be_path
-from ..records.record import find_folder
+from ..records.record import find_folder, split_off_module
 from ..records.redact import is_secret, stand_in
 from ..records.settings import about, flatten
 
@@ -135,12 +135,13 @@ def _with_its_run_pinned(argument: str, others: list[str]) -> str:
     given = Override.of(argument)
     if not given.value or about(given.key).role != "first weights":
         return argument
-    if given.value != "latest":
-        found = find_folder(given.value)
-        is_short = found != Path(given.value).absolute()
-        return given.with_value(literal(short_path(found))) if is_short else argument
+    name, module = split_off_module(given.value.strip("'"))
+    suffix = f":{module}" if module else ""
+    if name != "latest":
+        is_short = (found := find_folder(name)) != Path(name).expanduser().absolute()
+        return given.with_value(literal(short_path(found) + suffix)) if is_short else argument
     folders = [Path(parse_override(a)[1]) for a in others if key_of(a) == "hydra.run.dir"]
     runs = [RunRecord.read(folder) for folder in folders if (folder / RUN_FILE).exists()]
     earlier = [flatten(run.config).get(given.key) for run in runs if not run.never_trained]
-    source = (earlier[-1] if earlier else None) or short_path(find_run("latest").path)
+    source = (earlier[-1] if earlier else None) or short_path(find_run("latest").path) + suffix
     return given.with_value(literal(source))

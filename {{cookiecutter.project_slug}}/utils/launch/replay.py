@@ -15,7 +15,7 @@ from ..base.errors import require
 from ..base.files import ROOT, project_of, write_text
 from ..base.text import shell_line, short_path
 from ..records.record import config_of, script_of
-from ..records.snapshot import tampering
+from ..records.snapshot import put_back_what_is_known, tampering
 
 NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # running a snapshot must not change it
 TRUST = "This runs code that the run's folder holds or names. Use it only on folders you trust."
@@ -129,7 +129,8 @@ def multi_node_advice(script: Path, args: Sequence[str], attempt: Mapping[str, A
 
 def verified_source(folder: Path, attempt: Mapping[str, Any]) -> Path:
     source = folder / attempt["source"]
-    changes = tampering(source, attempt["source_digest"])
+    put_back_what_is_known(source)
+    changes = tampering(source, attempt["source_digest"], attempt.get("used", ()))
     require(
         not changes,
         f"the snapshot {source} was tampered with: {'; '.join(changes[:5])}. "

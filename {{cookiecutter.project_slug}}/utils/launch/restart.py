@@ -14,7 +14,7 @@ from ..base.files import ROOT
 from ..records import RunRecord, find_run, flatten
 from ..records.inputs import input_paths
 from ..records.mending import mend, trust_the_record
-from ..records.record import config_of
+from ..records.record import config_of, split_off_module
 from ..records.redact import scrub
 from ..records.settings import about, key_with_role
 from . import replay
@@ -57,7 +57,8 @@ def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:
         if isinstance(value, str) and "${oc.env:" not in value:
             OmegaConf.update(cfg, key, escape(value))
     for key, path in input_paths(run.config, replay.working_directory(attempt)).items():
-        OmegaConf.update(cfg, key, escape(str(path)))
+        module = split_off_module(str(flatten(run.config).get(key)))[1]
+        OmegaConf.update(cfg, key, escape(f"{path}:{module}" if module else str(path)))
     fill_in(cfg, gained_since(run.config, ROOT / config_of(attempt)))
     scrub(overrides)  # notes any secret among them, for the log
     cfg.device = "cpu" if attempt["devices"][:1] == ["cpu"] else "auto"

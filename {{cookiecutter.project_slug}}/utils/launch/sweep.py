@@ -37,6 +37,7 @@ from ..records.settings import LENGTH, about
 from ..records.snapshot import place_of, read_snapshot, stored_form
 from ..records.summary import summarize
 from . import _hash_seed, _inline, replay
+from ._growing import job_numbers, without_what_grew
 from .config import config_folder, more_config_folders
 from .entry import name_in_project, started_script
 from .overrides import grid_of, literal
@@ -49,6 +50,14 @@ _locks: list[BinaryIO] = []
 
 def frozen_folder() -> Path | None:
     return ROOT.parent if os.environ.get(FROZEN) == str(ROOT.parent) else None
+
+
+def _job_folder(job: int) -> int:
+    """In a sweep that has grown, Hydra's number for a job is not that of its folder."""
+    return read_record(ROOT.parent / SWEEP_FILE)["attempts"][-1]["numbers"][job]
+
+
+OmegaConf.register_new_resolver("job_folder", _job_folder, replace=True)
 
 
 def check_plugins(arguments: list[str]) -> None:
@@ -95,6 +104,7 @@ def _check_same_sweep(
     length: dict[str, Any],
     inputs: dict[str, str],
     configs: Path,
+    grid: dict[str, list[str]],
 ) -> None:
     """Jobs that have started would refuse a change themselves, but the rest would take it."""
     moved = [key for key in inputs if inputs[key] == earlier["inputs"].get(key)]
@@ -103,8 +113,11 @@ def _check_same_sweep(
         script_of(earlier) == script,
         f"{folder} holds a sweep of {script_of(earlier)}, not {script}; choose another folder",
     )
+    then, now = (
+        without_what_grew(a, earlier.get("grid", {}), grid) for a in (earlier["args"], args)
+    )
     require(
-        _experiment(earlier["args"], moved) == _experiment(args, moved),
+        _experiment(then, moved) == _experiment(now, moved),
         f"{folder} holds a sweep over other values; see its command.sh, or choose another folder",
     )
     changes = []
@@ -160,8 +173,11 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
     scrub(settings)  # so that each secret's variable is named after its whole key
     length = {key: settings.get(key) for key in LENGTH}
     inputs = cache(partial(fingerprints, settings))  # slow, so a new sweep is frozen first
+    grid, numbers = _planned_grid(config, args), None
     if attempts:
-        _check_same_sweep(folder, attempts[-1], args, length, inputs(), config_folder(config))
+        _check_same_sweep(folder, attempts[-1], args, length, inputs(), config_folder(config), grid)
+        if grid != attempts[-1].get("grid", grid) or "numbers" in attempts[-1]:
+            numbers = job_numbers(folder, grid, "BasicSweeper" in config.hydra.sweeper._target_)
     _lock(folder)
     write_json(folder / SWEEP_FILE, record)  # first, as it marks the folder as a sweep's
     typed = [
@@ -182,7 +198,8 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
         | search_path()
         | _hash_seed.recorded(),
         "length": length,
-        "grid": _planned_grid(config, args),
+        "grid": grid,
+        **({"numbers": numbers} if numbers else {}),
         **snapshot.store(folder, attempts),
         "inputs": inputs(),
     }
@@ -190,7 +207,10 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
         replay.write_command(folder, scrub(replay.train_command(started_script(), sys.argv[1:])))
     attempts.append(attempt)
     write_json(folder / SWEEP_FILE, record)
-    command = replay.attempt_command(folder, attempt, [f"hydra.sweep.dir={literal(folder)}"])
+    places = [f"hydra.sweep.dir={literal(folder)}"]
+    if numbers:
+        places.append("hydra.sweep.subdir='${job_folder:${hydra.job.num}}'")
+    command = replay.attempt_command(folder, attempt, places)
     _locks.pop().close()
     replay.become(command.words, command.env | {FROZEN: str(folder.resolve())})
 

@@ -6,6 +6,7 @@ metrics_file  metrics.jsonl
 checkpoint_file  a checkpoint, read without torch
 snapshot      source/, from the files that code_files picks, with what git knows
 inputs        the files that a config names, and their fingerprints
+_listings     the files of those folders, to name one that has changed
 changes       what differs from those today
 mending       puts back lost links and files
 _pristine     which of the machinery's files are as the template wrote them

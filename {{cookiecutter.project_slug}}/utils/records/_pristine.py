@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError
-from ..base.files import PACKAGE
+from ..base.files import PACKAGE, ROOT
 from .record import read_json, read_manifest
 
 LIST = "records/_template.json"  # in the machinery's folder; generating a project writes it
@@ -40,16 +40,20 @@ def known_marks(root: Path, package: str = PACKAGE) -> Marks:
     return {name: own.get(name, []) + released.get(name, []) for name in own | released}
 
 
+def own_among(hashes: Mapping[str, str], root: Path = ROOT) -> dict[str, str]:
+    known = known_marks(root)
+    return {
+        name: digest
+        for name, digest in hashes.items()
+        if name not in COMMANDS and name != f"{PACKAGE}/{LIST}"
+        if all(digest[:12] != marks[0] for marks in known.get(name, ()))
+    }
+
+
 def own_files(run: Path, attempt: Mapping[str, Any]) -> dict[str, str]:
     """The digest of each file in the attempt's snapshot that an update would not change."""
     source, whole = run / attempt["source"], attempt["source_digest"]
     if whole not in _own:
         with suppress(UserError):  # the snapshot is gone
-            known = known_marks(source)
-            _own[whole] = {
-                name: digest
-                for name, digest in read_manifest(source)["files"].items()
-                if name not in COMMANDS
-                if all(digest[:12] != marks[0] for marks in known.get(name, ()))
-            }
+            _own[whole] = own_among(read_manifest(source)["files"], source)
     return _own.get(whole, {"all.py": attempt["code_digest"]})

@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import require
+from ._listings import what_changed
+from .inputs import input_paths
 from .provenance import changed_packages
 from .record import RunRecord
 from .settings import key_with_role
+
+EMPTY = hashlib.sha256().hexdigest()[:16]  # what earlier releases recorded for another run's folder
 
 
 def file_digest(file: str | Path) -> str | None:
@@ -40,14 +44,21 @@ def changed_inputs(run: RunRecord, inputs: Mapping[str, str]) -> list[str]:
     """The keys whose files differ. One that was not there at the start is not an input."""
     recorded = run.sound_attempt["inputs"]
     own = {key_with_role("first weights"), "items"}  # read only at step 0, and only once loaded
-    return [key for key in recorded if key not in own and inputs.get(key) != recorded[key]]
+    return [
+        key for key in recorded if key not in own and recorded[key] not in (inputs.get(key), EMPTY)
+    ]
+
+
+def _with_files(run: RunRecord, keys: list[str]) -> list[str]:
+    paths = input_paths(run.config, Path(run.sound_attempt["cwd"])) if keys else {}
+    return [what_changed(run.path, key, paths.get(key)) for key in keys]
 
 
 def changes_around(run: RunRecord, inputs: Mapping[str, str]) -> list[str]:
     """`inputs` are today's fingerprints."""
     changes = changed_outside_code(run)
     if keys := changed_inputs(run, inputs):
-        changes.insert(0, f"the data has changed ({', '.join(keys)})")
+        changes.insert(0, f"the data has changed ({'; '.join(_with_files(run, keys))})")
     if packages := changed_packages(run.path):
         changes.append(f"packages differ ({'; '.join(packages)})")
     return changes
@@ -69,7 +80,7 @@ def check_holdout(
 
     There `cut` stands for the labels that a split was cut from, and `fingerprint` for some items.
     """
-    changed = changed_training_data(run, inputs)
+    changed = _with_files(run, changed_training_data(run, inputs))
     if before.get("cut", now.get("cut")) != now.get("cut"):
         changed.append("its size or labels")
     elif is_same_code and before.get("fingerprint") != now.get("fingerprint"):

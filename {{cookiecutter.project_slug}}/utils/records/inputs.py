@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError
-from .record import RUN_FILE, SWEEP_FILE, weights_file
+from .record import RUN_FILE, SWEEP_FILE, RunRecord, find_folder, weights_file
 from .settings import about, flatten
 
+LITTER = ("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir")
+SHORT_NAME = re.compile(r"([bdfghjklmnprstvz][aeiou]){3}[bdfghjklmnprstvz]")  # a run's
 HASHED_FILES, HASHED_BYTES = 10_000, 1 << 30
 NAMED_PATH = "path "  # starts the key of an input that a script names, and no setting does
 
@@ -50,12 +52,15 @@ def path_in(key: str, value: object, start: Path = Path()) -> Path | None:
     """The file, folder or glob that a setting names, if there is one as seen from `start`."""
     if not isinstance(value, str) or not value or key.endswith("_") or about(key).is_text:
         return None
+    if SHORT_NAME.fullmatch(value) and (find_folder(value) / RUN_FILE).exists():
+        return find_folder(value)
     for text in (value, os.path.expandvars(value.removeprefix("file://"))):
         path = start / os.path.expanduser(text)
         # A bare word is a folder's name by chance too often, unless it is about the data.
         is_data = key.startswith(("data", "args.data", "args.positional"))
         is_likely = may_be_path(key, text) or (is_data and text[0].isalpha())
-        if os.path.isfile(path) or (is_likely and os.path.isdir(path)):
+        is_a_run = os.path.isfile(path / RUN_FILE)
+        if os.path.isfile(path) or is_a_run or (is_likely and os.path.isdir(path)):
             return path
         if (
             may_be_path(key, text)
@@ -82,7 +87,7 @@ def input_paths(settings: Mapping[str, Any], start: Path = Path()) -> dict[str, 
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
+    return name.startswith(".") or name.lower() in LITTER
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -108,6 +113,11 @@ def fingerprint(path: Path) -> str:
         matches = sorted(glob.glob(str(path), recursive=True))
         parts = "".join(fingerprint(Path(match)) for match in matches)
         return hashlib.sha256(parts.encode()).hexdigest()[:16]
+    if (path / RUN_FILE).is_file():  # another run, which counts by its weights
+        with suppress(UserError):
+            run = RunRecord.read(path)
+            parts = "".join(map(fingerprint, filter(None, map(run.checkpoint, ("best", "last")))))
+            return hashlib.sha256(parts.encode()).hexdigest()[:16]
     files = visible_files(path) if path.is_dir() else [path]
     stride = 1 + len(files) // HASHED_FILES
     allowance = HASHED_BYTES // max(1, len(files) // stride)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import yaml
 
 from ..base.errors import UserError
-from ..base.files import point_at, write_json
+from ..base.files import link_or_copy, point_at, write_json
 from .checkpoint_file import read_checkpoint
 from .record import RunRecord, read_json
 
@@ -34,7 +34,10 @@ def trust_the_record(run: RunRecord) -> None:
 
 def mend(run: RunRecord) -> None:
     """The links and data.json, which the snapshot of an earlier release cannot do without."""
-    if run.status == "running" or not run.checkpoint_steps():
+    if run.status == "running":
+        return
+    name_loose_checkpoints(run)
+    if not run.checkpoint_steps():
         return
     with suppress(UserError):  # someone else's folder, say
         for which in ("best", "last"):
@@ -43,6 +46,19 @@ def mend(run: RunRecord) -> None:
                 point_at(file, f"{which}.pt")
         if "steps_per_epoch" in run.data and not _has_data_json(run):
             write_json(run.path / "data.json", fitted_info(run, run.checkpoint_steps()[-1]))
+
+
+def name_loose_checkpoints(run: RunRecord) -> None:
+    """A copy may have only best.pt and last.pt, as real files. Give them their steps' names."""
+    if run.checkpoint_steps():
+        return
+    for link in (run.path / "checkpoints" / name for name in ("best.pt", "last.pt")):
+        with suppress(UserError, OSError, KeyError):
+            saved = read_checkpoint(link, hash_tensors=False)
+            is_whole = "history" in saved or "run.history" in saved
+            named = run.step_file(saved["step"], "step" if is_whole else "scored")
+            if not named.exists():
+                link_or_copy(link, named)
 
 
 def _has_data_json(run: RunRecord) -> bool:

@@ -385,8 +385,15 @@ def find_run(name: str | Path) -> RunRecord:
     return max(started, key=lambda pair: pair[0])[1]
 
 
+def split_off_module(name: str | Path) -> tuple[str | Path, str | None]:
+    """`outputs/pre:encoder` means what that run tracked as `encoder`."""
+    match = None if os.path.exists(name) else re.fullmatch(r"(..+):(\w+)", str(name))
+    return (match[1], match[2]) if match else (name, None)
+
+
 def weights_file(name: str | Path) -> Path:
     """The file that a setting names, or that run's best checkpoint, or else its last."""
+    name = split_off_module(name)[0]
     if Path(name).is_file():
         return Path(name)
     run = find_run(name)

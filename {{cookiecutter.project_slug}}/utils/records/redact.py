@@ -6,37 +6,57 @@ One that is given as a setting is moved into a variable named after its key.
 
 import os
 import re
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import yaml
+
+from ..base.files import CONFIGS
+from ..base.text import detect_encoding
+
 SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH)(_|$)", re.I)
 SECRET_KEY = re.compile(
-    r"(^|[._-])(secret|password|passwd|passphrase|credentials?|(api|auth|access)?token"
-    r"|(api|access|secret|private|auth|licen[cs]e|wandb|openai|hf|aws)[_-]?key)$"
+    r"(^|[._-])(secret|password|passwd|passphrase|credentials?"
+    r"|(api|access|secret|private|auth|licen[cs]e|wandb|openai|hf|aws)[_-]?key"
+    r"|(api|access|auth|bearer|bot|git(hub|lab)|hf|hub|refresh|session|slack|wandb)[_-]?token)$"
+    r"|(^|\.)token$"
 )
-# Tokens of a vocabulary.
-ORDINARY_KEY = re.compile(
-    r"(^|[._])(pad|padding|[bes]o[st]|unk|unknown|cls|class|sep|mask|start|end|stop|blank|image|"
-    r"special|prefix|first|last|next|per)_token$"
-)
+# Any other token, such as d_token or pool_token, is a secret only if its value looks like one.
+TOKEN_KEY = re.compile(r"[_-]token$")
+TOKEN_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.:/+=-]{12,}")
 URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
 YAML_ENTRY = re.compile(r"""([\w.-]+)(:[ \t]+)("[^"\n]*"|'[^'\n]*'|[^\s{\[#|>][^\s,}]*)""")
 _moved: dict[str, str] = {}  # secret -> its variable
 
 
 def is_secret(key: str, value: object) -> bool:
-    if type(value) not in (str, int) or not (_is_named_like_one(key) or "@" in str(value)):
+    if type(value) not in (str, int) or not ((kind := _kind_of_name(key)) or "@" in str(value)):
         return False
-    if re.match(r"\$\{|[<\[]|(null|true|false|~|\?+|)$", str(value)):
+    if kind == "setting" or re.match(r"\$\{|[<\[]|(null|true|false|~|\?+|)$", str(value)):
         return False
-    is_named = _is_named_like_one(key) and not os.path.exists(str(value))
-    return is_named or bool(URL_WITH_PASSWORD.search(str(value)))
+    is_named = kind == "secret" or (kind == "token" and TOKEN_VALUE.fullmatch(str(value)))
+    return bool(is_named and not os.path.exists(str(value)) or URL_WITH_PASSWORD.search(str(value)))
 
 
 @cache
-def _is_named_like_one(key: str) -> bool:
+def _kind_of_name(key: str) -> str | None:
+    """In a YAML file's text only the last part of a key is known, so that is enough."""
+    for name, verdict in _declared().items():
+        if key in (name, name.rpartition(".")[2]):
+            return "secret" if verdict else "setting"
     key = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
-    return bool(SECRET_KEY.search(key) and not ORDINARY_KEY.search(key))
+    return "secret" if SECRET_KEY.search(key) else "token" if TOKEN_KEY.search(key) else None
+
+
+@cache
+def _declared() -> dict[str, bool]:
+    """The `is_secret` of keys.yaml. A fault in that file is reported where the rest is read."""
+    file = CONFIGS / "keys.yaml"
+    with suppress(OSError, yaml.YAMLError, AttributeError, TypeError):
+        entries = yaml.safe_load(file.read_text(detect_encoding(file)))
+        return {key: entry["is_secret"] for key, entry in entries.items() if "is_secret" in entry}
+    return {}
 
 
 def stand_in(key: str, secret: str) -> str:

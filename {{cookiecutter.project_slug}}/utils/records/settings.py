@@ -53,6 +53,7 @@ class Setting:
     # weights": it names a run to start from. "early stop": validations without a better score.
     # "parts of a batch": micro-batches in a step. "names the data": it tells data sets apart.
     role: str | None = None
+    is_secret: bool | None = None  # whether it is withheld, if its name misleads; see redact.py
     mistakes: Any = None  # advice, by a part of the error's text that it takes the place of
     only_with: str | None = None  # the key that a config must have for the rule to apply
 
@@ -74,6 +75,7 @@ CORE = {
     "checkpoint.every_minutes": Setting(optional(POSITIVE), "free"),
     "checkpoint.keep": Setting(optional(whole(1)), "free"),
     "checkpoint.trainable_only": Setting(SWITCH, "free", before=False),
+    "skip_finished": Setting(SWITCH, "free", before=False, is_optional=True),
     "tracker": Setting(resume="free"),
 }
 # The keys of a script that `runs.py start` runs, and the usual names of its flags.

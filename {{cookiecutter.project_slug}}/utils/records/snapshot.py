@@ -5,7 +5,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +17,11 @@ from ..base.files import MANIFEST, project_of, temporary_name, writing
 from . import provenance
 from .code_files import all_files, code_files, may_hold_secrets
 from .git import git_state
-from .record import read_json
+from .record import SPARE_MANIFEST, read_json, read_manifest
 from .redact import scrub_yaml
 
 MAX_TOTAL_BYTES = 200 << 20
+EMPTY = hashlib.sha256().hexdigest()
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
 
 
@@ -29,10 +31,12 @@ class Snapshot:
     executable: set[str] = field(default_factory=set)
     skipped: dict[str, str] = field(default_factory=dict)  # name -> reason
     git: dict[str, Any] | None = None
+    lost: dict[str, str] = field(default_factory=dict)  # hashes of what a copy has dropped
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        return {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()}
+        own = {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()}
+        return own | self.lost
 
     @property
     def digest(self) -> str:
@@ -44,7 +48,8 @@ class Snapshot:
         with writing(folder):
             shutil.rmtree(staged, ignore_errors=True)
             try:
-                for name, data in {**self.files, MANIFEST: json.dumps(manifest).encode()}.items():
+                lists = dict.fromkeys((MANIFEST, SPARE_MANIFEST), json.dumps(manifest).encode())
+                for name, data in (self.files | lists).items():
                     (staged / name).parent.mkdir(parents=True, exist_ok=True)
                     (staged / name).write_bytes(data)
                     if name in self.executable:
@@ -120,8 +125,11 @@ def _read_project(root: Path, leave_out: Iterable[Path]) -> Snapshot:
     if (root / MANIFEST).exists():  # a snapshot of a snapshot is the same snapshot
         manifest = read_json(root / MANIFEST)
         snapshot = Snapshot(skipped=manifest["skipped"], git=manifest["git"])
-        for name in manifest["files"]:
-            _add(snapshot, root, name)
+        for name, digest in manifest["files"].items():
+            if (root / name).exists():
+                _add(snapshot, root, name)
+            else:
+                snapshot.lost[name] = digest
         return snapshot
     snapshot, total = Snapshot(), 0
     for name in code_files(root, leave_out, snapshot.skipped):
@@ -155,23 +163,34 @@ def _add(snapshot: Snapshot, root: Path, name: str) -> int:
 def changed_files(first: Path, second: Path) -> list[str]:
     """The names in which two stored snapshots differ."""
     try:
-        return list(
-            provenance.differences(*(read_json(f / MANIFEST)["files"] for f in (first, second)))
-        )
+        return list(provenance.differences(*(read_manifest(f)["files"] for f in (first, second))))
     except UserError:
         return [f"{first.name}/ is gone"]
 
 
-def tampering(folder: Path, digest: str) -> list[str]:
-    """How a stored snapshot differs from what was recorded. Empty if it is intact."""
+def put_back_what_is_known(folder: Path) -> None:
+    """Some ways to copy a folder drop its dotfiles, or its empty files."""
+    with suppress(OSError, UserError, KeyError):
+        manifest = read_manifest(folder)
+        if not (folder / MANIFEST).exists():
+            shutil.copyfile(folder / SPARE_MANIFEST, folder / MANIFEST)
+        for name in (name for name, digest in manifest["files"].items() if digest == EMPTY):
+            if not (folder / name).exists() and ".." not in Path(name).parts and name[0] != "/":
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).touch()
+
+
+def tampering(folder: Path, digest: str, used: Collection[str] = ()) -> list[str]:
+    """How a stored snapshot differs from what was recorded. Empty if a replay has all it needs."""
     try:
-        hashes = read_json(folder / MANIFEST)["files"]
+        hashes = read_manifest(folder)["files"]
     except (UserError, KeyError, TypeError):
         return [f"{MANIFEST} is missing or damaged"]
     changes = [] if _digest(hashes) == digest else [f"{MANIFEST} was edited"]
     for name, recorded in hashes.items():
         if not (folder / name).is_file():
-            changes.append(f"{name} was deleted")
+            is_needed = name in used or name.endswith((".py", ".yaml"))
+            changes += [f"{name} was deleted"] if is_needed and recorded != EMPTY else []
         elif hashlib.sha256((folder / name).read_bytes()).hexdigest() != recorded:
             changes.append(f"{name} was edited")
     names = (name for name in all_files(folder) if name.endswith((".py", ".yaml")))

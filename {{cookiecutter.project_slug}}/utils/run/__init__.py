@@ -20,10 +20,11 @@ _variables   finds what has changed in the script, through its _frames and by _m
 _witness     compares a resume's first step with the stopped attempt's
 
 attempts     whether a start in a folder may go ahead; sameness, whether it is the same experiment
+_reusing     finds a finished run that is equal to a job of a sweep
 live_folder  the one owner of run.json
 code_watch   holds what is imported against the snapshot
 file_watch   tells the files that a run writes from its inputs
-heartbeat    shows that a run is live where locks cannot
+heartbeat    shows that a run is live, and how far it is
 """
 
 from .loop import Run

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from bdb import BdbQuit
 from contextlib import ExitStack, suppress
 
@@ -13,7 +14,7 @@ from ..base.plots import plot_curves
 from ..base.text import short_path
 from ..device import check_own_cards, describe_device
 from ..memory_recorder import MemoryRecorder
-from ..records.metrics_file import thinned
+from ..records.metrics_file import finite, thinned
 from ..training import distributed
 from ..training.seed import seed_everything
 from . import _frames
@@ -41,13 +42,25 @@ class Lifetime:
         check_own_cards(self._device)
         folder.note_devices(distributed.gather(describe_device(self._device)))
         if distributed.is_main_process():
-            cleanup.enter_context(beating(folder.path))
+            cleanup.enter_context(beating(folder.path, self._progress))
             self._memory = cleanup.enter_context(MemoryRecorder(folder.path))
         self.mark("resume" if self._clock.start else "start")
         log.info(f"run {short_path(folder.path)} on {', '.join(folder.attempt['devices'])}")
         signals.workers_needed().value = True
         _frames.bottom = sys._getframe(2)
         seed_everything(self._device, self._seed, "start")  # the same on every rank
+
+    def _progress(self) -> dict[str, float | None]:
+        place, board = self._clock.place, self._clock.board
+        pace, left = board.progress.step_time.avg, place.total_steps - place.step
+        return finite(
+            {
+                "step": place.step,
+                "loss": board.latest_loss,
+                "seconds": time.time() - self._folder.opened,
+                "seconds_left": pace * left if pace and left > 0 else None,
+            }
+        )
 
     def end(self, error: BaseException | None) -> bool:
         """Returns whether `error` was only the script's way to end, as sys.exit(0) is."""

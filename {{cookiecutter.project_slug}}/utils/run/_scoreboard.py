@@ -36,6 +36,7 @@ class Scoreboard:
         self.summarize: Callable[[Scores], Scores] = dict
         self.epoch_at: Callable[[int], int | None] = lambda step: None
         self.steps_per_epoch = 0  # only a loop in rounds has this
+        self.latest_loss: float | None = None
         self._show_bar = bar and distributed.is_main_process()
         self._log_every = self._row_every = cfg.log_every
 
@@ -66,6 +67,7 @@ class Scoreboard:
         self.meters.meters.clear()
         if means or even_if_empty:
             row = self._row("train", self.place.step, scores := self.summarize(means))
+            self.latest_loss = row.get("loss", self.latest_loss)
             if scores:
                 self.journal.add_row(row)
             self.progress.show(row)

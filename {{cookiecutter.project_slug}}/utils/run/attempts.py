@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import re
 import sys
 import uuid
 from collections.abc import Sequence
@@ -14,18 +15,23 @@ from omegaconf import OmegaConf
 
 from .. import checkpoint
 from ..base.errors import UserError, require
-from ..base.files import ROOT, try_lock, write_json, write_text, writing
+from ..base.files import CONFIGS, ROOT, try_lock, write_json, write_text, writing
+from ..base.text import short_path
 from ..launch import _foreign
 from ..launch.entry import INLINE, STARTER, config_named_in
 from ..launch.replay import train_command, write_command
+from ..launch.sweep import frozen_folder
 from ..records import FORMAT, LOCK_FILE, OUR_FILES, RUN_FILE, Attempt, RunRecord, provenance
+from ..records._listings import write_listings
+from ..records._pristine import own_among
 from ..records.changes import changes_around
 from ..records.inputs import NAMED_PATH, fingerprint, fingerprints, input_paths
-from ..records.mending import mend, trust_the_record
+from ..records.mending import mend, name_loose_checkpoints, trust_the_record
 from ..records.record import RunData, script_of
 from ..records.redact import scrub
 from ..records.settings import about, absent, flatten, table
 from ..records.snapshot import Snapshot, changed_files, read_snapshot
+from ._reusing import reuse
 from .file_watch import FileWatch
 from .heartbeat import wait_for_others
 from .live_folder import RunFolder
@@ -68,6 +74,10 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
             named = _named_by_script(settings, earlier, start, [*paths.values()])
             attempt["inputs"] |= {key: fingerprint(file) for key, file in named.items()}
             paths |= named
+        may_reuse = earlier is None and settings.get("skip_finished") and frozen_folder()
+        if may_reuse and (equal := reuse(path, settings, attempt, _todays_code(settings, launch))):
+            lock.close()
+            return RunFolder(equal.path, equal.data)
         if earlier is None or earlier.never_trained:
             run = RunFolder(path, _new_record(settings), lock, launch.configs)
             write_json(path / RUN_FILE, run.data)  # first, as it marks the folder as a run's
@@ -75,6 +85,7 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
         else:
             run = RunFolder(path, earlier.data, lock, launch.configs)
             trust_the_record(earlier)
+            name_loose_checkpoints(earlier)
             goes_further, attempt["changes"] = check_same_experiment(earlier, settings, attempt)
             if run.data["status"] == "finished" and not goes_further:
                 mend(earlier)
@@ -168,7 +179,10 @@ def _record_attempt(
     run: RunFolder, settings: dict[str, Any], launch: Launch, attempt: Attempt
 ) -> None:
     attempts = run.data["attempts"]
-    attempt |= cast(Attempt, _todays_code(settings, launch).store(run.path, attempts))
+    code = _todays_code(settings, launch)
+    attempt |= cast(Attempt, code.store(run.path, attempts))
+    # The machinery is left out of the record, unless it has been edited.
+    run.stored = frozenset(own_among(code.hashes))
     attempt |= {
         "settings": {
             key: value
@@ -190,10 +204,21 @@ def _record_attempt(
         attempt["changes"] += _describe_changes(run, attempt)
     else:
         _describe_origin(run.path, launch, attempt)
+        write_listings(run.path, input_paths(settings, Path(attempt["cwd"])))
+        _say_what_is_withheld(settings)
     files = {f".hydra/{n}": OmegaConf.to_yaml(scrub(c)) for n, c in launch.hydra_files.items()}
     attempt["config_yaml"] = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     files["config.yaml"] = attempt["config_yaml"]
     run.add_attempt(attempt, files)
+
+
+def _say_what_is_withheld(settings: dict[str, Any]) -> None:
+    for key, value in flatten(settings).items():
+        if re.fullmatch(r"\$\{oc\.env:\w+\}", str(value)):
+            log.info(
+                f"{key} is taken for a secret, so it is stored as {value}. If it is a setting, "
+                f"write `{key}: {{is_secret: false}}` in {short_path(CONFIGS / 'keys.yaml')}."
+            )
 
 
 def _describe_origin(folder: Path, launch: Launch, attempt: Attempt) -> None:

@@ -43,6 +43,7 @@ class CodeWatch:
             self._record_outside(module, file)
 
     def _check_own(self, file: Path, name: Path) -> None:
+        self._folder.used.add(name.as_posix())
         stored = self._folder.path / self._folder.attempt["source"] / name
         if not stored.exists():
             log.warning(

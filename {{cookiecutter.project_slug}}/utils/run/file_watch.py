@@ -10,9 +10,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..base.files import ROOT
 from ..records.inputs import NAMED_PATH, fingerprint
 
 _opened: dict[str, set[str]] = {}  # a watched path -> "read" and "write", as far as seen
+read_in_project: set[str] = set()  # the names of files, since the job began
+_PROJECT = f"{ROOT}{os.sep}"
 hub_revisions: dict[str, str] = {}  # by repository
 HUB_FILE = re.compile(r"(?:models|datasets)--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
 
@@ -25,6 +28,8 @@ def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
     else:
         return
     name = os.path.abspath(os.fsdecode(name)) + os.sep
+    if how == "read" and name.startswith(_PROJECT):
+        read_in_project.add(name[len(_PROJECT) : -1].replace(os.sep, "/"))
     if cached := HUB_FILE.search(name):  # whichever library reads the cache
         hub_revisions[cached[1].replace("--", "/")] = cached[2]
     for path, seen in _opened.items():
@@ -46,6 +51,7 @@ class FileWatch:
         for key, path in paths.items():
             self.add(key, path)
         hub_revisions.clear()
+        read_in_project.clear()
         _start_listening()
 
     def add(self, key: str, path: Path) -> None:

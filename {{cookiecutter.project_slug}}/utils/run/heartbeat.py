@@ -1,34 +1,41 @@
 """A sign of life, for filesystems whose locks are absent, or are seen only on one node."""
 
+import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..base.errors import UserError, require
-from ..records.record import BEAT_SECONDS, LOCK_FILE, RunRecord
+from ..records.record import BEAT_SECONDS, LOCK_FILE, PROGRESS_FILE, RunRecord
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def beating(folder: Path) -> Iterator[None]:
+def beating(folder: Path, progress: Callable[[], object] = dict) -> Iterator[None]:
+    """It also writes down the run's `progress`, for `runs.py list`."""
     ended = threading.Event()
 
     def beat() -> None:
         while not ended.is_set():
             with suppress(OSError):
                 os.utime(folder / LOCK_FILE)  # opening it would drop the lock
-            ended.wait(BEAT_SECONDS)
+                (folder / PROGRESS_FILE).write_text(json.dumps(progress()))
+            ended.wait(BEAT_SECONDS / 5)
 
-    threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+    thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
+    thread.start()
     try:
         yield
     finally:
         ended.set()
+        thread.join()
+        with suppress(OSError):
+            (folder / PROGRESS_FILE).unlink()
 
 
 def wait_for_others(folder: Path) -> None:

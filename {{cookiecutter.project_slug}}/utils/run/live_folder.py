@@ -16,7 +16,7 @@ from ..records import RUN_FILE, Attempt, RunRecord
 from ..records.inputs import fingerprint
 from ..records.record import SPARE_RUN_FILE, describe_fork
 from .code_watch import CodeWatch
-from .file_watch import FileWatch, hub_revisions
+from .file_watch import FileWatch, hub_revisions, read_in_project
 
 log = logging.getLogger(__name__)
 MAY_DIFFER = "from here the run may not match a straight one bit for bit"
@@ -33,6 +33,8 @@ class RunFolder(RunRecord):
     is_training: bool = False  # or else the run was finished already
     unwritten: dict[str, str] = field(default_factory=dict)  # config.yaml and Hydra's files
     files: FileWatch | None = None
+    stored: frozenset[str] = frozenset()  # the files of its snapshot
+    used: set[str] = field(default_factory=set)  # those of the project's that it has imported
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"lock": None, "files": None}  # for the other ranks
@@ -73,6 +75,8 @@ class RunFolder(RunRecord):
             self.attempt["seconds"] = round(time.time() - self.opened, 3)
             for key in self.files.outputs() if self.files else ():
                 self.attempt["inputs"].pop(key, None)
+            if self.lock and self.stored:
+                self.attempt["used"] = sorted(self.stored & (self.used | read_in_project))
             if self.lock:
                 write_json(self.path / RUN_FILE, self.data)
             if self.lock and "status" in fields:

@@ -7,6 +7,9 @@ inspection   show, compare and diff
 relaunch     resume and reproduce, with the verdict, or with _loopless for a script with no loop
 forking      fork, whose folder branching makes
 report       the HTML page, with its charts
+_tidying     delete and prune, which ask _links who depends on a run
+_labelling   tag and note
+_exporting   export
 doctor       checks this machine on a trial run
 _installing  install
 _updating    update

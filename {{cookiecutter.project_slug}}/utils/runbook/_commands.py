@@ -17,8 +17,11 @@ from typing import Any
 from ..base.errors import plain_errors
 from ..launch.replay import TRUST
 from . import (
+    _exporting,
     _installing,
+    _labelling,
     _starting,
+    _tidying,
     _updating,
     doctor,
     forking,
@@ -39,15 +42,15 @@ def make_parser() -> argparse.ArgumentParser:
         sub.set_defaults(action=action)
         return sub
 
-    def selecting(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        sub.add_argument("places", nargs="*", metavar="FOLDER", help="where to look (outputs/)")
+    def selecting(sub: argparse.ArgumentParser, what: str = "FOLDER") -> argparse.ArgumentParser:
+        sub.add_argument("places", nargs="*", metavar=what, help="runs, sweeps or other folders")
         sub.add_argument(
             "--filter",
             dest="filters",
             action="append",
             default=[],
             metavar="TEST",
-            help="such as status=finished, model=cnn or 'score>95'; may be repeated",
+            help="such as tag=paper, 'name=pi*', 'score>95' or 'started>2026-01-31'",
         )
         return sub
 
@@ -55,7 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = selecting(command("list", listing.list_runs))
     sub.add_argument(
-        "--sort", metavar="KEY", help="score or test (best first), seconds, or any setting"
+        "--sort", metavar="KEY", help="score or test (best first), started, size, or any setting"
     )
     sub.add_argument("--reverse", action="store_true", help="turn the order round")
     sub.add_argument("--group", action="store_true", help="rank settings over seeds and folds")
@@ -98,6 +101,25 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = selecting(command("report", report.write_report))
     sub.add_argument("-o", "--output", type=Path, help="the page (outputs/report.html)")
+    sub.add_argument("--watch", action="store_true", help="keep it up with the live runs")
+
+    sub = command("tag", _labelling.tag)
+    sub.add_argument("name", metavar="RUN")
+    sub.add_argument("tags", nargs="+", metavar="TAG")
+    sub.add_argument("--remove", action="store_true", help="take these tags away")
+
+    sub = command("note", _labelling.note)
+    sub.add_argument("name", metavar="RUN")
+    sub.add_argument("words", nargs="*", metavar="TEXT")
+    sub.add_argument("--clear", action="store_true", help="take its earlier notes away")
+
+    for action in (_tidying.delete, _tidying.prune):
+        sub = selecting(command(action.__name__, action), "RUN")
+        sub.add_argument("--yes", action="store_true", help="do not ask")
+        sub.add_argument("--dry-run", action="store_true", help="show what would go, and stop")
+
+    sub = selecting(command("export", _exporting.export), "RUN")
+    sub.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.zip")
 
     sub = command("doctor", doctor.doctor)
     sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as device=cuda:1")

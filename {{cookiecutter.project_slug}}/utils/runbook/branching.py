@@ -1,17 +1,17 @@
 """A new folder that holds a run as it stood at one of its checkpoints."""
 
-import os
 import shutil
 import uuid
 from pathlib import Path
 
-from ..base.files import write_json, writing
+from ..base.files import link_or_copy, write_json, writing
 from ..records import RUN_FILE, Attempt, RunRecord
 from ..records.checkpoint_file import read_checkpoint
 from ..records.mending import mend
 from ..records.provenance import describe_start
 
-COPIED = ("config.yaml", "requirements.txt", "command.sh", "metrics.jsonl", "media", ".hydra")
+COPIED = ["config.yaml", "requirements.txt", "command.sh", "metrics.jsonl", "inputs.json"]
+COPIED += ["media", ".hydra"]
 
 
 def attempts_until(run: RunRecord, step: int) -> list[Attempt]:
@@ -43,11 +43,11 @@ def copy_until(run: RunRecord, step: int, folder: Path) -> RunRecord:
         for kept in {step, best or step, *saved.get("run.place", {}).get("kept", ())}:
             scored = run.step_file(kept, "scored")
             if scored.exists():
-                _share(scored, copy.step_file(kept, "scored"))
+                link_or_copy(scored, copy.step_file(kept, "scored"))
             if run.step_file(kept).exists():
-                _share(run.step_file(kept), copy.step_file(kept))
+                link_or_copy(run.step_file(kept), copy.step_file(kept))
             elif not scored.exists():
-                _share(run.step_file(step), copy.step_file(kept))
+                link_or_copy(run.step_file(step), copy.step_file(kept))
     write_json(folder / RUN_FILE, data)
     mend(copy)
     return copy
@@ -68,11 +68,3 @@ def announce_fork(run: RunRecord, parent: str, args: list[str], pinned: list[str
     attempt |= {"time": describe_start()["time"], "seconds": 0, "changes": []}
     attempt["fork"] = {"parent": parent, "is_pending": True}
     write_json(run.path / RUN_FILE, run.data | {"attempts": [*run.data["attempts"], attempt]})
-
-
-def _share(source: Path, target: Path) -> None:
-    """A checkpoint is never written in place, so a hard link is as good as a copy."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

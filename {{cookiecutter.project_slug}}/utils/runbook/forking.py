@@ -1,14 +1,16 @@
 """`runs.py fork`: a new run that goes on from a checkpoint, with other settings."""
 
 import os
+import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from ..base._override import key_of
 from ..base.errors import did_you_mean, require
-from ..base.files import PACKAGE, ROOT, claim_folder
+from ..base.files import PACKAGE, ROOT, claim_folder, temporary_name, writing
 from ..base.text import short_path
 from ..launch import replay
 from ..records import RunRecord, default_outputs
@@ -46,15 +48,24 @@ def fork(
 
     stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
     usual = default_outputs() / str(values.get("name", parent.config["name"])) / stamp
-    require(not (wanted and os.path.exists(str(wanted))), f"{wanted} exists; choose a new folder")
-    folder = claim_folder(Path(str(wanted)).absolute() if wanted else usual)
-    run = copy_until(parent, step, folder)
+    folder = Path(str(wanted)).absolute() if wanted else claim_folder(usual)
+    is_free = not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir()))
+    require(is_free, f"{wanted} exists; choose a new folder")
+    staged = temporary_name(folder)  # so that a kill leaves the whole fork, or none of it
+    with writing(folder):
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir(parents=True)
+    run = copy_until(parent, step, staged)
     args = [arg for arg in attempt["args"] if not arg.startswith("stop_at_step=")]
     pinned = [arg for arg in attempt.get("pinned", []) if key_of(arg) not in values]
     announce_fork(run, short_path(parent.path), replay.overridden(args, overrides), pinned)
     options = ["--step", str(step), *(["--current-code"] if current_code else [])]
     again = ["fork", str(parent.path), *options, *overrides]
-    replay.write_command(folder, replay.train_command(ROOT / "runs.py", again))
+    replay.write_command(staged, replay.train_command(ROOT / "runs.py", again))
+    with writing(folder):
+        with suppress(FileNotFoundError):
+            folder.rmdir()
+        staged.rename(folder)
     resume(str(folder), [], current_code, processes)
 
 

@@ -10,11 +10,12 @@ from ..base.plots import plot_curves
 from ..base.text import format_duration, format_table, printable, short_path
 from ..launch.replay import resume_line
 from ..records import Row, RunRecord, default_outputs, find_run
+from ..records._annotations import annotations
 from ..records.changes import changed_outside_code, outside_code
 from ..records.mending import config_was_edited
 from ..records.metrics_file import thinned
 from ..records.provenance import differences, recorded_packages
-from ..records.record import describe_fork
+from ..records.record import SPARE_MANIFEST, describe_fork, script_of
 from ..records.snapshot import tampering
 from ..records.summary import (
     Summary,
@@ -24,6 +25,7 @@ from ..records.summary import (
     format_settings,
     summarize,
 )
+from ._links import used_by, users_of
 from .listing import format_runs, select
 
 HARDWARE = ("host", "cpu", "devices", "threads", "processes")
@@ -51,18 +53,32 @@ def _section(title: str, lines: Iterable[str]) -> None:
     print(printable("\n  ".join([title, *(list(lines) or ["the same"])])))
 
 
+def _labels_and_links(run: RunRecord) -> list[tuple[str, str]]:
+    said = annotations(run.path)
+    facts = [("tags", " ".join(said["tags"]))] if said["tags"] else []
+    facts += [("note", note) for note in said["notes"]]
+    facts += [("reproduces", said["reproduces"])] if "reproduces" in said else []
+    for entry in said["verdicts"]:
+        where = ", ".join(filter(None, [entry["time"], entry["covered"], f"in {entry['run']}"]))
+        facts.append(("reproduced", f"{entry['verdict'].upper()} ({where})"))
+    facts += [("uses", f"{short_path(path)}, through {key}") for key, path in used_by(run).items()]
+    users = users_of([run.path])
+    return facts + [("used by", f"{short_path(user)}, through {key}") for user, key, _ in users]
+
+
 def show(name: str) -> None:
     """One run: its scores, command, attempts and settings."""
     run = readable_run(name)
     data = run.data
     facts: list[tuple[str, object]] = [("run", short_path(run.path)), ("name", run.short_name)]
     facts += [("status", "dropped by its sweep" if run.was_dropped else run.status)]
+    facts += _labels_and_links(run)
     facts += [("inexact", reason) for reason in describe_inexact(run)]
     facts += [("finding", finding) for finding in data.get("findings", ())]
     forks = {attempt["start_step"]: attempt for attempt in data["attempts"] if "fork" in attempt}
     facts += [("lineage", describe_fork(attempt)) for attempt in forks.values()]
     facts += [("error", data["error"])] if "error" in data else []
-    facts += [("step", f"{data['step']} of {data.get('total_steps') or '?'}")]
+    facts += [("step", f"{summarize(run.path).step} of {data.get('total_steps') or '?'}")]
     facts += [("best step", data["best"]["step"])] if data["best"].get("step") else []
     facts += describe_scores(run).items()
     facts += [("since then", change) for change in changed_outside_code(run)]
@@ -75,7 +91,9 @@ def show(name: str) -> None:
     started = (a for a in data["attempts"] if not a.get("fork", {}).get("is_pending"))
     for number, attempt in enumerate(started, start=1):
         git = attempt["git"]
-        problems = tampering(run.path / attempt["source"], attempt["source_digest"])
+        problems = tampering(
+            run.path / attempt["source"], attempt["source_digest"], attempt.get("used", ())
+        )
         problems += [f"not the {name} that ran" for name in attempt.get("strayed", ())]
         commit = f"commit {git['commit'][:10]} on {git['branch']}" if git else "no git"
         duration, devices = format_duration(attempt["seconds"]), ", ".join(attempt["devices"])
@@ -125,15 +143,22 @@ def compare(places: list[str], output: Path | None) -> None:
 def _code(run: RunRecord) -> dict[str, bytes]:
     source = run.path / run.attempt["source"]
     files = (p for p in source.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
-    return {p.relative_to(source).as_posix(): p.read_bytes() for p in files if p.name != MANIFEST}
+    own = (p for p in files if p.name not in (MANIFEST, SPARE_MANIFEST, "_template.json"))
+    return {p.relative_to(source).as_posix(): p.read_bytes() for p in own}
 
 
 def code_difference(first: RunRecord, second: RunRecord) -> list[str]:
     old, new = _code(first), _code(second)
+    scripts = [run.settings.get("script", script_of(run.attempt)) for run in (first, second)]
+    pairs = [(name, name) for name in sorted(differences(old, new))]
     lines = []
-    for name in sorted(differences(old, new)):
-        a, b = (code.get(name, b"").decode(errors="replace").splitlines() for code in (old, new))
-        diff = difflib.unified_diff(a, b, f"a/{name}", f"b/{name}", n=2, lineterm="")
+    if scripts[0] != scripts[1]:  # both may lie unchanged in both snapshots
+        lines.append(f"script: {scripts[0]} -> {scripts[1]}")
+        pairs[:0] = [(scripts[0], scripts[1])] if old.get(scripts[0]) != new.get(scripts[1]) else []
+    for name, other in pairs:
+        texts = old.get(name, b""), new.get(other, b"")
+        a, b = (text.decode(errors="replace").splitlines() for text in texts)
+        diff = difflib.unified_diff(a, b, f"a/{name}", f"b/{other}", n=2, lineterm="")
         lines += list(diff) or [f"{name} differs only in line ends or in being there"]
     return lines
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import UserError
+from ..base.errors import UserError, require
 from ..base.files import ROOT
 from ..records import Row, RunRecord, find_run
 from ..records.changes import changed_outside_code, file_digest
@@ -39,6 +39,16 @@ class LoadedRun:
     @property
     def task(self) -> Any:
         return self._part(1)
+
+    def load_into(self, module: Any, name: str = "model") -> Any:
+        """Give a module that you have built the weights that the run tracked under this name."""
+        from ..checkpoint import restore_each
+        from ..training.model import modules_in
+
+        known = modules_in(self.checkpoint)
+        require(name in self.checkpoint, f"the run tracked no {name}; it has {', '.join(known)}")
+        restore_each(self.checkpoint, {name: module})
+        return module
 
     def _part(self, index: int) -> Any:
         if isinstance(self._built, UserError):

@@ -4,15 +4,15 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 import yaml
 
 from ..base._override import Override, key_of
-from ..base.errors import require
+from ..base.errors import UserError, require
 from ..base.files import ROOT, claim_folder
 from ..base.text import printable, short_path
 from ..launch import replay
@@ -27,6 +27,7 @@ from ..records import (
     may_be_path,
     read_record,
 )
+from ..records._annotations import annotating
 from ..records.changes import changed_outside_code, changed_training_data, recut_message
 from ..records.inputs import fingerprints
 from ..records.mending import mend
@@ -53,7 +54,7 @@ def quoted(overrides: list[str]) -> list[str]:
     return prepare_arguments(given, sweep=False)
 
 
-def _flag_overrides(attempt: Attempt, flags: Sequence[str]) -> list[str]:
+def _flag_overrides(attempt: Attempt, flags: Sequence[str], is_sweep: bool = False) -> list[str]:
     """For flags of a foreign script, given after the run that is to take them."""
     from ..launch import _flags
     from ..launch.overrides import prepare_arguments
@@ -63,7 +64,7 @@ def _flag_overrides(attempt: Attempt, flags: Sequence[str]) -> list[str]:
     problem = f"unrecognized arguments: {' '.join(flags)}"
     require(script_of(attempt) == STARTER, f"{problem}; this run takes settings as key=value")
     form = _flags.setting_in(attempt["args"], _flags.FORM)
-    return prepare_arguments(_flags.as_overrides(flags, form=form), sweep=False)
+    return prepare_arguments(_flags.as_overrides(flags, is_sweep, form), is_sweep)
 
 
 def _replayable(run: RunRecord, attempt: Attempt) -> Attempt:
@@ -111,7 +112,7 @@ def resume(
     processes: int | None,
     flags: Sequence[str] = (),
 ) -> None:
-    """Continue a run or a sweep, with its own snapshot and config."""
+    """Continue a run or a sweep, with its own snapshot and config. A sweep takes more values."""
     folder = find_folder(name)
     if name == "latest" and (folder.parent / SWEEP_FILE).exists():
         folder = folder.parent  # or the jobs that never started would be forgotten
@@ -131,7 +132,11 @@ def resume(
             and (flags or run.status != "finished")
         ):
             print(STARTS_AGAIN, file=sys.stderr)
-    overrides = [*quoted(overrides), *_flag_overrides(attempt, flags)]
+    overrides = [*quoted(overrides), *_flag_overrides(attempt, flags, is_sweep)]
+    if is_sweep and overrides:
+        from ..launch._growing import with_earlier_values
+
+        overrides = with_earlier_values(folder, attempt.get("grid", {}), overrides)
     overrides.append(_folder_override("sweep" if is_sweep else "run", folder))
     overrides += _gained_settings(folder, attempt) if current_code else []
     if processes is not None:  # and so another share of the threads
@@ -185,11 +190,13 @@ def reproduce(name: str, overrides: list[str], quick: bool = False) -> None:
     require(run.status != "running", f"{run.path} is still running; reproduce it afterwards")
     if not run.has_loop and run.status == "finished":
         again = _train_again(run, [(run.attempt, 0)], overrides, _new_folder())
-        return _loopless.judge(run, again, _known_differences(run, again))
+        with _keeping_the_verdict(run, again, overrides, "same output"):
+            return _loopless.judge(run, again, _known_differences(run, again))
     require(
         run.has_loop,
         f"{run.path} has no checkpoint and did not finish, so there is nothing to compare with",
     )
+    mend(run)
     last = stored_step(run)
     stretches = _stretches(run, last)
     for attempt, _ in stretches:
@@ -213,6 +220,38 @@ def reproduce(name: str, overrides: list[str], quick: bool = False) -> None:
         {a["start_step"] for a in run.sound_attempts if 0 < a["start_step"] <= start}
     ):
         covered += f"; this does not cover the resume at step {', '.join(map(str, joins))}"
+    if not run.checkpoint_steps():
+        covered += "; its checkpoints are gone, so only the scores were compared"
+    with _keeping_the_verdict(run, again, overrides, "identical", covered):
+        _judge(run, again, covered)
+
+
+@contextmanager
+def _keeping_the_verdict(
+    run: RunRecord, again: RunRecord, overrides: list[str], verdict: str, covered: str = ""
+) -> Iterator[None]:
+    """A difference ends the command. It says nothing of the run if settings were changed for it."""
+    try:
+        yield
+    except SystemExit:
+        verdict = "different" if not overrides and again.status != "failed" else ""
+        _keep_verdict(run, again, verdict, covered)
+        raise
+    _keep_verdict(run, again, verdict, covered)
+
+
+def _keep_verdict(run: RunRecord, again: RunRecord, verdict: str, covered: str) -> None:
+    with annotating(again.path) as said:
+        said["reproduces"] = short_path(run.path)
+    entry = {"verdict": verdict, "covered": covered, "run": short_path(again.path)}
+    with suppress(UserError), annotating(run.path) as said:  # someone else's folder is read-only
+        said["verdicts"] += (
+            [entry | {"time": f"{datetime.now():%Y-%m-%d %H:%M}"}] if verdict else []
+        )
+
+
+def _judge(run: RunRecord, again: RunRecord, covered: str) -> None:
+    folder = again.path
     difference, outside = first_difference(run, again), changed_outside_code(run)
     if difference is None:
         lines = [f"\nIDENTICAL: {short_path(folder)} has the same bits as {short_path(run.path)}"]

@@ -21,7 +21,7 @@ from typing import Any
 from ..base.errors import require
 from ..base.files import PACKAGE, ROOT
 from ..records import RunRecord
-from ..records.record import script_of
+from ..records.record import script_of, split_off_module
 from ..records.settings import key_with_role
 
 NEEDS = {
@@ -58,7 +58,9 @@ def trained_model(
     if (first := cfg.get(key_with_role("first weights"))) and saved.get("run.frozen", {}).get(
         "model"
     ):
+        module = split_off_module(first)[1]
+        named = {"module": module} if module else {}
         tools = importlib.import_module(f"{PACKAGE}.model")  # the path that every snapshot has
-        tools.load_matching_weights(model, load_checkpoint(weights_file(first)))
+        tools.load_matching_weights(model, load_checkpoint(weights_file(first)), **named)
     restore(saved, model=model)
     return model, task

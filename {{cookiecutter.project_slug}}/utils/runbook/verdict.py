@@ -1,5 +1,6 @@
 """Whether two runs are the same to the bit, judged without torch."""
 
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 from ..base.errors import require
@@ -11,10 +12,10 @@ from ..records.settings import identity
 
 
 def stored_step(run: RunRecord) -> int:
-    """The step of the newest checkpoint."""
+    """The step of the newest checkpoint. A finished run that has lost them still has its rows."""
     steps = run.checkpoint_steps()
-    require(steps, f"{run.path} has no checkpoint to compare with")
-    return max(steps)
+    require(steps or run.status == "finished", f"{run.path} has no checkpoint to compare with")
+    return max(steps, default=run.data["step"])
 
 
 def first_difference(run: RunRecord, again: RunRecord) -> str | None:
@@ -38,7 +39,7 @@ def _differing_checkpoint(
     run: RunRecord, again: RunRecord, step: int, finished: bool
 ) -> str | None:
     """One that a stop left may be from just before a validation, so only its tensors count."""
-    pairs = [(run.step_file(step), again.step_file(step))]
+    pairs = [(run.step_file(step), again.step_file(step))] if run.checkpoint_steps() else []
     for which in ("best", "last") if finished else ():
         old, new = run.checkpoint(which), again.checkpoint(which)
         pairs += [(old, new)] if old and new else []
@@ -60,19 +61,14 @@ def _differing_media(run: RunRecord, again: RunRecord) -> str | None:
     return min(names, default=None)
 
 
-def _rows(run: RunRecord, step: int, finished: bool) -> list[Row]:
+def _rows(run: RunRecord, step: int, finished: bool) -> Iterator[Row]:
     """For an unfinished run, only what came before its checkpoint for certain."""
-    rows = run.history()
-    return (
-        rows
-        if finished
-        else [
-            r for r in rows if r["step"] < step + (r["split"] == "train") and r["split"] != "test"
-        ]
-    )
+    for row in run.rows():
+        if finished or (row["step"] < step + (row["split"] == "train") and row["split"] != "test"):
+            yield row
 
 
-def _differing_row(recorded: list[Row], fresh: list[Row]) -> str | None:
+def _differing_row(recorded: Iterable[Row], fresh: Iterable[Row]) -> str | None:
     agreed = 0
     for old, new in zip_longest(recorded, fresh):
         row = old or new

@@ -121,10 +121,27 @@ def _hold_statistics(norm: nn.Module, _inputs: object) -> None:
         norm.training = False
 
 
+def modules_in(checkpoint: Mapping[str, Any]) -> list[str]:
+    """The names of its entries that are a module's weights."""
+    entries = {n: e for n, e in checkpoint.items() if isinstance(e, dict) and "gradients" not in n}
+    return [n for n, e in entries.items() if e and all(map(torch.is_tensor, e.values()))]
+
+
 def load_matching_weights(
-    model: nn.Module, saved: Mapping[str, Any], data_info: Mapping[str, Any] | None = None
+    model: nn.Module,
+    saved: Mapping[str, Any],
+    data_info: Mapping[str, Any] | None = None,
+    module: str | None = None,
 ) -> None:
-    """Load each tensor of a checkpoint or state dict whose name and shape fit; name the rest."""
+    """Load each tensor of a checkpoint or state dict whose name and shape fit; name the rest.
+
+    `module` is the name that a run tracked the weights under, if that was none of the usual ones.
+    """
+    tracked = ", ".join(modules_in(saved))
+    require(module is None or module in modules_in(saved), f"no {module} there; it has {tracked}")
+    saved = {**saved, "model": saved[module]} if module else saved
+    is_plain = "step" not in saved or not tracked or any(key in saved for key in WEIGHT_KEYS)
+    require(is_plain, f"that run tracked {tracked}; choose one, as in RUN:{tracked.split(',')[0]}")
     weights = next((saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), dict)), saved)
     own = model.state_dict()
     offered = without_wrapper_names(weights, own) | frozen.stand_ins(model, frozen.left_out(saved))
