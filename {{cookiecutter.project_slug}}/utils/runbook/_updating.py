@@ -43,7 +43,8 @@ def update(template: str | None, dry_run: bool, project: Path | None) -> None:
             first_few(names, 8) if what in ("replaced", "added", "removed") else ", ".join(names)
         )
         print(printable(f"{what} ({len(names)}): {shown}"))
-    state = "is up to date with" if plan.files == plan.present else "is updated from"
+    differing = {name for name, _ in plan.files.items() ^ plan.present.items()}
+    state = "is updated from" if differing - {f"{package}/{LIST}"} else "is up to date with"
     print(
         printable(
             f"Nothing was changed, and {origin} is sound."
