@@ -87,20 +87,24 @@ def skipping() -> None:
 def checks() -> None:
     """The time inside the run's checks, in train.py's epoch and beside large variables."""
     from utils.run._audit import Audit
+    from utils.run._witness import Witness
 
     spent: list[float] = []
+    depth = 0
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            began = time.thread_time()
+            nonlocal depth
+            began, depth = time.thread_time(), depth + 1
             result = method(*args)
-            spent.append(time.thread_time() - began)
+            depth -= 1
+            spent.append(0 if depth else time.thread_time() - began)
             return result
 
         return call
 
-    for name in ("entries", "after_step", "after_epoch", "note_the_top", "note_the_epoch"):
-        setattr(Audit, name, timed(getattr(Audit, name)))  # a look within another counts twice
+    for owner, name in ((Audit, "entries"), (Audit, "is_obstructed"), (Witness, "after_step")):
+        setattr(owner, name, timed(getattr(owner, name)))
     epoch = [
         "data=idx",
         "data.path=/usr/share/datasets/fashion-mnist",
@@ -122,6 +126,7 @@ def checks() -> None:
     for title, (before, inside) in large.items():
         text = THREE_LINES.replace("ITEMS", "128").replace("for epoch", f"{before}\nfor epoch")
         Path("large.py").write_text(f"{text}        {inside}\n")
+        os.utime("large.py", (0, 0))  # or it would seem to be edited as the job starts
         spent.clear()
         _stamps(["runs.py", "start", "checkpoint.every_steps=4", "large.py"])
         print(f"beside {title}: at most {max(spent):.2f} s at a time")

@@ -89,7 +89,8 @@ class Audit:
 
     def after_step(self) -> None:
         self._steps += 1
-        self._witness.after_step(self._place.step)
+        if self._witness.is_due:
+            self._witness.after_step(self._place.step)
         if self._steps == 1 and not (self.obstacle and self.is_obstructed()):
             self.entries()
 

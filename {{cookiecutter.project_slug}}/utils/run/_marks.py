@@ -28,7 +28,7 @@ SAMPLE = 4096  # of a larger array, so many values are looked at
 BYSTANDERS = """_io _thread aim comet_ml concurrent contextlib datetime io logging matplotlib mlflow
     multiprocessing neptune omegaconf queue rich subprocess tempfile tensorboard tensorboardX
     threading torch.autograd.profiler torch.cuda torch.profiler torch.utils.tensorboard tqdm
-    typing wandb weakref"""
+    re types typing wandb weakref"""
 _MODULE_PLUMBING = vars(nn.Module()).keys() - {"training"}
 
 
@@ -89,9 +89,15 @@ def _is_the_users(cls: type) -> bool:
     return cls.__module__ == "__main__" or _frames.is_the_users(_file_of(cls))
 
 
+@cache
+def _slots(cls: type) -> list[str]:
+    names = (name for base in cls.__mro__ for name in vars(base).get("__slots__", ()))
+    return [name for name in names if name[:2] != "__"]
+
+
 def _attributes(value: Any) -> dict[str, Any]:
-    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
-    own = {n: getattr(value, n) for n in slots if n[:2] != "__" and hasattr(value, n)}
+    cls: type = type(value)
+    own = {name: getattr(value, name) for name in _slots(cls) if hasattr(value, name)}
     return own | dict(getattr(value, "__dict__", {}))
 
 
@@ -198,8 +204,12 @@ def array_mark(array: Any) -> Any:
     if nn.parameter.is_lazy(array) or memory_of(array) is None or array.is_quantized:
         return None
     writes, array = 0 if array.is_inference() else array._version, array.detach()
-    is_small = array.numel() <= SAMPLE or array.is_contiguous()
-    values = array.reshape(-1)[:: 1 + array.numel() // SAMPLE] if is_small else array[:0]
+    if array.numel() <= SAMPLE:
+        values = array
+    elif array.is_contiguous():  # in 64 runs, which is much quicker than value by value
+        values = array.as_strided((64, SAMPLE // 64), (array.numel() // 64, 1))
+    else:
+        values = array[:0]
     values = values.resolve_conj().clone(memory_format=torch.contiguous_format).flatten()
     return array.shape, writes, zlib.crc32(values.view(torch.uint8).cpu().numpy().tobytes())
 

@@ -7,6 +7,7 @@ checkpoint under its path, and is put back by a resume. Any other change is a lo
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +49,7 @@ class _First:
     is_tracked: bool
     mark: Any = None
     parts: "dict[Key, _First] | None" = None  # None if it is too large, and is judged as a whole
+    is_inert: bool = False  # nothing about it can change, as with a number or a function
     places: int = 1  # within the tracked state
 
 
@@ -108,7 +110,7 @@ class Variables:
     def _note(self, path: Path, value: Any, is_tracked: bool, room: int) -> _First:
         kind = kind_of(value)
         if kind in (Kind.SCALAR, Kind.IGNORED):
-            return _First(value, path, is_tracked)
+            return _First(value, path, is_tracked, is_inert=True)
         if first := self._by_id.get(id(value)):
             first.places += is_tracked
             return first
@@ -124,6 +126,7 @@ class Variables:
                 is_saved = self._is_saved(value, key, part, is_tracked)
                 first.parts[key] = self._note((*path, key), part, is_saved, room)
         first.mark = self._mark(first, value, kind)
+        first.is_inert = isinstance(value, FunctionType | type) and not parts
         return first
 
     def _parts(self, value: Any, kind: Kind, is_tracked: bool, room: int) -> dict[Key, Any] | None:
@@ -200,6 +203,8 @@ class Variables:
         is_saved: bool,
         is_remade: bool,
     ) -> None:
+        if first and first.value is value and first.is_inert:
+            return
         kind = kind_of(value)
         if (
             kind is Kind.IGNORED

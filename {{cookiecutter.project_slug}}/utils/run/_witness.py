@@ -20,8 +20,7 @@ class Witness:
         self.is_due = folder.attempt["start_step"] > 0 and "checked" not in folder.attempt
 
     def after_step(self, step: int) -> None:
-        if not self.is_due:
-            return
+        """Call this only if it `is_due`."""
         self.is_due = False
         if not distributed.is_main_process():
             return
