@@ -36,6 +36,7 @@ def start(words: list[str]) -> None:
         runpy.run_path(words[place], run_name="__main__")
         return
     ours = [f"+{word}" if word.startswith("args.") else word for word in ours]
+    ours.sort(key=lambda word: word not in ("-m", "--multirun"))  # Hydra refuses it among settings
     flags = _flags.as_overrides(theirs, is_sweep=bool({"-m", "--multirun"} & {*ours}))
     for key in set(map(key_of, flags)) & set(map(key_of, ours)):
         raise UserError(f"{key} is given both before the script and as its flag; give it once")
