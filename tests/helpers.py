@@ -58,6 +58,7 @@ def _child(argv, cwd, env, log):
     runpy.run_path(str(TEMPLATE / "utils/launch/_project_root.py"))["add_to_path"]()  # as site does
     sys.path.insert(0, str(Path(argv[0]).resolve().parent))
     assert "utils" not in sys.modules
+    del sys.modules[__name__]  # or a run would record this file as code that it uses
     runpy.run_path(argv[0], run_name="__main__")
 
 

@@ -189,14 +189,9 @@ def test_an_export_has_no_drafts_or_names_and_reproduces(lab, tmp_path):
         texts = [archive.read(name) for name in names if not name.endswith((".pt", ".png"))]
         archive.extractall(tmp_path / "elsewhere")
     assert any("shapes.py" in name for name in names) and not any("draft" in n for n in names)
-    private = [
-        "hunter2",
-        "draft.py",
-        str(lab.root.parent),
-        f"/{getpass.getuser()}/",
-        platform.node(),
-    ]
-    assert [word for word in private if any(word.encode() in text for text in texts)] == []
+    private = ["hunter2", "draft.py", str(lab.root.parent), f"/{getpass.getuser()}/"]
+    patterns = [*map(re.escape, private), rf"\b{re.escape(platform.node())}\b"]
+    assert [p for p in patterns if any(re.search(p.encode(), text) for text in texts)] == []
     shutil.rmtree(lab.root)
     there = Project(tmp_path / "elsewhere")
     command = re.search(r"^python (.*)", (there / "README.md").read_text(), re.MULTILINE)[1]
@@ -206,7 +201,7 @@ def test_an_export_has_no_drafts_or_names_and_reproduces(lab, tmp_path):
 def test_a_copy_that_lost_only_what_no_replay_needs(lab):
     fit(lab, "straight")
     fit(lab, "a", "stop_at_step=6", status=143)
-    ignored = shutil.ignore_patterns(".*", "docs", "step_*")
+    ignored = shutil.ignore_patterns(".*", "docs", "step_*.pt")
     copy = shutil.copytree(lab / "outputs/a", lab / "copy", ignore=ignored)
     (copy / "source/models/__init__.py").unlink()
     lab.runs("resume", "copy")

@@ -146,7 +146,7 @@ def test_a_sweep_over_folds_and_its_short_names(project):
     assert fits[0]["columns"][0]["mean"] != fits[1]["columns"][0]["mean"]
     (project / "outputs/s/2").rename(project / "elsewhere")
     assert "missing: seed=0 holdout.fold=1" in project.runs("list", "--markdown").out
-    name = project.runs("list").out.splitlines()[1].split()[0]
+    name = re.search(r"(\w+) +outputs/s/0 ", project.runs("list").out)[1]
     for command in (f"show {name}", f"diff {name} latest", f"resume {name}", f"report {name}"):
         project.runs(*command.split())
     assert (

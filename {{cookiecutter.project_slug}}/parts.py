@@ -15,7 +15,7 @@ from utils.batching.batches import Batches, MicroBatch
 from utils.batching.streams import batches_for
 from utils.checkpoint import load_checkpoint
 from utils.device import autocast
-from utils.records import weights_file
+from utils.records.record import split_off_module, weights_file
 from utils.training.build import build
 from utils.training.model import (
     load_matching_weights,
@@ -85,5 +85,6 @@ def prepare_weights(cfg: DictConfig, model: nn.Module, info: dict[str, Any], res
     """Freeze the layers in `freeze`, and load `init_from` unless a checkpoint will replace it."""
     set_parameter_requires_grad(model, False, cfg.freeze)
     if cfg.init_from and (cfg.checkpoint.trainable_only or not resumed):
-        load_matching_weights(model, load_checkpoint(weights_file(cfg.init_from)), info)
+        run, module = split_off_module(cfg.init_from)
+        load_matching_weights(model, load_checkpoint(weights_file(run)), info, module)
     report_num_trainable_parameters(model)

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from ._pristine import own_files
-from .record import Attempt, RunRecord
+from .record import Attempt, RunRecord, script_of
 from .settings import table
 
 
@@ -32,7 +32,7 @@ class Origin:
 def origin_of(run: RunRecord) -> Origin:
     attempts = run.surviving_attempts or [run.attempt]
     snapshots = [own_files(run.path, attempt) for attempt in attempts]
-    used: set[str] = set()
+    used = {script_of(run.attempt)}
     for attempt, files in zip(attempts, snapshots, strict=True):
         everything = [name for name in files if name.endswith(".py")]  # if it is not on record
         used.update(name for name in attempt.get("used", everything) if name[-5:] != ".yaml")

@@ -102,6 +102,12 @@ def _setting_of(run: Summary) -> str:
     return repr((sorted((own | bits).items()), run.settings["name"]))
 
 
+def _tells_groups_apart(key: str) -> bool:
+    """The runs of one group may differ in the others, such as the seed or `workers`."""
+    is_free = about(key).resume == "free" and not about(key).changes_bits and key != "name"
+    return not is_free and key not in repeats()
+
+
 def _origins(runs: Sequence[Summary]) -> list[str | None]:
     """Only a file that one of these runs has used can set them apart."""
     finished = (run for run in runs if run.status == "finished")
@@ -124,7 +130,7 @@ def group_runs(runs: Sequence[Summary]) -> list[Group]:
             origins.setdefault(origin, Group([])).runs.append(run)
         groups += origins.values()
     for group, own in zip(groups, differing_settings([g.runs[0] for g in groups]), strict=True):
-        group.settings = {key: value for key, value in own.items() if key not in repeats()}
+        group.settings = {key: value for key, value in own.items() if _tells_groups_apart(key)}
     _name_the_origins(groups)
     _find_what_is_missing(groups)
     return groups

@@ -52,7 +52,7 @@ class CodeWatch:
             )
         elif file.suffix == ".py" and file_digest(file) != file_digest(stored):
             self._folder.note_strayed(name.as_posix())
-        elif file.exists() and IMPORTED_AT < file.stat().st_mtime < time.time():
+        elif file != stored and file.exists() and IMPORTED_AT < file.stat().st_mtime < time.time():
             log.warning(f"{name} was edited during start-up; the snapshot may not match")
 
     def _record_outside(self, module: str, file: Path) -> None:

@@ -35,15 +35,22 @@ def import_script(run: RunRecord, command: str, root: Path = ROOT) -> ModuleType
     """Call this only once the command runs from the snapshot: today's script may not even load."""
     name = Path(script_of(run.sound_attempt))
     require((root / name).is_file(), f"this run was made by {name}, which is not in {root}")
+
+    def check(lacking: list[str]) -> None:
+        require(
+            not lacking,
+            f"{command} cannot use this run: its script, {name}, has no {'(), '.join(lacking)}(). "
+            f"{PACKAGE}/runbook/script.py says what is needed; checkpoints also open with "
+            "torch.load.",
+        )
+
+    # First by its text, since importing a script that was not written for this may start training.
+    text = (root / name).read_bytes()
+    check([one for one in NEEDS[command] if one.encode() not in text and b"import *" not in text])
     sys.path.insert(0, str((root / name).parent))  # as when it was started
     script = importlib.import_module(".".join(name.with_suffix("").parts))
-    lacking = [f"{function}()" for function in NEEDS[command] if not hasattr(script, function)]
-    lacking += [] if lacking or "steps_per_epoch" in run.data else ["run.plan()"]
-    require(
-        not lacking,
-        f"{command} cannot use this run: its script, {name}, has no {', '.join(lacking)}. "
-        f"{PACKAGE}/runbook/script.py says what is needed; checkpoints also open with torch.load.",
-    )
+    check([one for one in NEEDS[command] if not hasattr(script, one)])
+    check([] if "steps_per_epoch" in run.data else ["run.plan"])
     return script
 
 
