@@ -52,7 +52,7 @@ def test_show_list_rankings_and_the_report(marked):
     marked.runs("compare", "outputs/a", "outputs/b")
     marked.runs("report", "outputs/a", "outputs/b")
     page = (marked / "outputs/report.html").read_text()
-    assert all(text in page for text in (REASON, "finished, inexact", '"joins": [9]'))
+    assert all(text in page for text in (REASON, "finished, inexact", '"loops":[9]'))
 
 
 def test_a_quick_reproduction_covers_an_inexact_join(marked):

@@ -16,14 +16,16 @@ from utils.batching.streams import batches_for
 from utils.checkpoint import load_checkpoint
 from utils.device import autocast
 from utils.records import weights_file
+from utils.run import Run
 from utils.training.build import build
+from utils.training.distributed import get_world_size
 from utils.training.model import (
     load_matching_weights,
     report_num_trainable_parameters,
     set_parameter_requires_grad,
 )
 from utils.training.parallel import evaluating
-from utils.training.seed import seed_everything, seed_host
+from utils.training.seed import generators_kept, seed_everything, seed_host
 
 
 def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) -> Data:
@@ -79,6 +81,20 @@ def evaluate(
         for batch, targets, _ in batches:
             scores.update(targets, task.forward(model, batch))
     return scores.compute(is_trial)
+
+
+def save_sample(cfg: DictConfig, run: Run, model: nn.Module, task: Task) -> None:
+    """Keep the text of the task's `preview`, if it has one. Training goes on as it would have."""
+    is_sharded = cfg.parallel == "fsdp" and get_world_size() > 1
+    if is_sharded or not hasattr(task, "preview"):  # FSDP would gather all weights for each token
+        return
+    with generators_kept(), evaluating(model), autocast(run.device, cfg.precision):
+        seed_everything(run.device, cfg.seed, "sample")  # so only the weights change the text
+        try:
+            text = task.preview(model, run.device)
+        except Exception as error:  # a sample is not worth a run
+            text = f"(no sample: {type(error).__name__}: {error})"
+    run.save_text("sample", text)
 
 
 def prepare_weights(cfg: DictConfig, model: nn.Module, info: dict[str, Any], resumed: bool) -> None:

@@ -12,7 +12,7 @@ from utils import experiment  # isort: skip  (first, so that torch is loaded onl
 import torch
 from omegaconf import DictConfig
 
-from parts import build_model, evaluate, load_data, make_batches, prepare_weights
+from parts import build_model, evaluate, load_data, make_batches, prepare_weights, save_sample
 from readers.data import Holdout
 from tasks.task import LossShares
 from utils.device import autocast
@@ -60,6 +60,7 @@ def train(cfg: DictConfig, run: Run) -> None:
             optimizer.zero_grad()
             scheduler.step()
         run.report("val", evaluate(cfg, model, task, run.watch(batches["val"]), device))
+        save_sample(cfg, run, model, task)  # a language model's text, for the report
 
     run.restore_best()
     for split in data.tested:  # test, and any further ones

@@ -1,5 +1,6 @@
 """The next token at every position."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from readers.data import PADDING, unpack
 from tasks.task import call, fixed_loss
 from utils.base.errors import UserError, require
 from utils.training.build import locate
+
+PREVIEW_TOKENS = 100  # each takes a forward pass, after every validation
 
 
 class Language:
@@ -67,6 +70,12 @@ class Language:
         """Without a prompt: from the end of a text, or of a line."""
         first = max(0, self.alphabet.find("\n")) if self.end_token is None else self.end_token
         return self.predict(model, torch.full((count, 1), first, device=device))["prediction"]
+
+    def preview(self, model: nn.Module, device: torch.device) -> str:
+        """One short sample, which train.py saves after each validation."""
+        brief = copy.copy(self)
+        brief.length = min(self.length, PREVIEW_TOKENS)
+        return brief.sample(model, 1, device)[0]
 
     def _text(self, tokens: list[int]) -> str:
         if self.end_token in tokens:

@@ -1,6 +1,7 @@
-"""The numbers behind the report's charts, as plain values for report.js."""
+"""Curves and scores as plain values, for the report or for a chart of your own."""
 
 from collections import defaultdict
+from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -38,17 +39,31 @@ def curves_of(group: Group, points: int) -> dict[str, Any]:
     counted = list(group.counted.values()) or group.runs
     curves: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(lambda: {"runs": {}}))
     for run in group.runs:
-        for row in thinned(RunRecord.read(Path(run.path)).rows(), last_step, points):
-            for metric in (name for name in row if name not in ("step", "epoch", "split")):
-                line = curves[metric][row["split"]]["runs"].setdefault(run.short_name, ([], []))
-                line[0].append(round(row["step"]))
-                line[1].append(_rounded(row[metric]))
+        own = _curves_of_run(RunRecord.read(Path(run.path)), last_step, points)["curves"]
+        for metric, splits in own.items():
+            for split, line in splits.items():
+                curves[metric][split]["runs"][run.short_name] = line
     for splits in curves.values():
-        splits.pop("test", None)  # one point, and the table has it
         for curve in splits.values():
             lines = [curve["runs"][r.short_name] for r in counted if r.short_name in curve["runs"]]
             curve["band"] = _band(lines) if len(lines) > 1 else None
     return {"curves": curves, "joins": sorted({s for run in group.runs for s in run.loops} - {0})}
+
+
+def _curves_of_run(run: RunRecord, last_step: int, points: int) -> dict[str, Any]:
+    """`curves` has steps and values by metric and split. `stretch` is the steps in one point."""
+    counter = count()
+    rows = thinned((row for row, _ in zip(run.rows(), counter, strict=False)), last_step, points)
+    curves: dict[str, dict[str, Any]] = defaultdict(dict)
+    for row in rows:
+        if row["split"] == "test":  # one point, and the table has it
+            continue
+        for metric in (name for name in row if name not in ("step", "epoch", "split")):
+            steps, values = curves[metric].setdefault(row["split"], ([], []))
+            steps.append(round(row["step"]))
+            values.append(_rounded(row[metric]))
+    is_averaged = len(rows) < next(counter)
+    return {"curves": curves, "stretch": -(-last_step // points) if is_averaged else 1}
 
 
 def _band(lines: list[tuple[list[int], list[float]]]) -> list[list[float]]:

@@ -1,117 +1,117 @@
-// Connects the report's tables and controls to plotly, which does the drawing.
-const byId = id => document.getElementById(id);
-const groups = JSON.parse(byId("data").textContent);
-const boxes = [...document.querySelectorAll("#groups input")];
-const COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"];
-const OPTIONS = { responsive: true, displaylogo: false, showSendToCloud: false, modeBarButtonsToRemove: ["select2d", "lasso2d"] };
-const colour = number => COLOURS[number % COLOURS.length];
-const distinct = items => [...new Set(items)];
-// plotly reads tags in its labels.
-const plain = text => String(text).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-const shown = () => boxes.filter(box => !box.closest("tr").hidden).map(box => Number(box.value));
-const layout = (x, y) => ({ xaxis: { ...x, exponentformat: "none" }, yaxis: { ...y, exponentformat: "e" }, showlegend: false, hovermode: "closest", margin: { t: 30, r: 10, b: 45, l: 65 } });
+// Runs the report's page. All that the reader has chosen is `state`, which lives in the address.
+// After each change, _report_selection.js works out the selection and every part is drawn from it.
+const FEED_SECONDS = 2;
+let data; // from _report_data.py
+let state = new URLSearchParams(location.hash.slice(1));
+let typing;
 
-function tracesOf(number, curve) {
-  const name = `#${number + 1} ${plain(groups[number].label.slice(0, 90))}`;
-  const line = (x, y, name) => ({
-    x, y, name, mode: x.length < 30 ? "lines+markers" : "lines", line: { color: colour(number), width: 1.6 }, marker: { size: 4 },
-    hovertemplate: "%{y} at step %{x}<br>%{fullData.name}<extra></extra>",
-  });
-  if (!curve.band || byId("each").checked) {
-    return Object.entries(curve.runs).map(([run, [x, y]]) => line(x, y, `${name}<br>${run}`));
-  }
-  const [x, low, mean, high] = curve.band;
-  const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-  return [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: colour(number) + "30" }, line(x, mean, name)];
+// The page's last script calls this, and so does each update from `runs.py report --watch`.
+function show(latest) {
+  if (latest.written === data?.written) return;
+  const isFirst = !data;
+  data = latest;
+  byId("written").textContent = data.written;
+  if (isFirst) arrive();
+  else draw();
 }
 
-function drawCurves() {
-  const metric = byId("metric").value;
-  const splits = distinct(groups.flatMap(group => Object.keys(group.curves[metric] ?? {}))).sort();
-  const panels = byId("curves");
-  if (panels.children.length !== splits.length) {
-    [...panels.children].forEach(Plotly.purge);
-    panels.replaceChildren(...splits.map(() => document.createElement("div")));
-  }
-  splits.forEach((split, index) => {
-    const drawn = shown().filter(number => boxes[number].checked && groups[number].curves[metric]?.[split]);
-    const traces = drawn.flatMap(number => tracesOf(number, groups[number].curves[metric][split]));
-    const y = { title: { text: plain(`${split} ${metric}`) }, type: byId("log").checked ? "log" : "linear" };
-    const joins = distinct(drawn.flatMap(number => groups[number].joins));
-    const shapes = joins.map(x => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: "#99a", width: 1, dash: "dot" } }));
-    Plotly.react(panels.children[index], traces, { ...layout({ title: { text: "step" } }, y), shapes }, OPTIONS);
-  });
-}
-
-function drawScatter() {
-  const key = byId("setting").value;
-  const scored = shown().filter(number => groups[number].mean !== null && key in groups[number].settings);
-  const metric = groups[scored[0]]?.metric ?? "";
-  const numbers = scored.filter(number => groups[number].metric === metric);
-  const values = numbers.map(number => groups[number].settings[key]);
-  const isNumeric = values.every(value => typeof value === "number");
-  const isWide = isNumeric && Math.min(...values) > 0 && Math.max(...values) >= 10 * Math.min(...values);
-  const x = isNumeric ? values : values.map(plain);
-  const means = {
-    x, y: numbers.map(number => groups[number].mean), mode: "markers", marker: { size: 9, color: numbers.map(colour) },
-    error_y: { array: numbers.map(number => groups[number].margin), color: "#99a", thickness: 1 },
-    text: numbers.map(number => `#${number + 1} ${plain(groups[number].label.slice(0, 90))}`), hovertemplate: "%{y}<br>%{text}<extra></extra>",
-  };
-  const repeats = {
-    x: numbers.flatMap((number, index) => groups[number].scores.map(() => x[index])),
-    y: numbers.flatMap(number => groups[number].scores), mode: "markers", marker: { size: 4, color: "#99a" }, hoverinfo: "y",
-  };
-  const axis = { title: { text: plain(key) }, type: isWide ? "log" : isNumeric ? "linear" : "category", dtick: isWide ? "D2" : undefined };
-  Plotly.react("scatter", [repeats, means], layout(axis, { title: { text: plain(`val ${metric}`) } }), OPTIONS);
-}
-
-// A word is text to find in a row, or a test such as val>90 of the column whose name starts so.
-function passes(row, names, word) {
-  const [, key, test, wanted] = word.match(/^([^=<>]+)([=<>])(.+)$/) ?? [];
-  if (!key) return [...row.cells].some(cell => cell.textContent.includes(word));
-  const column = names.findIndex(name => name.split(" ")[0] === key);
-  if (column < 0) return true;
-  const text = row.cells[column].textContent;
-  return { "=": text === wanted || Number(text) === Number(wanted), "<": parseFloat(text) < wanted, ">": parseFloat(text) > wanted }[test];
+function arrive() {
+  byId("filter").value = state.get("filter") ?? "";
+  draw();
+  // After a reload the browser itself goes back to where the reader was.
+  const isReload = performance.getEntriesByType("navigation")[0]?.type === "reload";
+  if (!isReload) byId(`run ${state.getAll("open").at(-1)}`)?.scrollIntoView();
 }
 
 function draw() {
-  const words = byId("filter").value.split(" ").filter(Boolean);
-  for (const table of document.querySelectorAll("table")) {
-    const names = [...table.querySelectorAll("th")].map(header => header.textContent);
-    for (const row of table.tBodies[0].rows) row.hidden = !words.every(word => passes(row, names, word));
-  }
-  drawCurves();
-  if (!byId("against").hidden) drawScatter();
+  const focused = document.activeElement.id;
+  const selection = select();
+  const { listed, ticked, message } = selection;
+  byId("count").textContent = `${listed.length} of ${data.runs.length} runs` + (ticked.length ? `, ${ticked.length} ticked` : "");
+  byId("message").textContent = message || (listed.length ? "" : "No run passes this filter.");
+  for (const key of ["log", "each", "all"]) byId(key).checked = state.has(key);
+  byId("tick-none").disabled = !state.has("tick");
+  byId("unzoom").disabled = !zoomKeys().length;
+  for (const part of [drawTroubles, drawVerdicts, drawTable, drawCurves, drawDifference, drawScatter, drawDetails]) part(selection);
+  if (focused) byId(focused)?.focus({ preventScroll: true });
 }
 
-function sortBy(header) {
-  const sign = header.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-  for (const other of header.parentNode.children) other.removeAttribute("aria-sort");
-  header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-  const body = header.closest("table").tBodies[0];
-  body.append(...[...body.rows].sort((first, second) => {
-    const [a, b] = [first, second].map(row => row.cells[header.cellIndex].textContent.split(" ±")[0]);
-    if (a === "-" || b === "-") return (a === "-") - (b === "-");
-    return sign * (isNaN(a - b) ? a.localeCompare(b, "en", { numeric: true }) : a - b);
-  }));
+function changed() {
+  history.replaceState(null, "", `#${state}`);
+  draw();
 }
 
-function offer(id, names, first) {
-  byId(id).append(...distinct(names).map(name => new Option(name, name, false, name === first)));
+// Fills a menu, and returns the reader's choice if it is still on offer.
+function offer(id, names, usual) {
+  const choice = [state.get(id), usual, names[0]].find(name => names.includes(name));
+  fill(id, names.map(name => tag("option", { value: name }, name)));
+  byId(id).value = choice;
+  return choice;
 }
 
-offer("metric", groups.flatMap(group => Object.keys(group.curves)), "loss");
-offer("setting", groups.filter(group => group.mean !== null).flatMap(group => Object.keys(group.settings)), "optimizer.lr");
-byId("against").hidden = !byId("setting").length;
-boxes.forEach((box, number) => box.style.accentColor = colour(number));
-document.addEventListener("input", draw);
-for (const id of ["all", "none"]) {
-  byId(id).onclick = () => {
-    shown().forEach(number => boxes[number].checked = id === "all");
-    draw();
+const zoomKeys = () => [...state.keys()].filter(key => key === "x" || key.startsWith("y."));
+
+function toggle(key, value, isOn) {
+  state.delete(key, value);
+  if (isOn) state.append(key, value);
+}
+
+async function copy(button) {
+  const text = button.previousElementSibling;
+  getSelection().selectAllChildren(text); // where the clipboard is refused, Ctrl-C is all that is left to do
+  await navigator.clipboard.writeText(text.textContent);
+  button.textContent = "Copied";
+  setTimeout(() => (button.textContent = "Copy"), 2000);
+}
+
+function follow(feed) {
+  const script = tag("script", { src: `${encodeURIComponent(feed)}?${Date.now()}` });
+  script.onload = script.onerror = event => {
+    byId("following").textContent = event.type === "load" ? "following live" : "not following; runs.py report --watch is not running";
+    script.remove();
+    setTimeout(follow, 1000 * FEED_SECONDS, feed);
   };
+  document.head.append(script);
 }
-document.querySelectorAll("th").forEach(header => header.onclick = () => sortBy(header));
-document.querySelectorAll("td a").forEach(link => link.onclick = () => void (document.querySelector(link.hash).open = true));
-draw();
+
+byId("filter").addEventListener("input", ({ target }) => {
+  if (target.value) state.set("filter", target.value);
+  else state.delete("filter");
+  clearTimeout(typing);
+  typing = setTimeout(changed, 150);
+});
+
+document.addEventListener("change", ({ target }) => {
+  if (target.id === "filter") return;
+  if (target.dataset.tick) JSON.parse(target.dataset.tick).forEach(id => toggle("tick", id, target.checked));
+  else if (target.type === "checkbox") toggle(target.id, "1", target.checked);
+  else state.set(target.id, target.value);
+  // The steps stay as they were zoomed, but the old heights mean nothing on a new axis.
+  if (["metric", "log"].includes(target.id)) zoomKeys().filter(key => key !== "x").forEach(key => state.delete(key));
+  changed();
+});
+
+document.addEventListener("click", event => {
+  const target = event.target.closest("button, a[data-open], summary");
+  if (!target || target.closest(".plot")) return;
+  const { save, sort, open } = target.dataset;
+  if (save) return saveFigure(target.closest(".panel").chart, save);
+  if ("copy" in target.dataset) return copy(target);
+  event.preventDefault();
+  if (target.id === "tick-all") select().listed.forEach(run => toggle("tick", run.id, true));
+  if (target.id === "tick-none") state.delete("tick");
+  if (target.id === "unzoom") zoomKeys().forEach(key => state.delete(key));
+  if (target.matches("summary")) toggle("open", target.parentNode.dataset.key, !target.parentNode.open);
+  if (open) toggle("open", open, true);
+  if (sort && state.get("sort") === `-${sort}`) state.delete("sort");
+  else if (sort) state.set("sort", state.get("sort") === sort ? `-${sort}` : sort);
+  changed();
+  if (open) byId(`run ${open}`).scrollIntoView();
+});
+
+addEventListener("hashchange", () => {
+  state = new URLSearchParams(location.hash.slice(1));
+  arrive();
+});
+
+if (document.body.dataset.feed) addEventListener("load", () => follow(document.body.dataset.feed));
