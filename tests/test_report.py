@@ -17,6 +17,7 @@ from selenium.webdriver.common.keys import Keys
 from helpers import assert_same_run, need, record
 
 NAME = "<img src=x onerror=alert(1)></script><b>$x^$ %{y}"
+CRASH = 'scheduler.step() or run.step and {}["labels"]'
 RATES = {"slow": "0.0001", "fair": "0.001", "fast": "0.01"}
 FILTERS = """
     val>=90 | val>90 | score>90 | acc1<=82 | name!=default | name=def* | name=?efault | name=[d]*
@@ -79,13 +80,10 @@ def book(new_project):
     for step in range(1, 21):
         project.write(f"outputs/odd/media/sample_{step:08d}.txt", f"<i>text {step}")
     project.write("outputs/torn/run.json", '{"format": 1, "sta')
-    project.edit("tasks/classify.py", "def count(self, batch: Any) -> int:", CRASH)
+    project.patch("scheduler.step()", CRASH)
     project.train("outputs/crash", "max_steps=2", "optimizer.lr=0.03", status=1)
     project.runs("report")
     return project
-
-
-CRASH = 'def count(self, batch: Any) -> int:\n        {}["labels"]'
 
 
 class Page:
@@ -221,9 +219,9 @@ def test_ticks_metric_and_zoom_survive_a_reload(page):
 
 
 def test_failures_come_first_with_their_cause_and_the_next_command(page, book):
-    line = (book / "tasks/classify.py").read_text().splitlines().index('        {}["labels"]') + 1
+    line = (book / "train.py").read_text().partition(CRASH)[0].count("\n") + 1
     text = page.find("#attention").text
-    assert "KeyError: 'labels'" in text and f"tasks/classify.py, line {line}: " in text
+    assert "KeyError: 'labels'" in text and f"train.py, line {line}: {CRASH}" in text
     assert "ended, at step 50" in text and "stopped by SIGTERM at step 60" in text
     assert "41 of 200" in page.texts("#runs .step")
     page.type("crash")
@@ -236,9 +234,7 @@ def test_failures_come_first_with_their_cause_and_the_next_command(page, book):
 
 def test_sound_curves_set_the_range_and_a_fork_leaves_its_parent_in_sight(page):
     assert page.plot("layout.yaxis.range")[1] < 3
-    assert "Off the scale: optimizer.lr=9.0" in page.find("#remarks").text.replace(
-        "name=default ", ""
-    )
+    assert "Off the scale: optimizer.lr=9.0." in page.find("#remarks").text
     page.tick("fork")
     page.tick("fast0")
     assert page.plot("data.map(trace => trace.x[0])") == [100, 2]
@@ -311,22 +307,31 @@ from pathlib import Path
 from utils.runbook.report import write_report
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-write_report(["outputs/sweep"], [], Path("live.html"), watch=True)
+write_report(["live"], [], Path("live.html"), watch=True)
 """
 
 
 def test_a_watched_page_follows_the_runs_and_keeps_the_readers_place(page, book):
+    elsewhere = {"host": "another node"}  # so that a fresh lock file is enough of a sign of life
+    live = copy_run(book / "seed", "../live", steps=100, status="running", attempt=elsewhere)
+    (live / ".lock").touch()
     watcher = book.start(book.write("watch.py", WATCH)).until((book / "live.html.js").exists)
-    page.open(book / "live.html", f"open={page.name_of('slow0')}").type("slow0")
-    page.ask("scrollTo(0, 400)")
-    with (book / "outputs/sweep/slow0/metrics.jsonl").open("a") as file:
-        print(json.dumps({"step": 202, "split": "train", "loss": 0.5}), file=file)
-    page.until(lambda: page.plot("data[0].x.at(-1)") == 202)
+    page.open(book / "live.html").type("live")
+    page.click("#details summary")
+    page.ask("byId('filter').focus(); scrollTo(0, 400)")
+    progress = {"step": 102, "loss": 0.5, "seconds_left": 75}
+    (live / ".progress").write_text(json.dumps(progress))
+    with (live / "metrics.jsonl").open("a") as file:
+        print(json.dumps({"step": 102, "split": "train", "loss": 0.5}), file=file)
+    page.until(lambda: page.plot("data[0].x.at(-1)") == 102)
+    assert "running, loss 0.5, 0:01:15 left 102 of 200" in page.find("#runs").text
     assert page.ask("return [scrollY, document.activeElement.id]") == [400, "filter"]
     assert len(page.texts("details[open]")) == 1 and page.texts("#following") == ["following live"]
     watcher.signal_group(signal.SIGINT).wait()
     page.until(lambda: "not following" in page.find("#following").text)
     assert not (book / "live.html.js").exists()
+    page.driver.refresh()
+    page.until(lambda: page.ask("return scrollY") == 400)
 
 
 def test_the_language_model_writes_samples_that_change_nothing(project):

@@ -5,8 +5,12 @@ const WILD = 100; // a loss that peaks so many times higher than another run's d
 const isTouched = matchMedia("(pointer: coarse), (max-width: 600px)");
 
 // plotly reads tags in its labels.
-const plain = text => String(text).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-const wrapped = (text, width) => (text.match(new RegExp(`\\S.{0,${width}}(?=\\s|$)|\\S{1,${width}}`, "gsu")) ?? []).map(plain).join("<br>");
+const plain = text =>
+  String(text).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+const wrapped = (text, width) =>
+  (text.match(new RegExp(`\\S.{0,${width}}(?=\\s|$)|\\S{1,${width}}`, "gsu")) ?? [])
+    .map(plain)
+    .join("<br>");
 
 function captionOf({ runs, label }) {
   if (runs.length > 1) return `${label} (mean of ${runs.length})`;
@@ -18,18 +22,30 @@ function drawCurves({ chosen, lines }) {
   const able = lines.filter(line => line.runs.some(run => run.curves[metric]));
   // Live runs have no rank yet, but they are what the reader has come to see.
   const isLive = line => line.runs[0].status === "running";
-  const first = [...able.filter(isLive), ...able.filter(line => !isLive(line))].slice(0, MOST_LINES);
-  const drawn = able.filter(line => state.has("all") || first.includes(line));
+  const first = [...able.filter(isLive), ...able.filter(line => !isLive(line))].slice(
+    0,
+    MOST_LINES,
+  );
+  const drawn = named(able.filter(line => state.has("all") || first.includes(line)));
   drawn.forEach((line, n) => Object.assign(line, styleOf(n)));
-  const splits = distinct(drawn.flatMap(line => line.runs.flatMap(run => Object.keys(run.curves[metric] ?? {})))).sort();
+  const splits = distinct(
+    drawn.flatMap(line => line.runs.flatMap(run => Object.keys(run.curves[metric] ?? {}))),
+  ).sort();
   const charts = splits.map(splitName => curveChart(drawn, metric, splitName));
   drawPanels("curves", charts);
-  fill("legend", drawn.map(line => tag("li", {}, swatch(line), captionOf(line))));
+  fill(
+    "legend",
+    drawn.map(line => tag("li", {}, swatch(line), captionOf(line))),
+  );
   byId("offer-all").hidden = able.length <= MOST_LINES;
   const remarks = [
-    !able.length && (chosen.length ? "The chosen runs have logged nothing yet." : "No run is chosen."),
-    drawn.length < able.length && `Only the first ${drawn.length} of ${able.length} lines are drawn. Filter, tick, or draw all.`,
-    able.length && able.length < lines.length && `${lines.length - able.length} of ${lines.length} lines have no ${metric}.`,
+    !able.length &&
+      (chosen.length ? "The chosen runs have logged nothing yet." : "No run is chosen."),
+    drawn.length < able.length &&
+      `Only the first ${drawn.length} of ${able.length} lines are drawn. Filter, tick, or draw all.`,
+    able.length &&
+      able.length < lines.length &&
+      `${lines.length - able.length} of ${lines.length} lines have no ${metric}.`,
     ...charts.flatMap(chart => chart.remarks),
   ];
   byId("remarks").textContent = distinct(remarks.filter(Boolean)).join(" ");
@@ -41,20 +57,43 @@ function pointsOf(line, metric, splitName, drawnIds) {
     const [steps, values] = run.curves[metric]?.[splitName] ?? [[], []];
     // Up to its branch a fork is a copy of its parent, which it would hide.
     const branch = run.forks.findLast(fork => drawnIds.includes(fork.parent))?.step ?? 0;
-    const start = Math.max(0, steps.findLastIndex(step => step <= branch));
+    const start = Math.max(
+      0,
+      steps.findLastIndex(step => step <= branch),
+    );
     return steps.map((step, n) => [step, values[n]]).slice(start);
   });
   const steps = split(points, ([step]) => step).sort((a, b) => a[0][0] - b[0][0]);
   const over = pick => steps.map(pairs => pick(pairs.map(([, value]) => value)));
-  return { line, x: steps.map(pairs => pairs[0][0]), y: over(mean), low: over(lowest), high: over(highest) };
+  return {
+    line,
+    x: steps.map(pairs => pairs[0][0]),
+    y: over(mean),
+    low: over(lowest),
+    high: over(highest),
+  };
 }
 
 function curveChart(lines, metric, splitName) {
   const runs = lines.flatMap(line => line.runs);
-  const curves = lines.map(line => pointsOf(line, metric, splitName, runs.map(run => run.id))).filter(curve => curve.x.length);
+  const curves = lines
+    .map(line =>
+      pointsOf(
+        line,
+        metric,
+        splitName,
+        runs.map(run => run.id),
+      ),
+    )
+    .filter(curve => curve.x.length);
   const isLog = state.has("log");
   const { limits, beyond } = soundRange(curves, metric, isLog);
-  const marks = distinct(runs.flatMap(run => [...run.loops.map(step => `loop ${step}`), ...run.forks.map(fork => `fork ${fork.step}`)]));
+  const marks = distinct(
+    runs.flatMap(run => [
+      ...run.loops.map(step => `loop ${step}`),
+      ...run.forks.map(fork => `fork ${fork.step}`),
+    ]),
+  );
   const stretch = highest(runs.map(run => run.stretch));
   const zoom = key => state.get(key)?.split("~").map(Number);
   const axis = (text, range) => ({ title: { text: plain(text) }, range, autorange: !range });
@@ -64,40 +103,80 @@ function curveChart(lines, metric, splitName) {
     traces: curves.flatMap(curve => tracesOf(curve, limits)),
     layout: {
       xaxis: { ...axis("step", zoom("x")), exponentformat: "none" },
-      yaxis: { ...axis(`${splitName} ${metric}`, zoom(`y.${splitName}`) ?? (isLog ? limits?.map(Math.log10) : limits)), ...scale(isLog) },
+      yaxis: {
+        ...axis(
+          `${splitName} ${metric}`,
+          zoom(`y.${splitName}`) ?? (isLog ? limits?.map(Math.log10) : limits),
+        ),
+        ...scale(isLog),
+      },
       shapes: marks.map(mark => markAt(...mark.split(" "))),
     },
     remarks: [
-      curves.some(curve => curve.line.runs.length > 1) && "A band spans the lowest and the highest repeat.",
+      curves.some(curve => curve.line.runs.length > 1) &&
+        "A band spans the lowest and the highest repeat.",
       stretch > 1 && `Points are means over as many as ${stretch.toLocaleString("en")} steps.`,
-      curves.some(curve => curve.line.runs[0].status === "failed") && "A cross marks a failed run's last point.",
+      curves.some(curve => curve.line.runs[0].status === "failed") &&
+        "A cross marks a failed run's last point.",
       beyond.length && `Off the scale: ${beyond.map(curve => curve.line.label).join("; ")}.`,
     ],
   };
 }
 
-const scale = isLog => ({ type: isLog ? "log" : "linear", exponentformat: "e", minorloglabels: "complete" });
+const scale = isLog => ({
+  type: isLog ? "log" : "linear",
+  exponentformat: "e",
+  minorloglabels: "complete",
+});
 
 function markAt(kind, step) {
-  const label = { text: kind === "loop" ? "new loop" : kind, textposition: "end", textangle: 0, xanchor: "left", yanchor: "top", font: { size: 11, color: "#5d6675" } };
-  return { type: "line", x0: Number(step), x1: Number(step), yref: "paper", y0: 0, y1: 1, line: { color: "#99a", width: 1, dash: "dot" }, label };
+  const label = {
+    text: kind === "loop" ? "new loop" : kind,
+    textposition: "end",
+    textangle: 0,
+    xanchor: "left",
+    yanchor: "top",
+    font: { size: 11, color: "#5d6675" },
+  };
+  return {
+    type: "line",
+    x0: Number(step),
+    x1: Number(step),
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    line: { color: "#99a", width: 1, dash: "dot" },
+    label,
+  };
 }
 
 // The limits of the axis, if a curve that blew up would otherwise flatten the others.
 function soundRange(curves, metric, isLog) {
   const peak = curve => highest(curve.high);
-  const isWild = ({ line: { runs: [run] }, high }) => {
+  const isWild = ({
+    line: {
+      runs: [run],
+    },
+    high,
+  }) => {
     const isLoss = /loss|grad_norm/.test(metric) || (run.metric === metric && run.mode === "min");
     const peaks = curves.filter(other => other.line.runs[0].contest === run.contest).map(peak);
-    return run.trouble?.hasDiverged || (isLoss && highest(high) > WILD * lowest(peaks.filter(value => value > 0)));
+    return (
+      run.trouble?.hasDiverged ||
+      (isLoss && highest(high) > WILD * lowest(peaks.filter(value => value > 0)))
+    );
   };
   const wild = curves.filter(isWild);
   const sound = curves.filter(curve => !wild.includes(curve));
-  const values = sound.flatMap(curve => [...curve.low, ...curve.high]).filter(value => !isLog || value > 0);
+  const values = sound
+    .flatMap(curve => [...curve.low, ...curve.high])
+    .filter(value => !isLog || value > 0);
   const [low, high] = [lowest(values), highest(values)];
   const room = 0.06 * (high - low || Math.abs(high) || 1);
   const limits = isLog ? [low / 1.2, high * 1.2] : [low - room, high + room];
-  const beyond = values.length ? wild.filter(curve => peak(curve) > limits[1] || lowest(curve.low) < limits[0]) : [];
+  const beyond = values.length
+    ? wild.filter(curve => peak(curve) > limits[1] || lowest(curve.low) < limits[0])
+    : [];
   return { limits: beyond.length ? limits : undefined, beyond };
 }
 
@@ -107,16 +186,30 @@ function tracesOf({ line, x, y, low, high }, limits = [-Infinity, Infinity]) {
   const traces = [];
   if (line.runs.length > 1) {
     const edge = { ...extra, x, mode: "lines", line: { width: 0 } };
-    traces.push({ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: `${colour}28` });
+    traces.push(
+      { ...edge, y: low },
+      { ...edge, y: high, fill: "tonexty", fillcolor: `${colour}28` },
+    );
   }
   traces.push({
-    x, y, name: wrapped(captionOf(line), 36), mode: x.length < 30 ? "lines+markers" : "lines",
-    line: { color: colour, dash, width: 2 }, marker: { size: 5 },
+    x,
+    y,
+    name: wrapped(captionOf(line), 36),
+    mode: x.length < 30 ? "lines+markers" : "lines",
+    line: { color: colour, dash, width: 2 },
+    marker: { size: 5 },
     hovertemplate: "%{y} at step %{x}<br>%{fullData.name}<extra></extra>",
   });
   if (line.runs[0].status === "failed") {
     const inSight = Math.min(Math.max(y.at(-1), limits[0]), limits[1]);
-    traces.push({ ...extra, x: [x.at(-1)], y: [inSight], mode: "markers", cliponaxis: false, marker: { symbol: "x", size: 11, color: colour } });
+    traces.push({
+      ...extra,
+      x: [x.at(-1)],
+      y: [inSight],
+      mode: "markers",
+      cliponaxis: false,
+      marker: { symbol: "x", size: 11, color: colour },
+    });
   }
   return traces;
 }
@@ -124,12 +217,25 @@ function tracesOf({ line, x, y, low, high }, limits = [-Infinity, Infinity]) {
 // One chart for each contest. A fork's score is owed to its parent's settings too, so it stays out.
 function drawScatter({ groups }) {
   const scored = groups.filter(group => group.score !== null);
-  const contests = split(scored.filter(group => group.settings.fork === "null"), group => group.contest);
+  const contests = split(
+    scored.filter(group => group.settings.fork === "null"),
+    group => group.contest,
+  );
   const key = offer("setting", distinct(contests.flatMap(differingKeys)), "optimizer.lr");
   const varied = contests.filter(rivals => differingKeys(rivals).includes(key));
   byId("against").hidden = !varied.length;
-  const hasForks = rivals => scored.some(group => group.contest === rivals[0].contest && !rivals.includes(group));
-  drawPanels("scatter", varied.map(rivals => scatterChart(rivals.filter(group => key in group.settings), key, hasForks(rivals))));
+  const hasForks = rivals =>
+    scored.some(group => group.contest === rivals[0].contest && !rivals.includes(group));
+  drawPanels(
+    "scatter",
+    varied.map(rivals =>
+      scatterChart(
+        rivals.filter(group => key in group.settings),
+        key,
+        hasForks(rivals),
+      ),
+    ),
+  );
 }
 
 function scatterChart(groups, key, hasForks) {
@@ -140,21 +246,37 @@ function scatterChart(groups, key, hasForks) {
   const xOf = group => (isNumeric ? Number(group.settings[key]) : plain(group.settings[key]));
   // A series holds the settings that agree in all else.
   const others = differingKeys(groups).filter(other => other !== key);
-  const alike = split(groups, group => others.filter(other => other in group.settings).map(other => `${other}=${group.settings[other]}`).join(" "));
+  const nameOf = ({ settings }) =>
+    others
+      .filter(other => other in settings)
+      .map(other => `${other}=${settings[other]}`)
+      .join(" ");
+  const alike = split(groups, nameOf);
   const isMixed = alike.length > MOST_SERIES;
   const traces = (isMixed ? [groups] : alike).flatMap((series, n) => {
     const estimates = series.map(group => estimate(group.counted, "val"));
-    const name = isMixed ? "" : others.filter(other => other in series[0].settings).map(other => `${other}=${series[0].settings[other]}`).join(" ");
+    const name = isMixed ? "" : nameOf(series[0]);
     const color = styleOf(n).colour;
     const repeats = {
-      x: series.flatMap((group, index) => estimates[index].values.map(() => xOf(group))), y: estimates.flatMap(one => one.values),
-      mode: "markers", marker: { size: 4, color, opacity: 0.5 }, hoverinfo: "y", showlegend: false,
+      x: series.flatMap((group, index) => estimates[index].values.map(() => xOf(group))),
+      y: estimates.flatMap(one => one.values),
+      mode: "markers",
+      marker: { size: 4, color, opacity: 0.5 },
+      hoverinfo: "y",
+      showlegend: false,
     };
     const means = {
-      x: series.map(xOf), y: estimates.map(one => one.mean), mode: "markers", marker: { size: 10, color },
+      x: series.map(xOf),
+      y: estimates.map(one => one.mean),
+      mode: "markers",
+      marker: { size: 10, color },
       error_y: { array: estimates.map(one => one.margin ?? 0), color, thickness: 1, width: 0 },
-      text: series.map((group, index) => `${formatEstimate(estimates[index])}<br>${wrapped(group.label, 36)}`),
-      name: wrapped(name, 36), showlegend: Boolean(name), hovertemplate: "%{text}<extra></extra>",
+      text: series.map(
+        (group, index) => `${formatEstimate(estimates[index])}<br>${wrapped(group.label, 36)}`,
+      ),
+      name: wrapped(name, 36),
+      showlegend: Boolean(name),
+      hovertemplate: "%{text}<extra></extra>",
     };
     return [repeats, means];
   });
@@ -165,11 +287,19 @@ function scatterChart(groups, key, hasForks) {
     hasForks && "Forks are left out.",
   ];
   return {
-    title: groups[0].contest, isCaptioned: true, traces, remarks,
+    title: groups[0].contest,
+    isCaptioned: true,
+    traces,
+    remarks,
     layout: {
-      xaxis: { title: { text: plain(key) }, ...(isNumeric ? scale(isWide) : { type: "category" }), ...ticks },
+      xaxis: {
+        title: { text: plain(key) },
+        ...(isNumeric ? scale(isWide) : { type: "category" }),
+        ...ticks,
+      },
       yaxis: { title: { text: plain(`val ${groups[0].runs[0].metric}`) } },
-      showlegend: others.length > 0 && !isMixed, legend: { orientation: "h", y: 1, yanchor: "bottom" },
+      showlegend: others.length > 0 && !isMixed,
+      legend: { orientation: "h", y: 1, yanchor: "bottom" },
       uirevision: key,
     },
   };
@@ -180,19 +310,41 @@ function drawPanels(id, charts) {
   if (panels.children.length !== charts.length) {
     panels.querySelectorAll(".plot").forEach(plot => Plotly.purge(plot));
     const button = format => tag("button", { "data-save": format }, `Save ${format.toUpperCase()}`);
-    const panel = () => tag("div", { class: "panel" }, tag("div", { class: "plot" }), tag("p", { class: "quiet" }), tag("p", { class: "controls" }, button("png"), button("svg")));
+    const panel = () =>
+      tag(
+        "div",
+        { class: "panel" },
+        tag("div", { class: "plot" }),
+        tag("p", { class: "quiet" }),
+        tag("p", { class: "controls" }, button("png"), button("svg")),
+      );
     panels.replaceChildren(...charts.map(panel));
   }
   charts.forEach((chart, n) => {
-    const panel = panels.children[n], [plot, caption] = panel.children;
+    const panel = panels.children[n],
+      [plot, caption] = panel.children;
     const isNew = !panel.chart;
     panel.chart = chart;
-    caption.textContent = chart.isCaptioned ? [`${chart.title}.`, ...chart.remarks.filter(Boolean)].join(" ") : "";
+    caption.textContent = chart.isCaptioned
+      ? [`${chart.title}.`, ...chart.remarks.filter(Boolean)].join(" ")
+      : "";
     // Under a finger a swipe must scroll the page, so there a chart does not zoom.
-    const layout = { showlegend: false, hovermode: "closest", dragmode: isTouched.matches ? false : "zoom", margin: { t: 30, r: 10, b: 45, l: 55 }, ...chart.layout };
+    const layout = {
+      showlegend: false,
+      hovermode: "closest",
+      dragmode: isTouched.matches ? false : "zoom",
+      margin: { t: 30, r: 10, b: 45, l: 55 },
+      ...chart.layout,
+    };
     layout.yaxis.automargin = true;
     const modeBarButtons = [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "autoScale2d"]];
-    Plotly.react(plot, chart.traces, layout, { responsive: true, displaylogo: false, doubleClick: "autosize", modeBarButtons, ...(isTouched.matches && { displayModeBar: false }) });
+    Plotly.react(plot, chart.traces, layout, {
+      responsive: true,
+      displaylogo: false,
+      doubleClick: "autosize",
+      modeBarButtons,
+      ...(isTouched.matches && { displayModeBar: false }),
+    });
     if (isNew) plot.on("plotly_relayout", change => keepZoom(panel.chart, change));
   });
 }
@@ -200,9 +352,13 @@ function drawPanels(id, charts) {
 function keepZoom({ zoomKeys = {} }, change) {
   const before = state.toString();
   for (const [axis, key] of Object.entries(zoomKeys)) {
-    const range = change[`${axis}.range`] ?? [change[`${axis}.range[0]`], change[`${axis}.range[1]`]];
+    const range = change[`${axis}.range`] ?? [
+      change[`${axis}.range[0]`],
+      change[`${axis}.range[1]`],
+    ];
     if (change[`${axis}.autorange`]) state.delete(key);
-    else if (range.every(Number.isFinite)) state.set(key, range.map(end => Number(end.toPrecision(9))).join("~"));
+    else if (range.every(Number.isFinite))
+      state.set(key, range.map(end => Number(end.toPrecision(9))).join("~"));
   }
   if (state.toString() !== before) setTimeout(changed); // once plotly has finished with this one
 }
@@ -213,17 +369,46 @@ function saveFigure({ title, traces, layout, remarks }, format) {
   const note = wrapped(remarks.filter(Boolean).join(" "), 120);
   const heading = wrapped(title, 70);
   const rowsIn = text => text.split("<br>").length;
-  const top = 30 + 28 * rowsIn(heading) + 18 * rowsIn(note);
-  const frame = { showline: true, linecolor: "#444", ticks: "outside", gridcolor: "#e8e8e8", zeroline: false, automargin: true };
+  const top = 24 + 28 * rowsIn(heading) + 18 * rowsIn(note);
+  const height = Math.max(540, top + 80 + 24 * rowsIn(names.join("<br>")));
+  const frame = {
+    showline: true,
+    linecolor: "#444",
+    ticks: "outside",
+    gridcolor: "#e8e8e8",
+    zeroline: false,
+    automargin: true,
+  };
   const figure = {
     ...layout,
-    title: { text: heading, subtitle: { text: note, font: { size: 13, color: "#5d6675" } }, x: 0.02, y: 0.95, yanchor: "top", font: { size: 22 } },
+    title: { text: heading, xref: "paper", x: 0, y: 1 - 30 / height, font: { size: 22 } },
+    annotations: note
+      ? [
+          {
+            text: note,
+            showarrow: false,
+            xref: "paper",
+            yref: "paper",
+            x: 0,
+            y: 1,
+            xanchor: "left",
+            yanchor: "bottom",
+            yshift: 6,
+            align: "left",
+            font: { size: 13, color: "#5d6675" },
+          },
+        ]
+      : [],
     font: { family: "Helvetica, Arial, sans-serif", size: 16, color: "#111" },
-    xaxis: { ...layout.xaxis, ...frame }, yaxis: { ...layout.yaxis, ...frame },
-    showlegend: names.length > 0, legend: { font: { size: 14 }, traceorder: "normal" },
+    xaxis: { ...layout.xaxis, ...frame },
+    yaxis: { ...layout.yaxis, ...frame },
+    showlegend: names.length > 0,
+    legend: { font: { size: 14 }, traceorder: "normal" },
     margin: { t: top, r: 20, b: 60, l: 70 },
   };
-  const height = Math.max(540, top + 80 + 24 * rowsIn(names.join("<br>")));
   const filename = title.replace(/[^\p{L}\p{N}.]+/gu, "_").slice(0, 80);
-  return Plotly.downloadImage({ data: traces, layout: figure }, { format, filename, width: 960, height, scale: format === "png" ? 3 : 1 });
+  return Plotly.downloadImage(
+    { data: traces, layout: figure },
+    { format, filename, width: 960, height, scale: format === "png" ? 3 : 1 },
+  );
 }

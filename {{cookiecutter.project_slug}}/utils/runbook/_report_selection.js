@@ -1,5 +1,16 @@
 // The one selection that the whole page follows: which runs, in which lines, under which names.
-const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#8e5bb5", "#56b4e9", "#8c564b", "#e377c2", "#222222", "#a5a51b"];
+const COLOURS = [
+  "#0072b2",
+  "#e69f00",
+  "#009e73",
+  "#d55e00",
+  "#8e5bb5",
+  "#56b4e9",
+  "#8c564b",
+  "#e377c2",
+  "#222222",
+  "#a5a51b",
+];
 const DASHES = ["solid", "dash", "dot", "dashdot"]; // for when the colours have run out
 const MOST_KEYS = 3; // in one name
 
@@ -7,8 +18,12 @@ const distinct = items => [...new Set(items)];
 const mean = values => values.reduce((sum, value) => sum + value, 0) / values.length;
 const lowest = values => values.reduce((a, b) => Math.min(a, b), Infinity);
 const highest = values => values.reduce((a, b) => Math.max(a, b), -Infinity);
-const styleOf = n => ({ colour: COLOURS[n % COLOURS.length], dash: DASHES[Math.floor(n / COLOURS.length) % DASHES.length] });
-const withoutRepeatKeys = settings => Object.fromEntries(Object.entries(settings).filter(([key]) => !data.repeatKeys.includes(key)));
+const styleOf = n => ({
+  colour: COLOURS[n % COLOURS.length],
+  dash: DASHES[Math.floor(n / COLOURS.length) % DASHES.length],
+});
+const withoutRepeatKeys = settings =>
+  Object.fromEntries(Object.entries(settings).filter(([key]) => !data.repeatKeys.includes(key)));
 
 function split(items, keyOf) {
   const parts = new Map();
@@ -21,7 +36,8 @@ function split(items, keyOf) {
 
 // The filter decides which runs are listed. Ticks, if any of those has one, narrow them down.
 function select() {
-  let listed = [], message = "";
+  let listed = [],
+    message = "";
   try {
     listed = matching(data.runs, state.get("filter") ?? "");
   } catch (error) {
@@ -39,10 +55,23 @@ function groupsOf(runs) {
   const groups = split(runs, run => run.group).map(members => {
     const counted = members.filter(run => run.counts);
     const settings = withoutRepeatKeys(members[0].settings);
-    return { runs: members, counted, settings, contest: members[0].contest, score: estimate(counted, "val").mean };
+    return {
+      runs: members,
+      counted,
+      settings,
+      contest: members[0].contest,
+      score: estimate(counted, "val").mean,
+    };
   });
-  const rank = group => (group.score === null ? Number.MAX_VALUE : group.runs[0].mode === "max" ? -group.score : group.score);
-  return split(groups, group => group.contest).flatMap(rivals => named(rivals.sort((a, b) => rank(a) - rank(b))));
+  const rank = group =>
+    group.score === null
+      ? Number.MAX_VALUE
+      : group.runs[0].mode === "max"
+        ? -group.score
+        : group.score;
+  return split(groups, group => group.contest).flatMap(rivals =>
+    named(rivals.sort((a, b) => rank(a) - rank(b))),
+  );
 }
 
 // The mean score, and the half width of its 95% interval. One run has no interval.
@@ -50,8 +79,13 @@ function estimate(runs, splitName) {
   const values = runs.map(run => run.scores[splitName]).filter(value => typeof value === "number");
   if (values.length < 2) return { values, mean: values[0] ?? null, margin: null };
   const middle = mean(values);
-  const variance = (mean(values.map(value => (value - middle) ** 2)) * values.length) / (values.length - 1);
-  return { values, mean: middle, margin: data.tLimits[values.length] * Math.sqrt(variance / values.length) };
+  const variance =
+    (mean(values.map(value => (value - middle) ** 2)) * values.length) / (values.length - 1);
+  return {
+    values,
+    mean: middle,
+    margin: data.tLimits[values.length] * Math.sqrt(variance / values.length),
+  };
 }
 
 // A line is one run, or the finished repeats of a setting. A lone setting shows each of its runs.
@@ -62,8 +96,9 @@ function linesOf(groups) {
     const alone = group.runs.filter(run => !together[0]?.includes(run) && run.status !== "damaged");
     return [...together, ...alone.map(run => [run])];
   });
-  const settingsOf = runs => (runs.length > 1 ? withoutRepeatKeys(runs[0].settings) : runs[0].settings);
-  return named(members.map(runs => ({ runs, settings: settingsOf(runs) })));
+  const settingsOf = runs =>
+    runs.length > 1 ? withoutRepeatKeys(runs[0].settings) : runs[0].settings;
+  return members.map(runs => ({ runs, settings: settingsOf(runs) }));
 }
 
 const namedRuns = runs => named(runs.map(run => ({ runs: [run], settings: run.settings })));
@@ -86,8 +121,14 @@ function addWords(items) {
   const all = differingKeys(items);
   const keys = all.length > MOST_KEYS ? all.slice(0, 1) : all;
   for (const item of items) {
-    const own = keys.filter(key => key in item.settings && !(key === "fork" && item.settings.fork === "null"));
-    item.words.push(...own.map(key => (key === "fork" ? `fork ${item.settings.fork}` : `${key}=${item.settings[key]}`)));
+    const own = keys.filter(
+      key => key in item.settings && !(key === "fork" && item.settings.fork === "null"),
+    );
+    item.words.push(
+      ...own.map(key =>
+        key === "fork" ? `fork ${item.settings.fork}` : `${key}=${item.settings[key]}`,
+      ),
+    );
   }
   if (keys.length < all.length) split(items, item => item.settings[keys[0]]).forEach(addWords);
 }
@@ -96,13 +137,15 @@ function addWords(items) {
 function differingKeys(items) {
   const varies = (key, among) => distinct(among.map(item => item.settings[key])).length > 1;
   const keys = distinct(items.flatMap(item => Object.keys(item.settings))).filter(key => {
-    if (!varies(key, items) || (data.repeatKeys.includes(key) && !varies(key, items.filter(item => key in item.settings)))) return false;
+    const holders = items.filter(item => key in item.settings);
+    if (data.repeatKeys.includes(key)) return varies(key, holders); // a mean has no seed
+    if (!varies(key, items)) return false;
     if (!key.includes(".")) return true;
     const byChoice = split(items, item => item.settings[key.split(".")[0]]);
-    const holders = items.filter(item => key in item.settings);
     return byChoice.some(part => varies(key, part)) || (!key.endsWith("_") && varies(key, holders));
   });
   const typed = new Set(items.flatMap(item => item.runs[0].typed));
+  // The experiment, then typed choices and values, then the rest, seeds, and what changes no score.
   const place = key => {
     if (key === "name" || key === "script") return 0;
     if (data.freeKeys.includes(key)) return 5;

@@ -4,10 +4,22 @@ const MOST_BESIDE = 6;
 const URGENCY = ["failed", "interrupted", "damaged"];
 
 const byId = id => document.getElementById(id);
-const formatValue = value => (typeof value === "number" ? String(Number(value.toPrecision(5))) : "-");
-const linkTo = id => tag("a", { href: `#${new URLSearchParams({ open: id })}`, "data-open": id }, id);
-const swatch = ({ colour, dash }) => tag("span", { class: "swatch", style: `border-top: 4px ${{ solid: "solid", dot: "dotted" }[dash] ?? "dashed"} ${colour}` });
-const toCopy = line => tag("div", { class: "command" }, tag("pre", {}, line), tag("button", { "data-copy": true }, "Copy"));
+const formatValue = value =>
+  typeof value === "number" ? String(Number(value.toPrecision(5))) : "-";
+const linkTo = id =>
+  tag("a", { href: `#${new URLSearchParams({ open: id })}`, "data-open": id }, id);
+const swatch = ({ colour, dash }) =>
+  tag("span", {
+    class: "swatch",
+    style: `border-top: 4px ${{ solid: "solid", dot: "dotted" }[dash] ?? "dashed"} ${colour}`,
+  });
+const toCopy = line =>
+  tag(
+    "div",
+    { class: "command" },
+    tag("pre", {}, line),
+    tag("button", { "data-copy": true }, "Copy"),
+  );
 const picture = (image, alt) => tag("img", { alt, src: `data:image/png;base64,${image}` });
 const quoted = word => (/^[\w./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
 
@@ -29,7 +41,8 @@ function update(parent, children) {
   children.forEach((child, n) => {
     const old = parent.childNodes[n];
     if (!old) parent.append(child);
-    else if (old.cloneNode().isEqualNode(child.cloneNode()) && old.checked === child.checked) update(old, [...child.childNodes]);
+    else if (old.cloneNode().isEqualNode(child.cloneNode()) && old.checked === child.checked)
+      update(old, [...child.childNodes]);
     else old.replaceWith(child);
   });
 }
@@ -41,19 +54,35 @@ function formatEstimate({ mean, margin }) {
 }
 
 function troubleOf({ trouble, status }, heading) {
-  return tag("div", { class: `trouble ${status}` },
+  return tag(
+    "div",
+    { class: `trouble ${status}` },
     heading,
     tag("p", {}, trouble.cause),
     trouble.where && tag("p", {}, tag("code", {}, trouble.where)),
-    trouble.command && [tag("p", { class: "quiet" }, trouble.advice), toCopy(trouble.command)]);
+    trouble.command && [tag("p", { class: "quiet" }, trouble.advice), toCopy(trouble.command)],
+  );
 }
 
-function drawTroubles({ chosen }) {
-  const troubled = URGENCY.flatMap(status => chosen.filter(run => run.status === status));
-  const labels = new Map(namedRuns(chosen.filter(run => run.status !== "damaged")).map(item => [item.runs[0], item.words.join(" ")]));
-  const cards = troubled.map(run => troubleOf(run, tag("p", {}, tag("b", {}, linkTo(run.id), ` ${run.status} `), labels.get(run))));
+// These stand above the table and ignore its ticks, or it would move away under the pointer.
+function drawTroubles({ listed }) {
+  const troubled = URGENCY.flatMap(status => listed.filter(run => run.status === status));
+  const labels = new Map(
+    namedRuns(listed.filter(run => run.status !== "damaged")).map(item => [
+      item.runs[0],
+      item.words.join(" "),
+    ]),
+  );
+  const cards = troubled.map(run =>
+    troubleOf(run, tag("p", {}, tag("b", {}, linkTo(run.id), ` ${run.status} `), labels.get(run))),
+  );
   const rest = cards.splice(MOST_TROUBLES);
-  const more = tag("details", { "data-key": "troubles", open: state.has("open", "troubles") }, tag("summary", {}, `${rest.length} more`), rest);
+  const more = tag(
+    "details",
+    { "data-key": "troubles", open: state.has("open", "troubles") },
+    tag("summary", {}, `${rest.length} more`),
+    rest,
+  );
   byId("attention").hidden = !troubled.length;
   fill("troubles", [...cards, rest.length && more]);
 }
@@ -61,64 +90,148 @@ function drawTroubles({ chosen }) {
 // Whether a lead is more than luck is worked out in Python, and so only for a whole contest.
 function drawVerdicts({ groups }) {
   const contests = split(groups, group => group.contest);
-  fill("verdicts", contests.map(rivals => {
-    const [best] = rivals, title = best.contest;
-    const isWhole = rivals.flatMap(group => group.runs).length === data.runs.filter(run => run.contest === title).length;
-    const leader = `Best of those chosen: ${best.label}, with val ${best.runs[0].metric} ${formatEstimate(estimate(best.counted, "val"))} (n=${best.counted.length}). Its lead may be luck; runs.py list --group tests that.`;
-    const text = isWhole ? data.verdicts[title]?.join(" ") : rivals.length > 1 && best.score !== null && leader;
-    return text && tag("p", {}, contests.length > 1 && tag("b", {}, `${title}. `), text);
-  }));
+  fill(
+    "verdicts",
+    contests.map(rivals => {
+      const [best] = rivals,
+        title = best.contest;
+      const isWhole =
+        rivals.flatMap(group => group.runs).length ===
+        data.runs.filter(run => run.contest === title).length;
+      const leader = `Best of those chosen: ${best.label}, with val ${best.runs[0].metric} ${formatEstimate(estimate(best.counted, "val"))} (n=${best.counted.length}). Its lead may be luck; runs.py list --group tests that.`;
+      const text = isWhole
+        ? data.verdicts[title]?.join("\n")
+        : rivals.length > 1 && best.score !== null && leader;
+      return text && tag("p", {}, contests.length > 1 && tag("b", {}, `${title}\n`), text);
+    }),
+  );
 }
 
 function statusOf(run) {
-  const marks = [run.markedStatus, run.findings.length && "a resume would lose state", run.verdict && run.verdict !== "different" && `reproduced: ${run.verdict}`];
-  const live = [typeof run.loss === "number" && `loss ${formatValue(run.loss)}`, run.timeLeft && `${run.timeLeft} left`];
-  const isWell = ["finished", "running", "dropped"].includes(run.markedStatus) && !run.findings.length;
+  const marks = [
+    run.markedStatus,
+    run.findings.length && "a resume would lose state",
+    run.verdict && run.verdict !== "different" && `reproduced: ${run.verdict}`,
+  ];
+  const live = [
+    typeof run.loss === "number" && `loss ${formatValue(run.loss)}`,
+    run.timeLeft && `${run.timeLeft} left`,
+  ];
+  const isWell =
+    ["finished", "running", "dropped"].includes(run.markedStatus) && !run.findings.length;
   return tag("span", { class: !isWell && "bad" }, [...marks, ...live].filter(Boolean).join(", "));
 }
 
 function stepOf(run) {
   const step = run.trouble?.step ?? run.step ?? "-";
-  return run.status !== "finished" && run.totalSteps ? `${step} of ${run.totalSteps}` : String(step);
+  return run.status !== "finished" && run.totalSteps
+    ? `${step} of ${run.totalSteps}`
+    : String(step);
 }
 
-const annotationsOf = run => [...run.tags.map(text => tag("span", { class: "tag" }, text)), ...run.notes.map(text => tag("div", { class: "quiet" }, text))];
+const annotationsOf = run => [
+  ...run.tags.map(text => tag("span", { class: "tag" }, text)),
+  ...run.notes.map(text => tag("div", { class: "quiet" }, text)),
+];
 
 function sorted(groups) {
   const [, minus, column] = state.get("sort")?.match(/^(-?)(.+)$/) ?? [];
   if (!column) return groups;
   const valueOf = ({ label, runs: [run], counted }) =>
-    ({ run: run.id, setting: label, status: run.markedStatus, step: run.step, time: run.time })[column] ?? estimate(counted, column).mean;
+    ({ run: run.id, setting: label, status: run.markedStatus, step: run.step, time: run.time })[
+      column
+    ] ?? estimate(counted, column).mean;
   return groups.toSorted((first, second) => {
     const [a, b] = [valueOf(first), valueOf(second)];
     if (a === null || b === null) return (a === null) - (b === null);
-    return (minus ? -1 : 1) * (typeof a === "number" ? a - b : a.localeCompare(b, "en", { numeric: true }));
+    return (
+      (minus ? -1 : 1) *
+      (typeof a === "number" ? a - b : a.localeCompare(b, "en", { numeric: true }))
+    );
   });
 }
 
 function drawTable({ listed, chosen }) {
-  const splits = distinct(["val", ...listed.flatMap(run => Object.keys(run.scores).filter(name => run.scores[name] !== null))]);
+  const splits = distinct([
+    "val",
+    ...listed.flatMap(run => Object.keys(run.scores).filter(name => run.scores[name] !== null)),
+  ]);
   const columns = ["run", "setting", "status", "step", ...splits, "time"];
-  const kindOf = column => ({ run: "", setting: "label", status: "", step: "step wide", val: "score" })[column] ?? "score wide";
+  const kindOf = column =>
+    ({ run: "name", setting: "label", status: "wide", step: "step wide", val: "score" })[column] ??
+    "score wide";
   const row = (kind, runs, cells) => {
     const ids = runs.map(run => run.id);
-    const box = tag("input", { type: "checkbox", id: `tick ${ids.join(" ")}`, "aria-label": `Choose ${ids.join(", ")}`, "data-tick": JSON.stringify(ids), checked: ids.every(id => state.has("tick", id)) });
+    const box = tag("input", {
+      type: "checkbox",
+      id: `tick ${ids.join(" ")}`,
+      "aria-label": `Choose ${ids.join(", ")}`,
+      "data-tick": JSON.stringify(ids),
+      checked: ids.every(id => state.has("tick", id)),
+    });
     const isChosen = runs.some(run => chosen.includes(run));
-    return tag("tr", { class: isChosen ? kind : `${kind} unchosen` }, tag("td", {}, box), cells.map((cell, n) => tag("td", { class: kindOf(columns[n]) }, cell)));
+    return tag(
+      "tr",
+      { class: isChosen ? kind : `${kind} unchosen` },
+      tag("td", {}, box),
+      cells.map((cell, n) => tag("td", { class: kindOf(columns[n]) }, cell)),
+    );
   };
   const runRow = (kind, run, label) =>
-    row(kind, [run], [linkTo(run.id), [label, ...annotationsOf(run)], statusOf(run), stepOf(run), ...splits.map(name => formatValue(run.scores[name])), run.time]);
+    row(
+      kind,
+      [run],
+      [
+        linkTo(run.id),
+        [label, ...annotationsOf(run), tag("div", { class: "narrow quiet" }, statusOf(run))],
+        statusOf(run),
+        stepOf(run),
+        ...splits.map(name => formatValue(run.scores[name])),
+        run.time,
+      ],
+    );
   const rowsOf = ({ runs, counted, words }) => {
-    const missing = runs[0].missing?.length && tag("div", { class: "quiet" }, `not started: ${runs[0].missing.join(", ")}`);
+    const missing =
+      runs[0].missing?.length &&
+      tag("div", { class: "quiet" }, `not started: ${runs[0].missing.join(", ")}`);
     if (runs.length === 1) return [runRow("run", runs[0], [words.join(" "), missing])];
     const scores = splits.map(name => formatEstimate(estimate(counted, name)));
-    const repeats = namedRuns(runs).map(item => runRow("run repeat", item.runs[0], item.words.join(" ")));
-    return [row("group", runs, [`${runs.length} runs`, [words.join(" "), missing], `${counted.length} counted`, "", ...scores, ""]), ...repeats];
+    const repeats = namedRuns(runs).map(item =>
+      runRow("run repeat", item.runs[0], item.words.join(" ")),
+    );
+    return [
+      row("group", runs, [
+        `${runs.length} runs`,
+        [words.join(" "), missing],
+        `${counted.length} counted`,
+        "",
+        ...scores,
+        "",
+      ]),
+      ...repeats,
+    ];
   };
-  const order = column => ({ [column]: "ascending", [`-${column}`]: "descending" })[state.get("sort")];
-  const header = columns.map(column => tag("th", { class: kindOf(column), "aria-sort": order(column) }, tag("button", { id: `sort ${column}`, "data-sort": column }, column)));
+  const order = column =>
+    ({ [column]: "ascending", [`-${column}`]: "descending" })[state.get("sort")];
+  const header = columns.map(column =>
+    tag(
+      "th",
+      { class: kindOf(column), "aria-sort": order(column) },
+      tag("button", { id: `sort ${column}`, "data-sort": column }, column),
+    ),
+  );
   const bodies = split(groupsOf(listed), group => group.contest).map(rivals =>
-    tag("tbody", {}, tag("tr", { class: "contest" }, tag("th", { colspan: columns.length + 1 }, rivals[0].contest)), sorted(rivals).flatMap(rowsOf)));
+    tag(
+      "tbody",
+      {},
+      tag(
+        "tr",
+        { class: "contest" },
+        tag("th", { colspan: columns.length + 1 }, rivals[0].contest),
+      ),
+      sorted(rivals).flatMap(rowsOf),
+    ),
+  );
   fill("runs", [tag("thead", {}, tag("tr", {}, tag("th", {}), header)), ...bodies]);
 }
 
@@ -126,22 +239,74 @@ function drawDifference({ groups }) {
   const all = groups.flatMap(group => group.runs).filter(run => run.status !== "damaged");
   const runs = all.slice(0, MOST_BESIDE);
   byId("beside").hidden = runs.length < 2;
-  const settings = distinct(runs.flatMap(run => Object.keys(run.settings))).map(key => [key, run => run.settings[key] ?? "-"]);
-  const scores = distinct(runs.flatMap(run => Object.keys(run.scores))).map(name => [`${name} score`, run => (run.scores[name] == null ? "-" : `${run.metric} ${formatValue(run.scores[name])}`)]);
-  const rows = [...settings, ["code and data", run => run.origin], ["status", run => run.markedStatus], ["last step", stepOf], ...scores]
+  const settings = distinct(runs.flatMap(run => Object.keys(run.settings))).map(key => [
+    key,
+    run => run.settings[key] ?? "-",
+  ]);
+  const scores = distinct(runs.flatMap(run => Object.keys(run.scores))).map(name => [
+    `${name} score`,
+    run => (run.scores[name] == null ? "-" : `${run.metric} ${formatValue(run.scores[name])}`),
+  ]);
+  const rows = [
+    ...settings,
+    ["code and data", run => run.origin],
+    ["status", run => run.markedStatus],
+    ["last step", stepOf],
+    ...scores,
+  ]
     .filter(([, valueOf]) => distinct(runs.map(valueOf)).length > 1)
-    .map(([title, valueOf]) => tag("tr", {}, tag("th", {}, title), runs.map(run => tag("td", {}, valueOf(run)))));
-  fill("difference", [tag("thead", {}, tag("tr", {}, tag("th", {}), runs.map(run => tag("th", {}, linkTo(run.id))))), tag("tbody", {}, rows)]);
+    .map(([title, valueOf]) =>
+      tag(
+        "tr",
+        {},
+        tag("th", {}, title),
+        runs.map(run => tag("td", {}, valueOf(run))),
+      ),
+    );
+  fill("difference", [
+    tag(
+      "thead",
+      {},
+      tag(
+        "tr",
+        {},
+        tag("th", {}),
+        runs.map(run => tag("th", {}, linkTo(run.id))),
+      ),
+    ),
+    tag("tbody", {}, rows),
+  ]);
   const remark = text => tag("p", { class: "quiet" }, text);
   fill("more", [
-    all.length > runs.length && remark(`These are the first ${runs.length} of ${all.length} runs. Tick those that you want side by side.`),
-    ...(all.length === 2 ? [remark("For their code, packages and hardware:"), toCopy(`python runs.py diff ${runs.map(run => quoted(run.path)).join(" ")}`)] : []),
+    all.length > runs.length &&
+      remark(
+        `These are the first ${runs.length} of ${all.length} runs. Tick those that you want side by side.`,
+      ),
+    ...(all.length === 2
+      ? [
+          remark("For their code, packages and hardware:"),
+          toCopy(`python runs.py diff ${runs.map(run => quoted(run.path)).join(" ")}`),
+        ]
+      : []),
   ]);
 }
 
 function mediaOf({ name, saved, shown }) {
-  const figure = ({ step, image, text }) => tag("figure", {}, tag("figcaption", {}, `step ${step}`), image ? picture(image, name) : tag("pre", {}, text));
-  return [tag("h4", {}, shown.length < saved ? `${name} (${shown.length} of the ${saved} in media/)` : name), ...shown.map(figure)];
+  const figure = ({ step, image, text }) =>
+    tag(
+      "figure",
+      {},
+      tag("figcaption", {}, `step ${step}`),
+      image ? picture(image, name) : tag("pre", {}, text),
+    );
+  return [
+    tag(
+      "h4",
+      {},
+      shown.length < saved ? `${name} (${shown.length} of the ${saved} in media/)` : name,
+    ),
+    ...shown.map(figure),
+  ];
 }
 
 function bodyOf(run) {
@@ -149,7 +314,15 @@ function bodyOf(run) {
   const blocks = Object.entries({ ...run.blocks, ...(settings.length && { Settings: settings }) });
   return [
     run.trouble && troubleOf(run),
-    ...run.forks.map(fork => tag("p", {}, "Forked from ", fork.parent ? linkTo(fork.parent) : fork.path, ` at step ${fork.step}.`)),
+    ...run.forks.map(fork =>
+      tag(
+        "p",
+        {},
+        "Forked from ",
+        fork.parent ? linkTo(fork.parent) : fork.path,
+        ` at step ${fork.step}.`,
+      ),
+    ),
     ...run.media.flatMap(mediaOf),
     ...(run.command ? [tag("h4", {}, "Command"), toCopy(run.command)] : []),
     ...blocks.flatMap(([title, lines]) => [tag("h4", {}, title), tag("pre", {}, lines.join("\n"))]),
@@ -160,8 +333,25 @@ function bodyOf(run) {
 // A run that a link has opened is shown even if it is not chosen.
 function drawDetails({ chosen }) {
   const isOpen = run => state.has("open", run.id);
-  fill("details", data.runs.filter(run => chosen.includes(run) || isOpen(run)).map(run =>
-    tag("details", { id: `run ${run.id}`, "data-key": run.id, open: isOpen(run) },
-      tag("summary", { id: `summary ${run.id}` }, tag("b", {}, run.id), run.path !== run.id && ` ${run.path}`, " · ", statusOf(run), run.media.length && " · samples"),
-      isOpen(run) && [annotationsOf(run), bodyOf(run)])));
+  fill(
+    "details",
+    data.runs
+      .filter(run => chosen.includes(run) || isOpen(run))
+      .map(run =>
+        tag(
+          "details",
+          { id: `run ${run.id}`, "data-key": run.id, open: isOpen(run) },
+          tag(
+            "summary",
+            { id: `summary ${run.id}` },
+            tag("b", {}, run.id),
+            run.path !== run.id && ` ${run.path}`,
+            " · ",
+            statusOf(run),
+            run.media.length && " · samples",
+          ),
+          isOpen(run) && [annotationsOf(run), bodyOf(run)],
+        ),
+      ),
+  );
 }

@@ -8,6 +8,7 @@ from typing import Any
 from ..launch.replay import resume_line, runs_line
 from ..records import RunRecord
 from ..records.summary import Summary
+from .inspection import command_of
 
 LOG_BYTES = 50_000  # of the end of train.log
 FRAME = re.compile(r'^  File "(.+)", line (\d+), in .+(?:\n    (.+))?', re.MULTILINE)
@@ -38,18 +39,27 @@ def _why_it_stopped(run: Summary, log: str) -> str:
 def _failure(run: Summary, record: RunRecord) -> dict[str, Any]:
     log, cause = _end_of_log(record), run.problem or "It failed; see train.log."
     if cause.startswith("training diverged"):
-        step, fork = re.search(r"at step (\d+)", cause), re.search(r"lower rate:\n(.+)", log)
-        if step and int(step[1]) != run.step:
-            cause += f" The run noticed this, and ended, at step {run.step}."
-        advice = "To go on from its last checkpoint with a lower rate:"
-        trouble = {"cause": cause, "hasDiverged": True, "step": step and int(step[1])}
-        return trouble | ({"advice": advice, "command": fork[1]} if fork else {})
+        return _divergence(run, cause, log)
+    resume = runs_line("resume", record.path, "--current-code")
     return {
         "cause": cause,
         "where": _where(log, record.data["attempts"][-1]["cwd"]),
         "advice": "Once you have mended the cause:",
-        "command": runs_line("resume", record.path, "--current-code"),
+        "command": command_of(record.path) if record.never_trained else resume,
     }
+
+
+def _divergence(run: Summary, cause: str, log: str) -> dict[str, Any]:
+    """Losses are checked only now and then, so a run goes on for a while after a bad one."""
+    found = re.search(r"at step (\d+)", cause)
+    step = int(found[1]) if found else run.step
+    if step != run.step:
+        cause += f" The run noticed this, and ended, at step {run.step}."
+    if fork := re.search(r"lower rate:\n(.+)", log):
+        advice, command = "To go on from its last checkpoint with a lower rate:", fork[1]
+    else:
+        advice, command = "Give its command again, with a lower rate:", command_of(Path(run.path))
+    return {"cause": cause, "hasDiverged": True, "step": step, "advice": advice, "command": command}
 
 
 def _where(log: str, project: str) -> str | None:

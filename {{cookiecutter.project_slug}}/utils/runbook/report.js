@@ -27,12 +27,23 @@ function draw() {
   const focused = document.activeElement.id;
   const selection = select();
   const { listed, ticked, message } = selection;
-  byId("count").textContent = `${listed.length} of ${data.runs.length} runs` + (ticked.length ? `, ${ticked.length} ticked` : "");
+  byId("count").textContent =
+    `${listed.length} of ${data.runs.length} runs` +
+    (ticked.length ? `, ${ticked.length} ticked` : "");
   byId("message").textContent = message || (listed.length ? "" : "No run passes this filter.");
   for (const key of ["log", "each", "all"]) byId(key).checked = state.has(key);
   byId("tick-none").disabled = !state.has("tick");
   byId("unzoom").disabled = !zoomKeys().length;
-  for (const part of [drawTroubles, drawVerdicts, drawTable, drawCurves, drawDifference, drawScatter, drawDetails]) part(selection);
+  for (const part of [
+    drawTroubles,
+    drawVerdicts,
+    drawTable,
+    drawCurves,
+    drawDifference,
+    drawScatter,
+    drawDetails,
+  ])
+    part(selection);
   if (focused) byId(focused)?.focus({ preventScroll: true });
 }
 
@@ -44,7 +55,10 @@ function changed() {
 // Fills a menu, and returns the reader's choice if it is still on offer.
 function offer(id, names, usual) {
   const choice = [state.get(id), usual, names[0]].find(name => names.includes(name));
-  fill(id, names.map(name => tag("option", { value: name }, name)));
+  fill(
+    id,
+    names.map(name => tag("option", { value: name }, name)),
+  );
   byId(id).value = choice;
   return choice;
 }
@@ -67,7 +81,10 @@ async function copy(button) {
 function follow(feed) {
   const script = tag("script", { src: `${encodeURIComponent(feed)}?${Date.now()}` });
   script.onload = script.onerror = event => {
-    byId("following").textContent = event.type === "load" ? "following live" : "not following; runs.py report --watch is not running";
+    byId("following").textContent =
+      event.type === "load"
+        ? "following live"
+        : "not following; runs.py report --watch is not running";
     script.remove();
     setTimeout(follow, 1000 * FEED_SECONDS, feed);
   };
@@ -83,11 +100,15 @@ byId("filter").addEventListener("input", ({ target }) => {
 
 document.addEventListener("change", ({ target }) => {
   if (target.id === "filter") return;
-  if (target.dataset.tick) JSON.parse(target.dataset.tick).forEach(id => toggle("tick", id, target.checked));
+  if (target.dataset.tick)
+    JSON.parse(target.dataset.tick).forEach(id => toggle("tick", id, target.checked));
   else if (target.type === "checkbox") toggle(target.id, "1", target.checked);
   else state.set(target.id, target.value);
   // The steps stay as they were zoomed, but the old heights mean nothing on a new axis.
-  if (["metric", "log"].includes(target.id)) zoomKeys().filter(key => key !== "x").forEach(key => state.delete(key));
+  if (["metric", "log"].includes(target.id))
+    zoomKeys()
+      .filter(key => key !== "x")
+      .forEach(key => state.delete(key));
   changed();
 });
 
@@ -101,7 +122,8 @@ document.addEventListener("click", event => {
   if (target.id === "tick-all") select().listed.forEach(run => toggle("tick", run.id, true));
   if (target.id === "tick-none") state.delete("tick");
   if (target.id === "unzoom") zoomKeys().forEach(key => state.delete(key));
-  if (target.matches("summary")) toggle("open", target.parentNode.dataset.key, !target.parentNode.open);
+  if (target.matches("summary"))
+    toggle("open", target.parentNode.dataset.key, !target.parentNode.open);
   if (open) toggle("open", open, true);
   if (sort && state.get("sort") === `-${sort}`) state.delete("sort");
   else if (sort) state.set("sort", state.get("sort") === sort ? `-${sort}` : sort);
