@@ -87,6 +87,10 @@ def listing(root: Path) -> None:
         config.write_text(config.read_text().replace("\nseed: 0", f"\nseed: {number}"))
     times = [seconds_to_run("runs.py", "list", "outputs/many") for _ in range(5)]
     print(f"runs.py list of 1,000 runs: {spread(times)} s")
+    for config in root.glob("outputs/many/*/config.yaml"):
+        config.write_text(config.read_text().replace("lr: 0.003", f"lr: {config.parent.name}.0"))
+    times = [seconds_to_run("runs.py", "list", "outputs/many", "--latex") for _ in range(5)]
+    print(f"runs.py list --latex of 1,000 settings: {spread(times)} s")
 
 
 def report(root: Path) -> None:

@@ -233,3 +233,8 @@ def test_a_killed_fork_leaves_all_of_it_or_nothing(lab):
     assert len(json.loads(lab.runs("list", "--json").out)) == 1
     lab.run(*fork)
     assert "lr: 0.1 -> 0.01" in lab.runs("show", "outputs/b").out
+
+
+def test_a_folder_whose_name_hydra_would_resolve_is_refused_plainly(project, tmp_path):
+    odd = Project(shutil.move(project.root, tmp_path / "x${a}"))
+    assert "rename that folder" in odd.refuses("train.py")

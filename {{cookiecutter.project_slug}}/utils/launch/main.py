@@ -17,6 +17,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from ..base import signals
 from ..base._override import key_of
 from ..base.errors import JobEnded, UserError, did_you_mean, plain_errors, require
+from ..base.files import ROOT
 from . import config_source, halving, heap, sweep
 from .entry import INLINE, PACKAGE, name_in_project, started_script
 from .overrides import parse_override, prepare_arguments
@@ -48,6 +49,12 @@ def run_hydra(main: Callable[[], object]) -> None:
     if sys.version_info >= (3, 14):
         argparse.ArgumentParser.add_argument = _add_argument
     with plain_errors():
+        for place in (ROOT, Path.cwd()):
+            require(
+                "${" not in str(place),
+                f"Hydra takes the ${{ in {place} for the start of a reference to a setting; "
+                "rename that folder",
+            )
         sys.argv[1:] = prepare_arguments(sys.argv[1:], _is_sweep())
         is_asking = any(word.startswith(("--cfg", "--info")) for word in sys.argv)
         require(not (is_asking and _is_sweep()), "--cfg and --info show one job; leave out -m")

@@ -61,6 +61,7 @@ class Audit:
         self._saved: State = {}
         self._always_lost: list[str] = []
         self._at_the_top: dict[Path, Any] = {}
+        self._made: list[Any] = []
         self._look: tuple[object, State, list[Loss]] = None, {}, []
         self._blocked_in: int | None = None
         self._steps = self._epochs = 0

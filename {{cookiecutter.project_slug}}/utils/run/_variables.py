@@ -154,12 +154,9 @@ class Variables:
             return is_tracked and (key[1] in owner._modules or key[1] in _marks.weights_of(owner))
         if key == WEIGHTS and "lr" in owner:  # an optimizer saves none of its weights
             return False
-        return (
-            is_tracked
-            and not isinstance(owner, Tensor)
-            and kind_of(part) is not Kind.SCALAR
-            or (is_tracked and kind_of(owner) is Kind.CONTAINER)
-        )
+        if not is_tracked or kind_of(owner) is Kind.CONTAINER:
+            return is_tracked
+        return not isinstance(owner, Tensor) and kind_of(part) is not Kind.SCALAR
 
     def _mark(self, first: _First, value: Any, kind: Kind) -> Any:
         """What tells a change that the value's parts do not show."""
@@ -314,14 +311,8 @@ class Variables:
                 look, path, None if is_remade else first, value, kind, is_saved, is_remade
             )
         elif not (is_saved and first is None):  # which the tracked state names itself
-            why = (
-                "iterator"
-                if kind is Kind.ITERATOR
-                else "not plain"
-                if kind in PLAIN
-                else "replaced"
-            )
-            look.losses.append(Loss(path, why, True))
+            whys = {Kind.ITERATOR: "iterator"} | dict.fromkeys(PLAIN, "not plain")
+            look.losses.append(Loss(path, whys.get(kind, "replaced"), True))
 
     def _can_stand_for(self, first: _First, value: Any, kind: Kind) -> bool:
         """Whether the object that a resume makes before the loop can be turned into this one."""
