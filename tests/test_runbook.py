@@ -142,8 +142,7 @@ def test_reproduce_a_resumed_extended_and_copied_run(noisy):
         shutil.rmtree(noisy / name)
     before = contents(copy)
     assert "IDENTICAL" in noisy.runs("reproduce", "a copy").out
-    assert contents(copy).keys() - before.keys() == {"notes.json"}
-    assert before.items() <= contents(copy).items()
+    assert {name for name, _ in contents(copy).items() ^ before.items()} == {"notes.json"}
 
 
 def test_reproduce_after_a_cut_validation_a_new_cadence_and_more_patience(noisy):

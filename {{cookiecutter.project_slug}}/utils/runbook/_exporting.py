@@ -15,7 +15,7 @@ from ..base.files import MANIFEST, PACKAGE, ROOT, atomic_open, size_of
 from ..base.text import format_size, printable, shell_line, short_path
 from ..launch.replay import verified_source
 from ..records import RUN_FILE, Attempt, RunRecord, default_outputs
-from ..records._pristine import COMMANDS, known_marks
+from ..records._pristine import COMMANDS, known_marks, own_among
 from ..records.checkpoint_file import read_checkpoint
 from ..records.ranking import best_first, group_runs
 from ..records.record import read_manifest, script_of
@@ -83,7 +83,7 @@ def _cleaner(runs: dict[str, RunRecord]) -> Clean:
     folders = {str(Path.home()): "~"} | dict.fromkeys(tops, ".") | folders
     folders = {old: new for old, new in folders.items() if len(old) > 1}  # but not / itself
     paths = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
-    hosts = "|".join({re.escape(a["host"]) for _, a in attempts if len(a["host"]) > 3} or "$^")
+    hosts = {a["host"] for _, a in attempts if len(a["host"]) > 3}  # a shorter one is any word
     user = re.escape(getpass.getuser())
 
     def clean(text: str) -> str:
@@ -93,7 +93,9 @@ def _cleaner(runs: dict[str, RunRecord]) -> Clean:
             text,
         )
         text = re.sub(rf"(?<=[/\\]){user}(?=[/\\])|\b{user}(?=@)", "USER", scrub(text))
-        return re.sub(rf"\b({hosts})\b", "HOST", text)
+        for host in sorted(hosts, key=len, reverse=True):
+            text = re.sub(rf"\b{re.escape(host)}\b", "HOST", text)
+        return text
 
     return clean
 
@@ -140,7 +142,8 @@ def _checkpoints(run: RunRecord) -> Iterator[Path]:
 def _used_code(run: RunRecord, attempts: Sequence[Attempt], clean: Clean) -> Snapshot:
     """Without git's diff and the list of skipped files, which would name the drafts."""
     source = verified_source(run.path, attempts[0])
-    names = [name for name in read_manifest(source)["files"] if (source / name).exists()]
+    hashes = read_manifest(source)["files"]
+    names, own = [name for name in hashes if (source / name).exists()], own_among(hashes, source)
     if all("used" in attempt for attempt in attempts):
         used = {name for attempt in attempts for name in attempt["used"]}
         used |= {*known_marks(source), *COMMANDS, "configs/keys.yaml", "readers/stored.py"}
@@ -153,7 +156,8 @@ def _used_code(run: RunRecord, attempts: Sequence[Attempt], clean: Clean) -> Sna
     snapshot = Snapshot()
     for name in (name for name in names if name != MANIFEST):
         data = snapshot.files[name] = (source / name).read_bytes()
-        if name.endswith((".py", ".yaml", ".json", ".toml", ".md", ".txt")):
+        is_own_code = name.endswith(".py") and name in own  # a host may be named like ours
+        if is_own_code or name.endswith((".yaml", ".json", ".toml", ".md", ".txt")):
             text = data.decode(errors="surrogateescape")
             snapshot.files[name] = clean(text).encode(errors="surrogateescape")
         if snapshot.files[name] != data and not name.startswith(f"{PACKAGE}/"):
