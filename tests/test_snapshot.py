@@ -68,7 +68,7 @@ def test_an_ignored_folder_is_not_entered(tmp_path, monkeypatch):
 def test_tampering_is_named(tmp_path):
     project = Project(tmp_path / "project")
     for name in ("a.py", "b.py"):
-        project.write(name, "")
+        project.write(name, "a = 1")
     snapshot, stored = read_snapshot(project.root), tmp_path / "source"
     snapshot.write(stored)
     assert tampering(stored, snapshot.digest) == []
