@@ -381,7 +381,7 @@ function saveFigure({ title, traces, layout, remarks }, format) {
   };
   const figure = {
     ...layout,
-    title: { text: heading, xref: "paper", x: 0, y: 1 - 30 / height, font: { size: 22 } },
+    title: { text: heading, xref: "paper", x: 0, y: 1 - 24 / height, font: { size: 22 } },
     annotations: note
       ? [
           {
