@@ -61,6 +61,7 @@ class Audit:
         self._saved: State = {}
         self._always_lost: list[str] = []
         self._at_the_top: dict[Path, Any] = {}
+        self._made: list[Any] = []
         self._look: tuple[object, State, list[Loss]] = None, {}, []
         self._blocked_in: int | None = None
         self._steps = self._epochs = 0
@@ -89,7 +90,8 @@ class Audit:
 
     def after_step(self) -> None:
         self._steps += 1
-        self._witness.after_step(self._place.step)
+        if self._witness.is_due:
+            self._witness.after_step(self._place.step)
         if self._steps == 1 and not (self.obstacle and self.is_obstructed()):
             self.entries()
 

@@ -21,7 +21,7 @@ from typing import Any
 from ..base.errors import require
 from ..base.files import PACKAGE, ROOT
 from ..records import RunRecord
-from ..records.record import script_of
+from ..records.record import script_of, split_off_module
 from ..records.settings import key_with_role
 
 NEEDS = {
@@ -35,15 +35,22 @@ def import_script(run: RunRecord, command: str, root: Path = ROOT) -> ModuleType
     """Call this only once the command runs from the snapshot: today's script may not even load."""
     name = Path(script_of(run.sound_attempt))
     require((root / name).is_file(), f"this run was made by {name}, which is not in {root}")
+
+    def check(lacking: list[str]) -> None:
+        require(
+            not lacking,
+            f"{command} cannot use this run: its script, {name}, has no {'(), '.join(lacking)}(). "
+            f"{PACKAGE}/runbook/script.py says what is needed; checkpoints also open with "
+            "torch.load.",
+        )
+
+    # First by its text, since importing a script that was not written for this may start training.
+    text = (root / name).read_bytes()
+    check([one for one in NEEDS[command] if one.encode() not in text and b"import *" not in text])
     sys.path.insert(0, str((root / name).parent))  # as when it was started
     script = importlib.import_module(".".join(name.with_suffix("").parts))
-    lacking = [f"{function}()" for function in NEEDS[command] if not hasattr(script, function)]
-    lacking += [] if lacking or "steps_per_epoch" in run.data else ["run.plan()"]
-    require(
-        not lacking,
-        f"{command} cannot use this run: its script, {name}, has no {', '.join(lacking)}. "
-        f"{PACKAGE}/runbook/script.py says what is needed; checkpoints also open with torch.load.",
-    )
+    check([one for one in NEEDS[command] if not hasattr(script, one)])
+    check([] if "steps_per_epoch" in run.data else ["run.plan"])
     return script
 
 
@@ -58,7 +65,9 @@ def trained_model(
     if (first := cfg.get(key_with_role("first weights"))) and saved.get("run.frozen", {}).get(
         "model"
     ):
+        module = split_off_module(first)[1]
+        named = {"module": module} if module else {}
         tools = importlib.import_module(f"{PACKAGE}.model")  # the path that every snapshot has
-        tools.load_matching_weights(model, load_checkpoint(weights_file(first)))
+        tools.load_matching_weights(model, load_checkpoint(weights_file(first)), **named)
     restore(saved, model=model)
     return model, task
