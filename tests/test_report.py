@@ -94,8 +94,10 @@ class Page:
         self.driver, self.downloads, self.ask = driver, downloads, driver.execute_script
 
     def open(self, file, address=""):
-        self.driver.get("about:blank")
+        """If that file is open already, only the address changes, which is much quicker."""
         self.driver.get(f"{file.as_uri()}#{address}")
+        is_drawn = "return `${state}` === `${new URLSearchParams(arguments[0])}`"
+        self.until(lambda: self.ask(is_drawn, address))
         return self
 
     def find(self, selector):
@@ -206,13 +208,14 @@ def test_ticks_metric_and_zoom_survive_a_reload(page):
     assert 40 < low < 60 and 140 < high < 160
     page.tick("fast0")
     page.tick("fast1")
-    for _ in range(2):
+    for is_reloaded in (False, True):
+        if is_reloaded:
+            page.driver.refresh()
         assert sorted(page.texts("#legend li")) == ["seed=0", "seed=1"]
         assert page.texts("#difference tbody th") == ["seed", "val score"]
         assert page.plot("layout.xaxis.range") == pytest.approx(zoom)
         assert page.plot("layout.yaxis.title.text") == "train acc1"
         assert page.find("#filter").get_property("value") == "sweep"
-        page.driver.refresh()
     page.click("#unzoom")
     assert page.plot("layout.xaxis.range")[1] >= 200
     page.click("#tick-none")
@@ -297,6 +300,7 @@ def test_it_reads_on_a_phone(page, book):
     page.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
     try:
         page.open(book / "outputs/report.html", f"open={page.name_of('crash')}")
+        page.driver.refresh()
         assert page.ask("return document.documentElement.scrollWidth") == 390
         assert page.ask("return byId('runs').offsetWidth") < 390
         assert page.plot("layout.dragmode") is False
@@ -304,21 +308,12 @@ def test_it_reads_on_a_phone(page, book):
         page.driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
-WATCH = """
-import signal
-from pathlib import Path
-from utils.runbook.report import write_report
-
-signal.signal(signal.SIGINT, signal.default_int_handler)
-write_report(["live"], [], Path("live.html"), watch=True)
-"""
-
-
 def test_a_watched_page_follows_the_runs_and_keeps_the_readers_place(page, book):
     elsewhere = {"host": "another node"}  # so that a fresh lock file is enough of a sign of life
     live = copy_run(book / "seed", "../live", steps=100, status="running", attempt=elsewhere)
     (live / ".lock").touch()
-    watcher = book.start(book.write("watch.py", WATCH)).until((book / "live.html.js").exists)
+    watcher = book.start("runs.py", "report", "live", "--watch", "-o", "live.html")
+    watcher.until((book / "live.html.js").exists)
     page.open(book / "live.html").type("live")
     page.click("#details summary")
     page.ask("byId('filter').focus(); scrollTo(0, 400)")
