@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 class Task(Protocol):
     """It may also have `spans_batch`, if each example's loss depends on the others in its batch,
-    `split_metrics` (see scores.py), and for predict.py `predict` or `sample`.
+    `split_metrics` (see scores.py), `preview` for a text to save after each validation, and for
+    predict.py `predict` or `sample`.
     """
 
     def count(self, batch: Any) -> int:
