@@ -5,6 +5,7 @@ A sound script gets no warning at all.
 """
 
 import ast
+import json
 import random
 import re
 import traceback
@@ -471,6 +472,8 @@ def judge_script(script, folder, chance):
         where = traceback.extract_tb(error.__traceback__)[-1]
         which = "a stopped" if details else "the straight"
         faults = [f"{which} run crashes in {where.name}: {error!r}"]
+        if not details:  # such as at restore_best(), to a step before a layer was added
+            heard += json.loads((folder / "straight/run.json").read_text()).get("findings", [])
     details += faults + [f"warning: {line}" for line in dict.fromkeys(blame + heard)]
     details += [f"marked inexact: {mark}" for mark in marks]
     if not script.culprit and (blame or heard or marks):

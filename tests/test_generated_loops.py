@@ -2,7 +2,7 @@
 
 from loop_generator import FORGOTTEN, LOOPS, TABLES, generate, judge
 
-SEEDS = range(36)
+SEEDS = [*range(36), 47]  # that one has a pending gradient on a weight that is not tracked
 
 
 def test_each_loop_resumes_exactly_or_names_the_cause(tmp_path):

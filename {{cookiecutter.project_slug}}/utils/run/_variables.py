@@ -178,6 +178,8 @@ class Variables:
             return [*_marks.deep_mark(value.state_dict(), room=200_000)]
         if kind is Kind.FOREIGN:
             return self._arrays_in(value)
+        if isinstance(value, Tensor) and id(value) in self._optimized and value.grad is not None:
+            value = [value, value.grad]  # which a later step may use
         return None if kind is Kind.OBJECT else [*_marks.deep_mark(value, self._tracked)]
 
     def _arrays_in(self, value: Any) -> list[Any]:

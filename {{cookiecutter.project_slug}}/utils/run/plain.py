@@ -230,6 +230,8 @@ def fill_if_alike(current: Any, value: Any) -> bool:
     if any(getattr(current, key, 0) != getattr(value, key, 0) for key in ("shape", "dtype")):
         return False
     _fill(current, value)
+    if isinstance(current, Tensor) and current.is_leaf and value.requires_grad:
+        current.grad = None if value.grad is None else value.grad.to(current.device)
     return True
 
 
