@@ -192,7 +192,7 @@ def test_a_breakpoint_gets_a_clean_prompt(noisy):
 @pytest.mark.parametrize("example", ["gan", "ppo"])
 def test_an_example_is_killed_and_resumed(noisy, example):
     script = f"examples/{example}.py"
-    noisy.edit(script, "import hydra\n", "import faults\nimport hydra\n")
+    noisy.edit(script, "import torch\n", "import faults\nimport torch\n")
     args = ["max_steps=9", "checkpoint.every_steps=2", "log_every=3"]
     args += ["sample_every=3"] if example == "gan" else []
     walk(noisy, "a", *args, script=script)
