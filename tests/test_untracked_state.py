@@ -42,6 +42,8 @@ for step in run.steps(12, m=m, o=o, state=state, **more):
     run.log(loss=loss)
 """
 SOUND = {
+    "a layer's method kept by another": ("m.body.shortcut = m.head.forward", "pass"),
+    "deep layers": ("for _ in range(20): m.head = nn.Sequential(m.head)", "pass"),
     "counter": ("count = 0", "count += 1; extra = count"),
     "late counter": ("best = 0", "best = step if step == 5 else best; extra = best"),
     "history": ("seen = []", "seen.append(random.random()); extra = sum(seen)"),

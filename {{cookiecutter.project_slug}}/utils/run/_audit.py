@@ -57,7 +57,7 @@ class Audit:
     def begin_loop(self, state: TrackedState) -> None:
         self._say(self._unsaid)
         self._state, self._witness = state, Witness(self._folder, state)
-        self._variables = Variables(state.owners, self._device, self.ignored)
+        self._variables = Variables(state, self._device, self.ignored)
         self._saved: State = {}
         self._always_lost: list[str] = []
         self._at_the_top: dict[Path, Any] = {}

@@ -154,7 +154,7 @@ def _own_attributes(value: Any) -> dict[str, Any]:
     found = {name: part for name, part in _attributes(value).items() if is_open or name[0] != "_"}
     if isinstance(value, nn.Module):
         found = {name: part for name, part in found.items() if name not in _MODULE_PLUMBING}
-        return found | value._modules | value._parameters | value._buffers
+        return value._modules | found | value._parameters | value._buffers  # layers by their names
     if isinstance(value, Dataset):  # whose cache of examples would fill every checkpoint
         return {name: part for name, part in found.items() if "cache" not in name.lower()}
     return found

@@ -4,7 +4,7 @@ A change to a plain value, such as a counter, a running sum or a module's mode, 
 checkpoint under its path, and is put back by a resume. Any other change is a loss, and is named.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -18,6 +18,7 @@ from ..training.tensors import map_tensors
 from . import _frames, _marks, plain
 from ._frames import Scope
 from ._marks import Key, Kind, kind_of
+from .tracked import TrackedState
 
 Path = tuple[Any, ...]  # the name of a scope, then keys
 Change = tuple[Path, str, Any]  # how it is put back: set, fill, refill, was or is; and from what
@@ -75,9 +76,8 @@ class _Switches(Scope):
 
 
 class Variables:
-    def __init__(
-        self, owners: dict[str, Any], device: torch.device, ignored: Collection[str]
-    ) -> None:
+    def __init__(self, state: TrackedState, device: torch.device, ignored: Collection[str]) -> None:
+        owners = state.owners
         # Optimizers come last, so that a weight is known by its place in a module if it has one.
         order = sorted(owners, key=lambda name: kind_of(owners[name]) is Kind.STATEFUL)
         self._owners, self._device, self._ignored = {n: owners[n] for n in order}, device, ignored
@@ -87,7 +87,16 @@ class Variables:
         self._tracked: set[int] = set()  # ids and memories
         self._optimized: set[int] = set()
         self.made_at_the_top: set[int] = set()  # of an epoch, which a resume runs again
+        self._note_the_layers(state.objects.values())
         self.note_new_variables()
+
+    def _note_the_layers(self, objects: Iterable[Any]) -> None:
+        """They are tracked however deep they lie, and wherever the walk first meets them."""
+        for module in (one for one in objects if isinstance(one, nn.Module)):
+            for layer in module.modules():
+                weights = _marks.weights_of(layer).values()
+                self._tracked.update(map(id, (layer, *weights)))
+                self._tracked.update(filter(None, map(_marks.memory_of, weights)))
 
     def scopes(self) -> dict[str, Scope]:
         return {TRACKED: Scope(self._owners), "torch": _Switches()} | _frames.scopes(self._modules)
@@ -114,6 +123,7 @@ class Variables:
         if first := self._by_id.get(id(value)):
             first.places += is_tracked
             return first
+        is_tracked = is_tracked or id(value) in self._tracked
         first = self._by_id[id(value)] = _First(value, path, is_tracked)
         if is_tracked:
             self._tracked.add(id(value))
