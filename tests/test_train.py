@@ -18,8 +18,9 @@ from utils.launch.overrides import literal, parse_override, quote_override
 def test_the_default_run(project):
     output = project.run("--exec", sys.executable, "train.py").out
     (folder,) = (project / "outputs/default").iterdir()
-    names = """.hydra .lock checkpoints command.sh config.yaml curves.png data.json memory.csv
-        memory.png metrics.jsonl requirements.txt run.json .run.json.spare source train.log"""
+    names = """.hydra .lock .run.json.spare .witness.json checkpoints command.sh config.yaml
+        curves.png data.json memory.csv memory.png metrics.jsonl requirements.txt run.json source
+        train.log"""
     assert {path.name for path in folder.iterdir()} == set(names.split())
     assert {p.stem for p in (folder / ".hydra").iterdir()} == {"config", "hydra", "overrides"}
     run, val = record(folder), [row for row in rows(folder) if row["split"] == "val"]
