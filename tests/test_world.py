@@ -112,7 +112,7 @@ def test_files_that_the_run_writes_are_not_inputs(noisy):
     assert "changed" not in noisy.train("run", NOISY).err
     assert "IDENTICAL" in noisy.runs("reproduce", "run", "--quick").out
     noisy.write("prior.csv", "2")
-    assert "the data has changed (prior)" in noisy.run("eval.py", "run").err
+    assert "data has changed (prior: prior.csv)" in noisy.run("eval.py", "run").err
 
 
 def test_code_from_outside_is_named_by_every_replay(noisy, tmp_path):
