@@ -32,7 +32,7 @@ def write_listings(run: Path, paths: Mapping[str, Path]) -> None:
 def what_changed(run: Path, key: str, path: Path | None) -> str:
     """Such as "data.path: cat/7.png was added". It is only the key if no file can be named."""
     if path is None or not path.is_dir():
-        return f"{key}: {path.name}" if path else key
+        return f"{key}: {path.name}" if path and path.name not in key else key
     with suppress(UserError, KeyError):
         then, now = read_json(run / FILE)[key], _listing(path)
         both = sorted(then.keys() & now.keys())
