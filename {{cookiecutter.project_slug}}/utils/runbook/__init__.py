@@ -6,7 +6,7 @@ listing      list, with its _filters and tables
 inspection   show, compare and diff
 relaunch     resume and reproduce, with the verdict, or with _loopless for a script with no loop
 forking      fork, whose folder branching makes
-report       the HTML page, from its charts and the _report files
+report       the HTML page, from charts, _report_data, _report_details and _report_trouble
 _tidying     delete and prune, which ask _links who depends on a run
 _labelling   tag and note
 _exporting   export
