@@ -192,7 +192,8 @@ def test_cruft_brings_an_edited_project_up_to_date(release, template, tool, tmp_
     commit_all(repository)
     assert tool("cruft", "create", repository, "--no-input").returncode == 0
     project = Project(tmp_path / "my_experiment")
-    project.edit("train.py", "scheduler.step()\n", "scheduler.step()\n" + EDIT)
+    step = "            for batch, targets, weight in sync"  # no line near it has changed since
+    project.edit("train.py", step, EDIT + step)
     project.edit("configs/train.yaml", "drop_last: false", "shrink: 0.999\ndrop_last: false")
     project.write("models/mine.py", MODEL)
     project.write("configs/model/mine.yaml", "_target_: models.mine.mine")
