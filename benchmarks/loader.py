@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 data = TensorDataset(torch.randn(ITEMS, 64), torch.randint(10, (ITEMS,)))
 loader = DataLoader(data, 32, shuffle=True)
-model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+model = nn.Sequential(nn.Linear(64, 768), nn.ReLU(), nn.Linear(768, 10))
 optimizer = torch.optim.Adam(model.parameters())
 for epoch in range(2):
     for x, y in loader:

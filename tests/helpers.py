@@ -43,6 +43,7 @@ def need(*programs):
 def _child(argv, cwd, env, log):
     os.setsid()  # a group of its own, as a terminal gives a command
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or in a shell's background
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
