@@ -84,12 +84,7 @@ class Loader:
         """The step's own draws must not depend on whether workers make these batches."""
         with generators_kept():
             batches = self._batches(key, 0, is_shared=False)
-        while True:
-            with generators_kept():
-                batch = next(batches, self)
-            if batch is self:
-                return
-            yield batch
+        yield from _each_within(generators_kept, batches)
 
     def _batches(self, key: tuple[object, ...], skip: int, is_shared: bool = True) -> Iterator[Any]:
         """A shared copy of the loader keeps its persistent workers from one epoch to the next."""
@@ -131,11 +126,13 @@ def _fetch_here(loader: DataLoader[Any], order: "_Order") -> Iterator[Any]:
 
 
 def _on_one_thread(batches: Iterator[Any]) -> Iterator[Any]:
-    if torch.get_num_threads() == 1:
-        yield from batches
-        return
+    yield from batches if torch.get_num_threads() == 1 else _each_within(one_thread, batches)
+
+
+def _each_within(context: Callable[[], Any], batches: Iterator[Any]) -> Iterator[Any]:
+    """Each batch is made inside the context, and the script's step runs outside it."""
     while True:
-        with one_thread():
+        with context():
             batch = next(batches, batches)
         if batch is batches:
             return
