@@ -21,14 +21,15 @@ PARTS = {
         configs/task/regress.yaml""",
     "images": """readers/digits* readers/folder.py readers/idx.py readers/images.py models/cnn.py
         configs/data/digits.yaml configs/data/folder.yaml configs/data/idx.yaml
-        configs/model/cnn.yaml configs/experiment/fashion_mnist.yaml docs/recipes.md""",
+        configs/model/cnn.yaml configs/experiment/fashion_mnist.yaml""",
     "language": """readers/text.py readers/tokens.py readers/jsonl.py readers/windows.py
+        readers/chats.py readers/json_file.py
         models/gpt.py models/lora.py tasks/language.py configs/data/text.yaml
         configs/data/tokens.yaml configs/data/jsonl.yaml configs/model/gpt.yaml
         configs/model/lora.yaml configs/task/language.yaml configs/experiment/shakespeare.yaml
         configs/experiment/finetune_lm.yaml""",
     "tables images": """models/mlp.py configs/model/mlp.yaml tasks/classify.py
-        configs/task/classify.yaml readers/orders.py configs/order""",
+        configs/task/classify.yaml readers/orders.py configs/order docs/recipes.md""",
     "tables images language": """configs/* models readers tasks parts.py eval.py predict.py
         slurm.sbatch docs/data.md docs/training.md docs/using-a-run.md""",
     "": "examples runbook.py",

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import ChainDataset, TensorDataset
 from utils.errors import UserError
 
@@ -93,6 +93,25 @@ def test_every_kind_of_image_looks_the_same(tmp_path):
         image.save(tmp_path / name)
     for file in tmp_path.iterdir():
         assert load_image(file, [3, 8, 12]).tolist() == [pixels.tolist()] * 3, file.name
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_photo_with_odd_metadata_is_read_upright(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010F] = orientation, "72"
+    pixels = np.random.RandomState(0).randint(256, size=(8, 8, 3), dtype="u1")
+    Image.fromarray(pixels).save(tmp_path / "plain.jpg", exif=exif)
+    # The maker's tag becomes that of the resolution, which ought to be a number.
+    odd = exif.tobytes().replace(b"\x01\x0f", b"\x01\x1a")
+    Image.fromarray(pixels).save(tmp_path / "odd.jpg", exif=odd)
+    upright = np.array(ImageOps.exif_transpose(Image.open(tmp_path / "plain.jpg")))
+    assert load_image(tmp_path / "odd.jpg", [3, 8, 8]).permute(1, 2, 0).tolist() == upright.tolist()
+
+
+def test_numbered_folders_are_in_the_order_of_their_numbers(tmp_path):
+    for number in (10, 2, 1):
+        write_images(tmp_path, 4, [f"age_{number}"])
+    assert folder.read(str(tmp_path), Holdout()).info["classes"] == ["age_1", "age_2", "age_10"]
 
 
 def test_folders(tmp_path):
@@ -215,7 +234,7 @@ def test_the_shapes_of_labels(caplog):
     with pytest.raises(UserError, match="one class number"):
         task.forward(model, (logits, torch.tensor([[1, 1], [0, 1]])))
     as_data(TensorDataset(torch.ones(9, 3), torch.ones(9, 2)), Holdout(), None, "class")
-    assert "several labels" in caplog.text
+    assert "Several labels" in caplog.text
 
 
 def test_broken_images_are_all_named_at_once_and_marked_in_predictions(project):

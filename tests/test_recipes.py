@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from datetime import datetime, timedelta
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def sections(page):
 
 RECIPES, EXPORTS = sections("recipes.md"), sections("using-a-run.md")
 STREAM, TEXT = "A streaming pipeline", "A table's text column, with a hub encoder"
-VAE = "A VAE with a KL warm-up"
+VAE, TAGS = "A VAE with a KL warm-up", "Several labels for each example"
 
 
 def export(project, title, more=""):
@@ -56,7 +57,9 @@ def train_straight_and_stopped(project, title, stop=19, again=()):
     return resumed
 
 
-@pytest.mark.parametrize("title", [title for title in RECIPES if title not in (STREAM, TEXT, VAE)])
+@pytest.mark.parametrize(
+    "title", [title for title in RECIPES if title not in (STREAM, TEXT, VAE, TAGS)]
+)
 def test_a_recipe_learns_and_resumes_exactly(project, title):
     train_straight_and_stopped(project, title)
     (project / "outputs/a").rename(project / "a")
@@ -100,6 +103,45 @@ def test_a_text_column_through_to_predictions_and_a_pipeline(project):
         "label": "bad",
         "score": pytest.approx(float(answers[0].split()[-1]), abs=1e-4),
     }
+
+
+def test_several_labels_are_learnt_one_by_one_and_predicted(project):
+    points = torch.randn(900, 2, generator=torch.Generator().manual_seed(0)).tolist()
+    tags = [["dry"] * (a > 0) + ["hot"] * (b > 0) or ["plain"] for a, b in points]
+    lists = [";".join(own[:: n % 2 or -1]) for n, own in enumerate(tags)]
+    lines = (f"{a},{b},{own}" for (a, b), own in zip(points, lists, strict=True))
+    project.write("days.csv", "\n".join(["a,b,tags", *lines]))
+    assert "caveat" not in train_straight_and_stopped(project, TAGS).text
+    assert record(project / "b")["metrics"]["test"]["exact"] > 90
+    project.write("new.csv", "a,b\n1,1\n-1,1\n-1,-1\n")
+    answers = project.run("predict.py", "b", "new.csv").out.splitlines()[1:]
+    assert [line.split()[-1] for line in answers] == ["dry;hot", "hot", "plain"]
+
+
+@pytest.mark.parametrize("goal", ["data.target=price task=regress", "data.target=town"])
+def test_an_exported_table_model_answers_as_predict_py_does(project, goal):
+    sales = [
+        {
+            "sold": f"{datetime(2022, 1, 1) + timedelta(hours=53 * n):%F %R}" if n % 31 else "",
+            "size": 40 + n % 57 if n % 11 else "",
+            "roof": ["flat", "tiled", ""][n % 3],
+            "town": ["north", "coast"][n % 57 > 30],
+            "price": 200_000 + 3000 * (n % 57) + 9000 * (n % 3),
+        }
+        for n in range(300)
+    ]
+    lines = [",".join(map(str, row)) for row in [sales[0], *(sale.values() for sale in sales)]]
+    project.write("t.csv", "\n".join(lines))
+    project.train("outputs/a", "data=table", "data.path=t.csv", "epochs=3", *goal.split())
+    export(project, "ONNX")
+    assert not (project / "model.onnx.data").exists()
+    ask = f"print(json.dumps([answer(row) for row in {sales}]))"
+    ours = json.loads(export(project, "An exported table model", ask).out)
+    project.run("predict.py", "latest", "t.csv", "-o", "answers.csv")
+    with (project / "answers.csv").open() as file:
+        theirs = [row["prediction"] for row in csv.DictReader(file)]
+    assert ours == (pytest.approx([*map(float, theirs)], abs=1) if "price" in goal else theirs)
+    assert len(set(ours)) > 1
 
 
 def test_a_vae_reads_the_step_and_samples(project):

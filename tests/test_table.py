@@ -212,6 +212,41 @@ def test_a_file_without_a_header(read, tmp_path):
     assert read(years, 2023).info["classes"] == ["0", "1"]
 
 
+def test_a_header_is_never_taken_from_a_later_row(read):
+    lines = [f"{i % 9}.34,{i % 31 + 4},0.{i % 7}1,{1000 + 37 * i}.3" for i in range(120)]
+    lines[25] = "2.5,3,,1500.5"
+    with pytest.raises(UserError, match="data.header=false"):
+        read("\n".join(lines), 3, target_kind="value")
+    with pytest.raises(UserError, match="no column 3 .a position needs data.header=false"):
+        read("\n".join(["a,b,c,d", *lines]), 3, target_kind="value")
+    with pytest.raises(UserError, match="no column 'red'"):
+        read("\n".join(["x,colour", *(f"{i},{['red', 'blue'][i % 2]}" for i in range(30))]), "red")
+    data = read("\n".join([",,,7.5", *lines]), 3, header=False, target_kind="value")
+    assert sum(map(len, data.splits.values())) == 121
+
+
+def test_numbered_classes_are_in_the_order_of_their_numbers(read):
+    text = "x,kind\n" + "".join(f"{i}.5,{i % 12}\n" for i in range(120))
+    data = read(text)
+    assert data.info["classes"] == [str(number) for number in range(12)]
+    stored = data.info | {"classes": sorted(data.info["classes"])}
+    again = read(text, fitted=stored)
+    assert [stored["classes"][n] for n in again.test.targets] == [
+        str(n) for n in data.test.targets.tolist()
+    ]
+
+
+def test_a_gap_that_training_had_none_of_is_the_rows_problem(read, tmp_path):
+    info = read(CLEAN.replace(",,", ",Oslo,")).info
+    (tmp_path / "new.csv").write_text("Größe,mass,town\n,1000,Bern\n1,,Bern\n1,1000,\n")
+    rows = [row for row, _ in table.read_inputs(str(tmp_path / "new.csv"), info)]
+    assert [row.get("problem", "").partition(" is missing")[0] for row in rows] == [
+        "",
+        "'mass'",
+        "'town'",
+    ]
+
+
 @pytest.mark.parametrize("separator", "\t,")
 @pytest.mark.parametrize("end", [8, 30])
 def test_stray_quotes_swallow_no_rows(read, separator, end):
@@ -282,6 +317,16 @@ def test_dates_in_the_usual_spellings(read, form):
     assert data.info["columns"][0]["cycles"] == ["hour", "weekday", "season"]
     assert torch.equal(data.train.inputs, iso.train.inputs)
     assert torch.equal(data.train.inputs[:, 10:12].sum(1).long(), data.train.targets)  # weekends
+
+
+@pytest.mark.parametrize("last", ["2030-01-01 10:00+05:00", "1 Jan 2030 10:00", "soon"])
+def test_times_whose_spelling_changes_far_down(read, last):
+    text = with_dates("%F %R", pd.date_range("2023-01-01", periods=1200, freq="25h"))
+    if last == "soon":
+        with pytest.raises(UserError, match="row 1202: 'soon' in the date column"):
+            read(f"{text}{last};a\n")
+    else:
+        assert_same(read(f"{text}{last};a\n"), read(f"{text}2030-01-01 10:00;a\n"))
 
 
 def test_unclear_dates_are_asked_for_and_earlier_fits_stand(read, tmp_path):

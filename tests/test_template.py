@@ -143,7 +143,7 @@ def test_each_package_maps_its_files(package):
 
 def test_unneeded_parts_can_be_deleted(project):
     patterns = "readers/t*.py readers/[fi]*.py readers/digits* models/[cg]*.py tasks/[lr]*.py"
-    patterns += " examples/* readers/[jow]*.py models/lora.py"
+    patterns += " examples/* readers/[jow]*.py readers/chats.py models/lora.py"
     for pattern in patterns.split():
         for file in project.root.glob(pattern):
             file.unlink()

@@ -31,6 +31,7 @@ from utils.training.seed import generators_kept, seed_everything, seed_host
 def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) -> Data:
     """`fitted` is an earlier `data.info`, whose classes and statistics then stay as they were."""
     seed_host(holdout.seed, "data")
+    holdout.spreads = fitted.get("spreads", False) if fitted else True  # a run keeps its splits
     read = build(cfg, "data", holdout=holdout, fitted=fitted, target_kind=cfg.target_kind)
     return as_data(read, holdout, fitted, cfg.target_kind)
 
@@ -94,7 +95,8 @@ def save_sample(cfg: DictConfig, run: Run, model: nn.Module, task: Task) -> None
             text = task.preview(model, run.device)
         except Exception as error:  # a sample is not worth a run
             text = f"(no sample: {type(error).__name__}: {error})"
-    run.save_text("sample", text)
+    if text is not None:
+        run.save_text("sample", text)
 
 
 def prepare_weights(cfg: DictConfig, model: nn.Module, info: dict[str, Any], resumed: bool) -> None:

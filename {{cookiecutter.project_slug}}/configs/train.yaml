@@ -29,6 +29,7 @@ holdout: # shares of the data, where it has no splits of its own
   seed: 0 # apart from `seed`, so that every seed is scored on the same examples
   folds: null # cross-validate: this many folds take the place of val
   fold: null # the one that validates, from 0
+  copies_together: false # keep identical examples in one split
 
 eval_every: null # steps between validations; null is once an epoch
 patience: null # stop after this many validations without a better score

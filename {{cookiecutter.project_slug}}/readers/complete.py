@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import Dataset, Subset
 
 from readers.baselines import constant_guess
+from readers.caveats import SEVERAL_LABELS, caveats_of
+from readers.copies import item_keys, keys_of, originals_of
 from readers.data import PADDING, TARGET_KEYS, Data, Holdout, Info, class_info, unpack, value_info
 from utils.base.errors import require
 from utils.base.text import first_few, with_progress
@@ -47,10 +49,16 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
         )
     require("train" in data.splits, "the training data is empty")
     if "target_kind" not in data.info:
-        _complete(data, holdout, fitted, target_kind)
-    elif not fitted and all(hasattr(split, "targets") for split in data.splits.values()):
-        _add_baselines(data, {name: np.asarray(d.targets) for name, d in data.splits.items()})
+        targets, originals = _complete(data, holdout, fitted, target_kind)
+    else:
+        splits = {name: split for name, split in data.splits.items() if not _is_unbounded(split)}
+        targets = {n: np.asarray(d.targets) for n, d in splits.items() if hasattr(d, "targets")}
+        originals = {name: originals_of(split) for name, split in splits.items()}
     data.info = data.info | {"cut": holdout.cut}
+    if not fitted:
+        data.info |= {"spreads": holdout.spreads, "names": "readers.names.names_in"}
+    if not fitted and "train" in targets and data.info["target_kind"] in ("class", "value"):
+        data.info["baselines"] = constant_guess(targets, data.info["target_kind"])
     if target_kind is None:  # the task predicts something else, so the guess is no yardstick
         data.info.pop("baselines", None)
     kind = data.info["target_kind"]
@@ -60,6 +68,11 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
     )
     is_folded = holdout.has_folded or holdout.whole or not holdout.folds
     require(is_folded, "this data is not split example by example; leave out holdout.folds")
+    require(
+        holdout.has_joined_copies or holdout.whole or not holdout.copies_together,
+        "holdout.copies_together needs data that is split at random, example by example, and a "
+        "dataset of your own needs `originals` (see docs/data.md); otherwise leave it out",
+    )
     if "val" not in data.splits and holdout.val:
         require(_is_unbounded(data.train), "the validation split is empty; raise holdout.val")
         log.info("nothing is held out of a stream or a huge dataset; give it a val split")
@@ -68,6 +81,9 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
         data.info["shift_labels"] = True
     if not holdout.whole:
         _describe(data)
+        known = {name: own for name, own in originals.items() if own is not None}
+        whole = {name: own for name, own in targets.items() if not _is_unbounded(data.splits[name])}
+        data.info["caveats"] = caveats_of(data, holdout, whole, known)
     return data
 
 
@@ -96,7 +112,10 @@ def _sample_of(dataset: Any, size: int = SAMPLE) -> Any:
     return dataset
 
 
-def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | None) -> None:
+def _complete(
+    data: Data, holdout: Holdout, fitted: Info | None, kind: str | None
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Returns each split's targets and originals, as far as they are known."""
     dataset, is_cut = data.train, not _is_unbounded(data.train)
     require(
         not is_cut or len(dataset) <= MAX_ITEMS,
@@ -105,7 +124,7 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
     )
     data.collate = data.collate or getattr(dataset, "collate_fn", getattr(dataset, "collate", None))
     sample = _sample_of(dataset)
-    targets = read_targets(sample, data) if kind in ("class", "value") else None
+    targets, originals = _look_at(sample, data, kind)
     fingerprint = _fingerprint(data, targets)
     by_class = targets is not None and kind == "class" and _are_class_numbers(targets)
     require(
@@ -115,8 +134,10 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
     if by_class and targets is not None:
         _check_classes(dataset, targets, fitted)
     elif kind == "class" and targets is not None and not np.allclose(targets.sum(1), 1, atol=0.01):
-        log.warning("the targets do not add up to 1; several labels an example need your own task")
-    rows = _cut(data, holdout, targets, by_class) if is_cut else {"train": np.arange(len(sample))}
+        log.warning(f"the targets do not add up to 1; {SEVERAL_LABELS}")
+    rows = {"train": np.arange(len(sample))}
+    if is_cut:
+        rows = _cut(data, holdout, targets, by_class, originals)
     info: Info = {"target_kind": kind}
     if not fitted:
         info |= _input_info(_batch(data, sample, [0]), kind)
@@ -132,23 +153,44 @@ def _complete(data: Data, holdout: Holdout, fitted: Info | None, kind: str | Non
     own = getattr(dataset, "info", None)
     data.info = fitted or info | (own if isinstance(own, dict) else {}) | data.info
     data.info = data.info | {"fingerprint": fingerprint}
-    if targets is not None and not fitted:
-        given = {n: d for n, d in data.splits.items() if n not in rows and not _is_unbounded(d)}
-        own = {name: read_targets(split, data) for name, split in given.items()}
-        _add_baselines(data, own | {name: targets[indices] for name, indices in rows.items()})
+    seen = {}
+    for name, split in data.splits.items():
+        if name in rows:
+            seen[name] = (
+                _some(targets, rows[name]),
+                _some(originals if is_cut else None, rows[name]),
+            )
+        elif not _is_unbounded(split):
+            seen[name] = _look_at(split, data, kind)
+    known = {name: own for name, (own, _) in seen.items() if own is not None}
+    return known, {name: own for name, (_, own) in seen.items()}
 
 
-def _add_baselines(data: Data, targets: dict[str, np.ndarray]) -> None:
-    if (kind := data.info["target_kind"]) in ("class", "value"):
-        data.info["baselines"] = constant_guess(targets, kind)
+def _look_at(dataset: Any, data: Data, kind: str | None) -> tuple[np.ndarray | None, Any]:
+    """Its targets and its originals. No item is read for the sake of the originals alone."""
+    originals, keys = originals_of(dataset), list[np.ndarray]()
+    if originals is not None and not isinstance(originals, list):
+        (originals,) = keys_of([originals])  # or each split would take a copy of its rows
+    if kind not in ("class", "value"):
+        return None, originals
+    targets = read_targets(dataset, data, keys if originals is None else None)
+    return targets, np.concatenate(keys) if keys else originals
 
 
-def _cut(data: Data, holdout: Holdout, targets: Any, by_class: bool) -> dict[str, np.ndarray]:
+def _some(values: Any, rows: np.ndarray) -> Any:
+    if values is None or isinstance(values, np.ndarray):
+        return values if values is None else values[rows]
+    return [values[row] for row in rows]
+
+
+def _cut(
+    data: Data, holdout: Holdout, targets: Any, by_class: bool, originals: Any
+) -> dict[str, np.ndarray]:
     """Cut the splits that are not given. Returns their rows, and those left to train on."""
     dataset = data.train
     labels = np.reshape(targets, (len(dataset), -1))[:, 0] if by_class else np.zeros(len(dataset))
     given = tuple(name for name in ("val", "test") if getattr(data, name) is not None)
-    splits = holdout.split(labels, given)
+    splits = holdout.split(labels, given, originals)
     if holdout.cut and targets is not None:
         holdout.note_cut(targets)
     for name, indices in splits.items():
@@ -230,11 +272,17 @@ def _check_classes(dataset: Any, targets: np.ndarray, fitted: Info | None) -> No
     )
 
 
-def read_targets(dataset: Any, data: Data) -> np.ndarray:
-    """A `targets` attribute saves reading every item once, if a few items agree with it."""
+def read_targets(dataset: Any, data: Data, keys: list[np.ndarray] | None = None) -> np.ndarray:
+    """A `targets` attribute saves reading every item once, if a few items agree with it.
 
-    def read(indices: range) -> np.ndarray:
-        return np.asarray(unpack(_batch(data, dataset, indices))[1])
+    Where all are read, `keys` is filled with theirs, since that then costs little.
+    """
+
+    def read(indices: range, keys: list[np.ndarray] | None = None) -> np.ndarray:
+        items = [dataset[index] for index in indices]
+        if keys is not None:
+            keys.append(item_keys(items))
+        return np.asarray(unpack((data.collate or stack_items)(items))[1])
 
     everything = range(len(dataset))
     listed, few = np.asarray(getattr(dataset, "targets", ())), _few(dataset)
@@ -244,7 +292,7 @@ def read_targets(dataset: Any, data: Data) -> np.ndarray:
         starts = with_progress(
             everything[::64], "reading targets (a `targets` attribute saves this)"
         )
-        targets = np.concatenate([read(everything[start : start + 64]) for start in starts])
+        targets = np.concatenate([read(everything[start : start + 64], keys) for start in starts])
     require(targets.dtype.kind in "iubf", "targets must be numbers; list their names in `classes`")
     gaps = np.argwhere(~np.isfinite(targets))[:5, 0].tolist()
     require(not gaps, f"the targets of the items {gaps} are NaN or infinite; leave those out")

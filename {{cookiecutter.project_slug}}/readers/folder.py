@@ -10,6 +10,7 @@ from torch import Tensor
 
 from readers.data import Data, Holdout, Info, existing
 from readers.images import SAMPLE, Prepare, check_images, image_files, image_info, load_image
+from readers.names import in_order
 from utils.base.errors import require
 from utils.records.inputs import is_hidden
 
@@ -25,6 +26,10 @@ class Images:
     files: list[Path]
     targets: list[int]
     prepare: Prepare
+
+    @property
+    def originals(self) -> list[Path]:
+        return self.files
 
     def __len__(self) -> int:
         return len(self.files)
@@ -51,14 +56,15 @@ def read(
     parts = {split: _labelled(folder) for split, folder in (folders or {"train": root}).items()}
     check_images([file for items in parts.values() for file, _ in items], [3, size, size])
     pool = parts["train"]
-    names = sorted({name for _, name in pool})
+    names = in_order({name for _, name in pool})
     require(
         fitted or len(names) > 1,
         f"{path} has one class, {names[0]}; if the classes are inside it, name it as data.path",
     )
     if holdout.whole:
         pool = list(dict.fromkeys(item for items in parts.values() for item in items))
-    for split, indices in holdout.split([name for _, name in pool], tuple(parts)).items():
+    files, labels = map(list, zip(*pool, strict=True))
+    for split, indices in holdout.split(labels, tuple(parts), files).items():
         parts[split] = [pool[index] for index in indices]
     sample = parts["train"][:: 1 + len(parts["train"]) // SAMPLE]
     info = fitted or image_info((load_image(file, [3, size, size]) for file, _ in sample), names)
@@ -68,7 +74,8 @@ def read(
         require(not unknown, f"{path} has classes that are not in the training data: {unknown}")
         prepare = Prepare(info, flip, shift) if split == "train" else Prepare(info)
         splits[split] = Images([file for file, _ in items], [numbers[n] for _, n in items], prepare)
-    return Data(splits["train"], splits["val"], splits["test"], info)
+    caveats = splits["train"].prepare.caveats
+    return Data(splits["train"], splits["val"], splits["test"], info, caveats=caveats)
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -2,8 +2,9 @@
 
 import logging
 import re
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,10 @@ SUFFIX = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[pg]m)", r
 SAMPLE = 2000  # training images that the statistics are fitted to
 PREPARED_AT_ONCE = 1 << 26  # pixels; a larger split stays bytes, and is prepared batch by batch
 MAX_PIXELS = 64_000_000  # to be decoded; a large JPEG is decoded at up to an eighth of its size
-DAMAGE = (OSError, SyntaxError, ValueError)
+DAMAGE = (Exception,)  # it shows up as nearly any kind of error
+ORIENTATION = 0x0112  # the EXIF tag
+TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -32,15 +36,15 @@ def image_files(folder: Path) -> list[Path]:
 
 def load_image(path: Path, shape: list[int]) -> Tensor:
     """As a viewer would show it: upright, on white. Returns bytes [channels, height, width]."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     channels, height, width = shape
     try:
-        with Image.open(path) as file:
+        with _without_remarks(), Image.open(path) as file:
             file.draft(None, (2 * max(shape), 2 * max(shape)))  # decodes a large JPEG quickly
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"its {file.width} x {file.height} pixels are too many; shrink it")
-            image = ImageOps.exif_transpose(file)
+            image = _upright(file)
             if white_level := {"I": 65535, "F": 1}.get(image.mode[0]):  # convert() would clip
                 shares = np.asarray(image) / white_level
                 if not 0 <= shares.min() <= shares.max() <= 1:
@@ -51,9 +55,27 @@ def load_image(path: Path, shape: list[int]) -> Tensor:
                 image = Image.alpha_composite(white, image.convert("RGBA"))
             image = image.convert("L" if channels == 1 else "RGB")
             image = image.resize((width, height), Image.Resampling.BILINEAR)
-    except (*DAMAGE, Image.DecompressionBombError) as error:
+    except DAMAGE as error:
         raise UserError(f"cannot read the image {path} ({error}); replace or remove it") from error
     return torch.from_numpy(np.array(image)).reshape(height, width, channels).permute(2, 0, 1)
+
+
+@contextmanager
+def _without_remarks() -> Iterator[None]:
+    """Pillow warns of odd metadata, which is not used."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=UserWarning, module="PIL")
+        yield
+
+
+def _upright(image: Any) -> Any:
+    """Pillow's exif_transpose also writes the metadata back, which fails on any odd entry."""
+    from PIL import Image
+
+    image.load()  # which turns a TIFF by itself, and clears its tag
+    with suppress(*DAMAGE):
+        return image.transpose(Image.Transpose[TURNS[int(image.getexif()[ORIENTATION])]])
+    return image
 
 
 def check_images(files: list[Path], shape: list[int]) -> None:
@@ -73,7 +95,7 @@ def _looks_whole(path: Path) -> bool:
     """Without decoding: a JPEG by its header and its end mark, and a PNG by its checksums."""
     from PIL import Image
 
-    with suppress(*DAMAGE, Image.DecompressionBombError), path.open("rb") as file:
+    with suppress(*DAMAGE), _without_remarks(), path.open("rb") as file:
         image = Image.open(file)
         if image.width * image.height > MAX_PIXELS or image.format not in ("JPEG", "PNG"):
             return False
@@ -115,6 +137,15 @@ class Prepare:
         self.scale = 1 / torch.tensor(self.info["pixel_std"]).reshape(-1, 1, 1)
         self.offset = -torch.tensor(self.info["pixel_mean"]).reshape(-1, 1, 1) * self.scale
 
+    @property
+    def caveats(self) -> list[str]:
+        mirrored = "mirrored at random. If left and right matter, set data.flip=false."
+        moved = f"moved by up to {self.shift} pixel(s). If position matters, set data.shift=0."
+        return [
+            f"training images are {how}"
+            for how in [mirrored] * self.flip + [moved] * bool(self.shift)
+        ]
+
     def __call__(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
         images = (images * self.scale).add_(self.offset)
@@ -140,7 +171,7 @@ def from_arrays(
     classes = fitted["classes"] if fitted else [str(number) for number in numbers]
     unknown = [str(number) for number in numbers if str(number) not in classes]
     require(not unknown, f"the run was not trained on the labels {', '.join(unknown)}")
-    for name, indices in holdout.split(labels, tuple(parts)).items():
+    for name, indices in holdout.split(labels, tuple(parts), images).items():
         parts[name] = images[indices], labels[indices]
     sample = parts["train"][0][:: 1 + len(parts["train"][0]) // SAMPLE]
     info = fitted or image_info(torch.tensor(sample), classes)
@@ -155,8 +186,9 @@ def from_arrays(
         if augment or images.size > PREPARED_AT_ONCE:
             splits[name] = Arrays(pixels, targets, prepare, augment)
         else:
-            splits[name] = Arrays(prepare(pixels), targets)
-    return Data(splits["train"], splits["val"], splits["test"], info)
+            splits[name] = Arrays(prepare(pixels), targets, originals=pixels)
+    caveats = Prepare(info, flip, shift).caveats
+    return Data(splits["train"], splits["val"], splits["test"], info, caveats=caveats)
 
 
 def read_inputs(source: str, info: Info) -> Iterator[tuple[dict[str, object], Tensor | None]]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from readers.data import Arrays, Data, Holdout, Info, class_info, existing, value_info
+from readers.names import in_order
 from readers.table_cells import Table, by_distinct, counted, label_numbers, usual_spellings
 from readers.table_columns import Encoder, describe_columns, fit_column, values_of, width
 from readers.table_dates import holds_dates, seconds_of
@@ -22,6 +23,10 @@ from utils.base.text import first_few
 
 log = logging.getLogger(__name__)
 EXPANDED_AT_ONCE = 1 << 22  # inputs; a larger split is expanded batch by batch
+SHUFFLED_DATES = (
+    "{!r} holds dates, but rows are split at random, so the model also learns from later ones. "
+    "If it is to predict the future, set data.time to that column."
+)
 Names = Sequence[str | int]
 
 
@@ -48,41 +53,36 @@ def read(
 ) -> Data:
     require(target_kind != "token", "a table has no next token; use task=classify or task=regress")
     by_class = target_kind != "value"
-    as_text = [*categorical, target] if by_class else [*categorical]
-    as_text += [] if group is None else [group]
+    as_text = [*categorical, *[target] * by_class, *([] if group is None else [group])]
     as_text += _category_columns(fitted) if fitted else []
-    spelling: Any = {
-        "separator": separator,
-        "encoding": encoding,
-        "header": header,
-        "quotes": quotes,
-    }
     own = {} if holdout.whole else {"val": val_path, "test": test_path}
-    tables, targets = {}, {}
+    tables, targets, layout = {}, {}, {"separator": separator, "header": header}
     for split, file in ({"train": path} | {k: v for k, v in own.items() if v}).items():
         found = existing(file, "data.path" if split == "train" else f"data.{split}_path")
-        require(
-            split == "train" or not found.samefile(existing(path)),
-            f"data.{split}_path is the training file",
+        is_apart = split == "train" or not found.samefile(existing(path))
+        require(is_apart, f"data.{split}_path is the training file")
+        cells = read_frame(
+            found, [str(target)], as_text, decimal, missing, encoding, quotes, **layout
         )
-        cells = read_frame(found, [str(target)], as_text, decimal, missing, **spelling)
         comma_is_usual = bool(fitted and fitted["decimal_comma"])
         table = Table(found, cells, decimal, missing, comma_is_usual, also_classes, day_first)
         tables[split], targets[split] = _split_off_target(table, target, by_class)
     table = tables["train"]
     everything = usual_spellings(targets["train"]) if by_class else targets["train"]
-    column = partial(find_column, list(table.cells.columns))
+    column = partial(find_column, table.cells.columns)
     target = column(target, "data.target")
     labels = [] if fitted else [column(name, "data.categorical") for name in categorical]
     classes = _fit_classes(table, target, everything, labels) if by_class and not fitted else None
     rows = {split: np.arange(len(values)) for split, values in targets.items()}
     strata = _ranks(everything) if by_class else np.zeros(len(everything))
-    rows |= _split(tables, strata, holdout, group, time)
-    if (info := fitted) is None:
-        left_out = {target, *(column(name, "data.ignore") for name in ignore)}
+    left_out = {target}
+    if not fitted or (holdout.copies_together and not holdout.whole):
+        left_out |= {column(name, "data.ignore") for name in ignore}
         left_out |= set() if group is None else {column(group, "data.group")}
+    names = [name for name in table.cells.columns if name not in left_out]
+    rows |= _split(tables, strata, holdout, group, time, names)
+    if (info := fitted) is None:
         info = classes or value_info(everything.to_numpy()[rows["train"]])
-        names = [name for name in table.cells.columns if name not in left_out]
         columns = [fit_column(table, name, rows["train"], name in labels) for name in names]
         describe_columns(columns, target, info)
         info |= _input_info(table, columns, rows["train"])
@@ -95,13 +95,16 @@ def read(
         inputs = encoder.compact(source, order).split(sizes)
         answers = _encode_targets(source, targets[split], info)[order].split(sizes)
         splits |= dict(zip(mine, map(partial(_dataset, encoder), inputs, answers), strict=True))
-    return Data(splits["train"], splits["val"], splits["test"], info)
+    is_shuffled = (holdout.drawn or holdout.has_joined_copies) and holdout.cut
+    dated = [name for name in table.cells.columns if is_shuffled and holds_dates(table, name)]
+    caveats = [SHUFFLED_DATES.format(name) for name in dated[:1]]
+    return Data(splits["train"], splits["val"], splits["test"], info, caveats=caveats)
 
 
 def _dataset(encoder: Encoder, compact: Tensor, targets: Tensor) -> Arrays:
     if len(compact) * len(encoder.codes) > EXPANDED_AT_ONCE:
         return Arrays(compact, targets, encoder.expand)
-    return Arrays(encoder.expand(compact), targets)
+    return Arrays(encoder.expand(compact), targets, originals=compact)
 
 
 def _category_columns(info: Info) -> list[str]:
@@ -114,39 +117,48 @@ def _ranks(labels: pd.Series) -> np.ndarray:
 
 
 def _split(
-    tables: dict[str, Table], strata: np.ndarray, holdout: Holdout, group: object, time: object
+    tables: dict[str, Table], strata: Any, holdout: Holdout, group: Any, time: Any, inputs: Any
 ) -> dict[str, np.ndarray]:
     require(group is None or time is None, "give data.group or data.time, not both")
     table, given = tables["train"], tuple(tables)
     if holdout.whole or (group is None and time is None):
-        return holdout.split(strata, given)
+        is_wanted = holdout.copies_together and not holdout.whole and inputs
+        originals = np.stack([_codes(table, name) for name in inputs], 1) if is_wanted else None
+        return holdout.split(strata, given, originals)
     if group is not None:
         groups = {split: _groups(own, group) for split, own in tables.items()}
         for split in given[1:]:
             shared = sorted({*groups["train"].unique()} & {*groups[split].unique()})
             require(not shared, f"data.{split}_path shares groups with training: {shared[:5]}")
         return holdout.split_groups(strata, _ranks(groups["train"]), given)
-    name = find_column(list(table.cells.columns), time, "data.time")
+    name = find_column(table.cells.columns, time, "data.time")
     times = seconds_of(table, name) if holds_dates(table, name) else table.numbers(name)
-    gaps = table.cells.index[np.isnan(times)][:5].tolist()
-    require(
-        not gaps, f"{table.path}: the rows {gaps} have no {name!r}; fill them in or delete them"
-    )
+    _refuse_gaps(table, name, np.isnan(times))
     return holdout.split_by_time(times, given)
 
 
+def _codes(table: Table, name: str) -> np.ndarray:
+    """Equal cells get equal numbers. A column in which no cell repeats tells no copies apart."""
+    cells = table.cells[name] if table.is_parsed(name) else usual_spellings(table.labels(name))
+    codes, distinct = cells.factorize()
+    return codes.astype(np.int32) * (len(distinct) < len(codes) or table.number_share(name) > 0.5)
+
+
 def _groups(table: Table, group: object) -> pd.Series:
-    labels = table.labels(find_column(list(table.cells.columns), group, "data.group"))
-    gaps = labels.index[labels == ""][:5].tolist()
-    require(
-        not gaps, f"{table.path}: the rows {gaps} have no {group!r}; fill them in or delete them"
-    )
+    labels = table.labels(name := find_column(table.cells.columns, group, "data.group"))
+    _refuse_gaps(table, name, labels == "")
     return usual_spellings(labels)
 
 
+def _refuse_gaps(table: Table, name: str, is_gap: np.ndarray | pd.Series) -> None:
+    rows = table.cells.index[is_gap][:5].tolist()
+    require(
+        not rows, f"{table.path}: the rows {rows} have no {name!r}; fill them in or delete them"
+    )
+
+
 def _input_info(table: Table, columns: list[Info], train: np.ndarray) -> Info:
-    numbers = [column for column in columns if "mean" in column]
-    ranges = {}
+    numbers, ranges = [column for column in columns if "mean" in column], {}
     for column in numbers:
         values = values_of(table, column)[train]
         ranges[column["name"]] = [float(np.nanmin(values)), float(np.nanmax(values))]
@@ -164,7 +176,7 @@ def _input_info(table: Table, columns: list[Info], train: np.ndarray) -> Info:
 
 def _split_off_target(table: Table, target: str | int, by_class: bool) -> tuple[Table, pd.Series]:
     """The rows that have a target, and their targets."""
-    column = find_column(list(table.cells.columns), target, f"data.target in {table.path}")
+    column = find_column(table.cells.columns, target, f"data.target in {table.path}")
     is_empty = not table.is_parsed(column) and (table.text(column, by_class) == "").all()
     require(not is_empty, f"the column {column!r} of {table.path} is empty")
     if by_class:
@@ -186,18 +198,18 @@ def _split_off_target(table: Table, target: str | int, by_class: bool) -> tuple[
 
 def _fit_classes(table: Table, target: str, labels: pd.Series, as_text: list[str]) -> Info:
     counts = counted(labels)
-    classes = sorted(counts)
+    classes = in_order(counts)
     if target not in as_text and table.number_share(target) > 0.5:
-        repeated = len(classes) <= max(20, len(labels) / 10)
+        are_whole = all(name.lstrip("+-").isdigit() for name in classes)
         require(
-            (repeated and all(name.lstrip("+-").isdigit() for name in classes))
-            or len(classes) <= 10,
+            len(classes) <= (max(20, len(labels) / 10) if are_whole else 10),
             f"{target!r} has {len(classes)} different numbers, so it looks like a quantity: use "
             "task=regress. If they are classes, list the column in data.categorical=[...].",
         )
     if len({name.casefold() for name in classes}) < len(classes):
         log.warning(f"some classes of {target!r} differ only in letter case: {classes[:20]}")
-    if len(alone := labels[labels.isin([name for name in counts if counts[name] == 1])]):
+    singles = [name for name in counts if counts[name] == 1 and target not in as_text]
+    if len(alone := labels[labels.isin(singles)]):
         places = ", ".join(f"{label!r} in row {row}" for row, label in alone.head().items())
         log.warning(
             f"{table.path}: {len(alone)} class(es) have one example: {places}. "
@@ -230,25 +242,22 @@ def read_inputs(
     path, missing = existing(source, "INPUT"), [*info["missing"], *missing]
     names, is_numbered = [column["name"] for column in info["columns"]], "headerless" in info
     header = not is_numbered if header is None else header
-    spelling: Any = {
-        "separator": separator,
-        "encoding": encoding,
-        "header": header,
-        "quotes": quotes,
-    }
     as_text = None if is_numbered else _category_columns(info)
-    cells = read_frame(path, names, as_text, decimal, missing, **spelling)
+    layout = {"separator": separator, "header": header}
+    cells = read_frame(path, names, as_text, decimal, missing, encoding, quotes, **layout)
     if is_numbered:
         cells.columns = pd.Index(_positions(path, len(cells.columns), *info["headerless"]))
     table = Table(path, cells, decimal, missing, info["decimal_comma"], day_first=day_first)
     encoder = Encoder(info["columns"])
     compact = encoder.compact(table)
+    problems: dict[int, str] = {}
     for column in info["columns"]:
-        _warn_of_novelties(table, column, info.get("ranges", {}))
+        problems |= _novelties(table, column, info.get("ranges", {}))
     for start in range(0, len(cells), 1024):
         rows = encoder.expand(compact[start : start + 1024])
         for number, features in zip(cells.index[start : start + 1024], rows, strict=True):
-            yield {"row": number}, features
+            problem = {"problem": problems[number]} if number in problems else {}
+            yield {"row": number, **problem}, features
 
 
 def _positions(path: Path, found: int, trained: int, target: str) -> list[str]:
@@ -258,19 +267,22 @@ def _positions(path: Path, found: int, trained: int, target: str) -> list[str]:
     return [str(number) for number in range(trained) if found == trained or str(number) != target]
 
 
-def _warn_of_novelties(table: Table, column: Info, ranges: Info) -> None:
-    """Far is further from the training range than that range is wide."""
-    name = find_column(list(table.cells.columns), column["name"], "INPUT")
+def _novelties(table: Table, column: Info, ranges: Info) -> dict[int, str]:
+    """Warns of unseen values. Returns, by row, the gaps in a column that had none in training."""
+    name = find_column(table.cells.columns, column["name"], "INPUT")
     values = values_of(table, column)
     if "categories" in column:
-        is_new, how = values < 0, "were unseen or rare in training"
+        is_gap = (values < 0) & (table.labels(name) == "")
+        is_new, how = (values < 0) & ~is_gap, "were unseen or rare in training"
     else:
         usual = column["mean"] - 3 * column["std"], column["mean"] + 3 * column["std"]
         low, high = ranges.get(column["name"], usual)
-        is_new = (values < 2 * low - high) | (values > 2 * high - low)
-        how = "lie far outside the training range"
-        if "cycles" not in column:
-            how += f" of {low:.4g} to {high:.4g}"
+        is_gap = np.isnan(values) & (not column["has_gaps"])
+        is_new = (values < 2 * low - high) | (values > 2 * high - low)  # further than it is wide
+        span = "" if "cycles" in column else f" of {low:.4g} to {high:.4g}"
+        how = f"lie far outside the training range{span}"
     if len(new := table.cells[name][is_new]):
         places = ", ".join(f"{str(cell)!r} in row {row}" for row, cell in new.head(3).items())
         log.warning(f"{column['name']!r} has {len(new)} value(s) that {how}, such as {places}")
+    problem = f"{name!r} is missing, and the model has not learnt from such gaps"
+    return dict.fromkeys(table.cells.index[is_gap], problem)

@@ -28,8 +28,6 @@ def by_distinct(cells: pd.Series, rule: Callable[[pd.Series], Any]) -> pd.Series
     if results.dtype.kind in "biuf":
         return pd.Series(results[codes], cells.index)
     is_same = np.array_equal(results, distinct)
-    if is_same and cells.dtype == "category" and len(cells.cat.categories) == len(distinct):
-        return cells
     numbers, texts = (np.arange(len(results)), results) if is_same else pd.factorize(results)
     kinds = pd.Index(texts, dtype=object)
     return pd.Series(pd.Categorical.from_codes(numbers[codes], kinds, validate=False), cells.index)
@@ -59,7 +57,7 @@ def parse_numbers(cells: pd.Series, decimal: str) -> pd.Series:
 
 @dataclass
 class Table:
-    """`cells` may hold text, or numbers where the file left no doubt about them."""
+    """`cells` may hold text, or numbers or times where the file left no doubt about them."""
 
     path: Path
     cells: pd.DataFrame
@@ -74,14 +72,13 @@ class Table:
 
     def __post_init__(self) -> None:
         require(self.decimal in (None, ".", ","), f"data.decimal={self.decimal} must be . or ,")
+        self._codes = parse_numbers(pd.Series(map(str, self.missing), dtype=object), ".").dropna()
 
     def text(self, column: str, is_label: bool = False) -> pd.Series:
         """The cells, with "" for every way of writing a missing value."""
         own = [word.lower() for entry in self.missing for word in yaml_spellings(entry)]
         words = {*(MISSING_LABELS if is_label else MISSING), *own}
-        classes = self.also_classes if is_label else ()
-
-        longest = max(map(len, words))
+        classes, longest = self.also_classes if is_label else (), max(map(len, words))
 
         def blank_gaps(cells: pd.Series) -> np.ndarray:
             texts = [*map(str, cells.tolist())]
@@ -93,7 +90,7 @@ class Table:
         return self._texts[column, is_label]
 
     def is_parsed(self, column: str) -> bool:
-        return self.cells[column].dtype.kind in "if"
+        return self.cells[column].dtype.kind in "ifM"
 
     def _parse(self, column: str, decimal: str) -> pd.Series:
         if (column, decimal) not in self._parsed:
@@ -109,7 +106,7 @@ class Table:
 
     def number_share(self, column: str) -> float:
         if self.is_parsed(column):
-            return float(self.cells[column].notna().any())
+            return float(self.cells[column].dtype.kind != "M" and self.cells[column].notna().any())
         few = self.text(column).iloc[:: 1 + len(self.cells) // 1000]
         if sum(bool(re.search("[a-df-zA-DF-Z:]", cell)) for cell in few) > 0.9 * len(few) > 100:
             return 0.0  # plainly text, which spares a look at a million IDs
@@ -125,10 +122,8 @@ class Table:
 
     def decimal_mark(self, column: str) -> str:
         if self.is_parsed(column):
-            is_comma = (
-                self.cells.attrs.get("decimal") == "," and self.cells[column].dtype.kind == "f"
-            )
-            return self.decimal or ("," if is_comma and self._vote(column) else ".")
+            is_comma = self.cells.attrs.get("decimal") == "," and self._vote(column)
+            return self.decimal or ("," if is_comma else ".")
         point, comma = self._parse(column, "."), self._parse(column, ",")
         if self.decimal or point.equals(comma):
             return self.decimal or "."
@@ -148,7 +143,7 @@ class Table:
 
     def numbers(self, column: str) -> np.ndarray:
         """NaN for missing cells. Anything else that is not a number is an error."""
-        if self.is_parsed(column):
+        if self.cells[column].dtype.kind in "if":
             return self._without_codes(self.cells[column].to_numpy(float))
         values = self._parse(column, self.decimal_mark(column))
         stray = self.text(column)[values.isna() & (self.text(column) != "")]
@@ -163,10 +158,7 @@ class Table:
 
     def _without_codes(self, values: np.ndarray) -> np.ndarray:
         """A number in `missing` stands for a gap in any spelling: -999, -999.0 or -999,00."""
-        if not self.missing:
-            return values
-        codes = parse_numbers(pd.Series(map(str, self.missing), dtype=object), ".").dropna()
-        return np.where(np.isin(values, codes), np.nan, values)
+        return np.where(np.isin(values, self._codes), np.nan, values) if self.missing else values
 
     def labels(self, column: str, is_label: bool = False) -> pd.Series:
         """Text in which 1.0 is 1 and TRUE is True."""

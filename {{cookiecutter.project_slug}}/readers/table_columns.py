@@ -12,6 +12,7 @@ from torch import Tensor
 
 from readers import table_dates as dates
 from readers.data import Info, varies
+from readers.names import inputs_of
 from readers.table_cells import Table, counted, label_numbers, usual_spellings
 from readers.table_file import find_column
 from utils.base.text import first_few, format_table
@@ -29,9 +30,8 @@ def fit_column(table: Table, name: str, train: np.ndarray, as_text: bool) -> Inf
     has_numbers = not as_text and table.number_share(name) > 0.5
     if has_numbers and not _is_mixed(table, name):
         known = _fit_scale(column, table.numbers(name)[train])
-        # The cheap tests come first: an ID is a whole number, in a range that it nearly fills.
-        unique = len(known) >= 20 and not (known[:20] % 1).any()
-        unique = unique and 0.9 * len(known) < np.ptp(known) < 2 * len(table.cells)
+        # An ID is a whole number, in a range that it nearly fills.
+        unique = len(known) >= 20 and 0.9 * len(known) < np.ptp(known) < 2 * len(table.cells)
         unique = unique and not (known % 1).any() and len(np.unique(known)) > 0.95 * len(known)
     elif not as_text and dates.holds_dates(table, name):
         day_first = dates.is_day_first(table, name)
@@ -41,13 +41,10 @@ def fit_column(table: Table, name: str, train: np.ndarray, as_text: bool) -> Inf
         unique = False
     else:
         counts = counted(usual_spellings(table.labels(name)).iloc[train])
-        common = {
-            label for label, count in Counter(counts).most_common(MAX_CATEGORIES) if count > 1
-        }
+        common = {label for label, n in Counter(counts).most_common(MAX_CATEGORIES) if n > 1}
         column["categories"] = [label for label in counts if label in common and any(counts)]
-        unique = _judge_text(
-            name, {label: n for label, n in counts.items() if label}, as_text or has_numbers
-        )
+        counts.pop("", None)
+        unique = _judge_text(name, counts, as_text or has_numbers)
     if unique or re.search(r"(?i:(^|[\W_])(id|uuid|index)$)|[a-z]I[dD]$", name):
         log.warning(f"{name!r} looks like an ID, which can leak the answer; see data.ignore=[...]")
     return column
@@ -96,9 +93,7 @@ def _judge_text(name: str, counts: dict[str, int], is_meant: bool) -> bool:
 
 
 def width(column: Info) -> int:
-    if "categories" in column:
-        return len(column["categories"])
-    return 1 + column["has_gaps"] + sum(dates.WIDTHS[cycle] for cycle in column.get("cycles", ()))
+    return len(inputs_of(column))
 
 
 def describe_columns(columns: list[Info], target: str, about: Info) -> None:
@@ -115,8 +110,7 @@ def describe_columns(columns: list[Info], target: str, about: Info) -> None:
 
 
 def _some(labels: list[str]) -> str:
-    shown = [label[:24] or "(missing)" for label in labels]
-    return f"{len(labels)}: {first_few(shown, 4)}"
+    return f"{len(labels)}: {first_few([label[:24] or '(missing)' for label in labels], 4)}"
 
 
 def _describe(column: Info) -> str:
@@ -133,9 +127,7 @@ def _describe(column: Info) -> str:
 
 def values_of(table: Table, column: Info) -> np.ndarray:
     """A fitted column's numbers, seconds or category numbers."""
-    name = column["name"]
-    if name not in table.cells:
-        name = find_column(list(table.cells.columns), name, str(table.path))
+    name = find_column(table.cells.columns, column["name"], str(table.path))
     if "categories" in column:
         return label_numbers(table.labels(name), column["categories"])
     if "cycles" in column:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from readers.names import WIDTHS as WIDTHS
 from readers.table_cells import Table, by_distinct
 from utils.base.errors import UserError, require
 
@@ -23,19 +24,18 @@ FORMS = [
 ]
 DATE = re.compile(rf"(?:{'|'.join(FORMS)}){TIME}", re.IGNORECASE)
 ZONE = re.compile(r"(?<=:\d\d)(\.\d+)? ?(?:Z|UTC|GMT|[+-]\d\d:?\d\d)$")
-WIDTHS = {"hour": 4, "weekday": 7, "season": 4}
 
 
 def holds_dates(table: Table, name: str) -> bool:
     if table.is_parsed(name):
-        return False
+        return table.cells[name].dtype.kind == "M"
     first = [cell for cell in table.text(name).cat.categories[:200] if cell]
     return sum(bool(DATE.fullmatch(cell)) for cell in first) > 0.8 * len(first)
 
 
 def is_day_first(table: Table, name: str, usual: bool | None = None) -> bool | None:
     """None where the spelling leaves no choice. `usual` is how the run's own file had it."""
-    cells = table.text(name).cat.categories.tolist()
+    cells = [] if table.is_parsed(name) else table.text(name).cat.categories.tolist()
     if not any(re.match(EITHER, cell) for cell in cells[:200] + cells[-200:]):
         return None
     found = [match for match in map(re.compile(EITHER).match, cells) if match]
@@ -57,6 +57,8 @@ def is_day_first(table: Table, name: str, usual: bool | None = None) -> bool | N
 
 def seconds_of(table: Table, name: str, usual: bool | None = None) -> np.ndarray:
     """Since 1970, by the clock as it is written. NaN for gaps; any other word is an error."""
+    if table.cells[name].dtype.kind == "M":
+        return (table.cells[name] - pd.Timestamp(0)).dt.total_seconds().to_numpy()
     if name not in table.seconds:
         table.seconds[name] = _parse_dates(table, name, is_day_first(table, name, usual))
     return table.seconds[name]
@@ -64,11 +66,8 @@ def seconds_of(table: Table, name: str, usual: bool | None = None) -> np.ndarray
 
 def _parse_dates(table: Table, name: str, day_first: bool | None) -> np.ndarray:
     def parse(cells: pd.Series) -> np.ndarray:
-        first = next((cell for cell in cells if cell), "")
-        if ZONE.search(first):
-            cells = cells.str.replace(ZONE, r"\1", regex=True)
-        seconds = np.full(len(cells), np.nan)
-        usual = guess_datetime_format(ZONE.sub(r"\1", first), dayfirst=bool(day_first))
+        cells, seconds = cells.str.replace(ZONE, r"\1", regex=True), np.full(len(cells), np.nan)
+        usual = guess_datetime_format(next(filter(None, cells), ""), dayfirst=bool(day_first))
         for form in filter(None, ("ISO8601" if day_first is None else usual, usual, "mixed")):
             left = np.isnan(seconds)
             if form == "mixed":  # slow, and it would take nearly anything
@@ -82,16 +81,14 @@ def _parse_dates(table: Table, name: str, day_first: bool | None) -> np.ndarray:
         seconds = by_distinct(table.text(name), parse)
     if len(strays := table.text(name)[seconds.isna() & (table.text(name) != "")]):
         problem = f"{strays.iloc[0]!r} in the date column {name!r} is not a date"
-        fix = (
-            "Correct it, or list it in data.missing=[...], or the column in data.categorical=[...]"
-        )
+        fix = "Correct it, list it in data.missing=[...], or its column in data.categorical=[...]"
         raise UserError(f"{table.path}, row {strays.index[0]}: {problem}. {fix}.")
     return seconds.to_numpy()
 
 
 def cycles_in(seconds: np.ndarray) -> list[str]:
     """Those that the dates go through; a part of one would only repeat the trend."""
-    span, days = np.ptp(seconds), np.unique(seconds // DAY)
+    span, days = np.ptp(seconds), np.sort(pd.unique(seconds // DAY))
     shown = {
         "hour": np.ptp(seconds % DAY) > 0 and span >= DAY,
         "weekday": span >= 7 * DAY and np.diff(days).min() < 7,

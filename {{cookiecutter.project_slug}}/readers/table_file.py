@@ -1,7 +1,7 @@
 """A table file as people save it, as a frame indexed by row number. pandas does the parsing.
 
-A column whose first rows are plain numbers arrives as numbers, if the rest are too. Any other
-arrives as categories of text, so that later rules see each distinct cell only once.
+A column whose first rows are plain numbers or ISO times arrives as such, if the rest are too. Any
+other arrives as categories of text, so that later rules see each distinct cell only once.
 """
 
 import io
@@ -9,6 +9,8 @@ import logging
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,20 +23,21 @@ from readers.table_cells import MISSING, by_distinct
 from readers.table_layout import Layout, find_layout
 from readers.table_layout import name_key as name_key
 from readers.table_layout import tidy as tidy
-from utils.base.errors import UserError, did_you_mean, require
+from utils.base.errors import UserError, did_you_mean, needs_extra, require
 from utils.base.text import first_few, with_progress, yaml_spellings
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 512 << 20
 CHUNK_CELLS = 1 << 24
 BLOCK = 1 << 16  # characters; pandas fills up short rows many times slower in larger blocks
+ISO_TIME = re.compile(r"(19|20)\d\d-\d\d-\d\d[ T]\d\d:[\d:.]+(Z|[+-]\d\d:\d\d)?")
 STRAY_QUOTE = 'Look for a stray or unclosed ", or set data.quotes=false to take quotes literally.'
 # Before 3.1, pandas rounds the last digit of a long number otherwise than Python does.
 _IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
 PRECISION: Any = {} if _IS_EXACT else {"float_precision": "round_trip"}
 
 
-def find_column(columns: Sequence[str], name: object, where: str) -> str:
+def find_column(columns: Sequence[str] | pd.Index, name: object, where: str) -> str:
     if str(name) in columns:
         return str(name)
     keys = {name_key(spelling) for spelling in yaml_spellings(name)}
@@ -42,7 +45,8 @@ def find_column(columns: Sequence[str], name: object, where: str) -> str:
     require(len(matches) < 2, f"{where}: {name!r} could be any of {matches}; spell it exactly")
     if not matches:
         hint = did_you_mean(str(name), columns) if len(columns) > 1 else " (set data.separator?)"
-        listed = first_few(columns, 40)
+        hint = " (a position needs data.header=false)" if str(name).isdecimal() else hint
+        listed = first_few(list(columns), 40)
         raise UserError(f"{where}: no column {name!r}{hint}. The columns are: {listed}")
     return matches[0]
 
@@ -96,7 +100,7 @@ def read_cells(
 def _plain_numbers(
     layout: Layout, candidates: list[int], gaps: set[str], decimal: str | None
 ) -> tuple[str, dict[int, type]]:
-    """The usual decimal mark, and the columns that pandas can take: as int or as float."""
+    """The usual decimal mark, and the columns that pandas can take: as int, float or datetime."""
     found: dict[str, dict[int, type]] = {".": {}, ",": {}}
     for index in candidates:
         cells = {cell for cell in layout.column(index) if cell.lower() not in gaps}
@@ -106,6 +110,8 @@ def _plain_numbers(
             is_clear = decimal or not all(map(unclear.fullmatch, cells))
             if cells and all(cell.lstrip("+-").isdecimal() for cell in cells):
                 columns[index] = int
+            elif len(cells) > 100 and all(map(ISO_TIME.fullmatch, cells)):
+                columns[index] = datetime
             elif cells and is_clear and all(map(number.fullmatch, cells)):
                 columns[index] = float
     mark = decimal if decimal in found else max(found, key=lambda mark: len(found[mark]))
@@ -160,7 +166,7 @@ def _parse(
     # A column's name turns up in it where two files were joined.
     na_values: Any = {n: [*words, *filter(_is_word, [layout.header[n]])] for n in numeric}
     with layout.opened() as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # such a column is read again
+        warnings.simplefilter("ignore")  # of a column of mixed kinds, which is read again
         blocks: Any = _Blocks(layout, file)
         chunks: Any = pd.read_csv(
             blocks,
@@ -169,7 +175,7 @@ def _parse(
             quoting=layout.quoting,
             names=range(width),
             index_col=False,
-            dtype={index: str for index in range(width) if index not in numeric},
+            dtype={n: str for n in range(width) if numeric.get(n, datetime) is datetime},
             na_values=na_values,
             keep_default_na=False,
             skipinitialspace=True,
@@ -177,24 +183,23 @@ def _parse(
             chunksize=1 + CHUNK_CELLS // width,
             **PRECISION,
         )
-        whole = [index for index, kind in numeric.items() if kind is int]
-        frame = pd.concat([_with_small_integers(chunk, whole) for chunk in chunks])
+        frame = pd.concat([_compacted(chunk, numeric) for chunk in chunks])
     frame.index = pd.RangeIndex(len(frame)) + layout.start + 1
-    columns = {
-        n: cells if n in numeric else by_distinct(cells, _tidied) for n, cells in frame.items()
-    }
+    columns = {n: own if n in numeric else by_distinct(own, _tidied) for n, own in frame.items()}
     return pd.DataFrame(columns, copy=False)
 
 
-def _with_small_integers(chunk: pd.DataFrame, whole: list[int]) -> pd.DataFrame:
-    """Eight bytes for each digit of a large file would be too many."""
+def _compacted(chunk: pd.DataFrame, kinds: dict[int, type]) -> pd.DataFrame:
+    """Eight bytes for each digit of a large file would be too many, and so would a time's text."""
     columns = dict(chunk.items())
-    for index in whole:
-        if chunk[index].dtype.kind == "i":
-            columns[index] = pd.to_numeric(chunk[index], downcast="integer")
-        elif chunk[index].dtype.kind == "f" and chunk[index].abs().max() < 2**24:
-            is_exact = not (chunk[index] % 1 > 0).any()  # whole numbers with gaps
-            columns[index] = chunk[index].astype("float32" if is_exact else "float64")
+    for index, cells in ((index, chunk[index]) for index in kinds):
+        if kinds[index] is datetime:
+            with suppress(ValueError, AttributeError):  # a stray word, or several time zones
+                columns[index] = pd.to_datetime(cells, format="ISO8601").dt.tz_localize(None)
+        elif cells.dtype.kind == "i":
+            columns[index] = pd.to_numeric(cells, downcast="integer")
+        elif kinds[index] is int and cells.dtype.kind == "f" and cells.abs().max() < 2**24:
+            columns[index] = cells.astype("float64" if (cells % 1 > 0).any() else "float32")
     return pd.DataFrame(columns, copy=False)
 
 
@@ -209,8 +214,8 @@ def _tidied(distinct: pd.Series) -> np.ndarray:
 
 def _is_plain(column: pd.Series, kind: type) -> bool:
     """A fraction after a thousand whole numbers could have a thousands mark."""
-    if column.dtype.kind != "f":
-        return column.dtype.kind == "i"
+    if column.dtype.kind != "f" or kind is datetime:
+        return column.dtype.kind == ("M" if kind is datetime else "i")
     values = column.to_numpy()
     if kind is int and not np.isnan(values).any():
         return False
@@ -265,16 +270,14 @@ def _check_quotes(layout: Layout, frame: pd.DataFrame) -> None:
 
 
 def _read_parquet(path: Path, may_be_numbers: Any) -> pd.DataFrame:
-    try:
+    with needs_extra("parquet"):
         from pyarrow import parquet
-
+    try:
         size = parquet.read_metadata(path)
         cells = size.num_rows * size.num_columns
         require(cells <= MAX_BYTES // 2, f"{path} has {cells:,} cells, which is over the limit")
         typed = pd.read_parquet(path)
-    except ImportError as error:
-        raise UserError('Parquet needs pyarrow: pip install -e ".[parquet]"') from error
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, NotImplementedError) as error:
         raise UserError(f"cannot read {path} ({error})") from error
     columns = {}
     for name, column in typed.set_axis(range(1, len(typed) + 1)).items():

@@ -78,26 +78,27 @@ def find_layout(
     header: bool | None = None,
     quotes: bool | None = None,
 ) -> Layout:
-    """The header is the first wide row with most of the `expected` names."""
+    """Titles may stand above the header, which is wider than they are. See `_find_header`."""
     separator = {"tab": "\t", "\\t": "\t"}.get(separator or "", separator)
     require(len(separator or ",") == 1, f"data.separator={separator} must be one character, or tab")
     quoting = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
     with _opened(path, encoding) as file:
         lines = file.readlines(SAMPLE_CHARACTERS)
         lines += islice(file, max(0, HEADER_WITHIN - len(lines)))
-    require(
-        "\0" not in "".join(lines).rstrip("\0\x1a"), f"{path} is not a text file; save it as CSV"
-    )
-    wanted = set() if header is False else {name_key(name) for name in expected}
-    separator, start = _find_header(lines, separator or SEPARATORS, quoting, wanted)
+    is_text = "\0" not in "".join(lines).rstrip("\0\x1a")
+    require(is_text, f"{path} is not a text file; save it as CSV")
+    words = [name for name in expected if _as_number(name) is None]  # a number could be data
+    wanted = set() if header is False else {name_key(name) for name in words}
+    separator, start = _find_header(lines, separator or SEPARATORS, quoting, wanted, header)
     first = islice(_rows(lines, separator, quoting), start + SAMPLE_ROWS)
     rows = [[tidy(cell) for cell in row] for row in first]
     start += next((n for n, row in enumerate(rows[start:]) if any(row)), 0)
     names, *sample = [row for row in rows[start:] if any(row)] or [[]]
     require(sample or (names and header is False), f"{path} has no rows of data")
     if header is False:
-        numbers = [str(n) for n in range(max(_filled_width(row) for row in [names, *sample]))]
-        return Layout(path, encoding, separator, quoting, start, numbers, [names, *sample])
+        sample = [names, *sample]
+        numbers = range(1 + max(n for row in sample for n, cell in enumerate(row) if cell))
+        return Layout(path, encoding, separator, quoting, start, [*map(str, numbers)], sample)
     sample = [row for row in sample if row != names]  # where two files were joined
     layout = Layout(path, encoding, separator, quoting, start + 1, names, sample)
     require(
@@ -111,21 +112,19 @@ def find_layout(
     return layout
 
 
-def _filled_width(row: list[str]) -> int:
-    return max(index for index, cell in enumerate(row) if cell) + 1
-
-
 def _find_header(
-    lines: list[str], separators: str, quoting: Any, wanted: set[str]
+    lines: list[str], separators: str, quoting: Any, wanted: set[str], header: bool | None
 ) -> tuple[str, int]:
+    """The first wide row, or a still wider one with the `wanted` names; never one below data."""
     candidates = []
     for separator in separators:
         rows = list(islice(_rows(lines, separator, quoting), HEADER_WITHIN))
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
         for index, row in enumerate(rows):
-            # A title may hold a column's name too, but it is narrower than the table.
-            is_wide = filled[index] > max(filled) / 2 and filled[index] >= 2
-            found = len(wanted & {name_key(cell) for cell in row}) if wanted else 0
+            has_data = header is False and any(_as_number(cell) is not None for cell in row)
+            is_wide = 2 * (len(row) if has_data else filled[index]) > max(2, *filled)
+            is_widest = filled[index] > max(filled[:index], default=0)
+            found = len(wanted & {name_key(cell) for cell in row}) if is_widest else 0
             # Without names to go by, 1,5;2,5 has the rarer separator.
             breadth = filled[index] if wanted else (separator != ",", filled[index])
             candidates.append((found + is_wide, is_wide, -index, breadth, separator))

@@ -1,6 +1,5 @@
 """Flat files of token numbers, as nanoGPT prepares them. They are mapped, and never read whole."""
 
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from readers.windows import Windows
 from utils.base.errors import UserError, require
 from utils.records.inputs import visible_files
 
-log = logging.getLogger(__name__)
 CHECKED_AT_FIRST = 1 << 25  # tokens in all; the rest are checked as they are used
 LLM_C_MAGIC, LLM_C_HEADER = 20240520, 1024
 
@@ -91,9 +89,11 @@ def read(
     parts = {name: Stretch(own, 0, sum(s.length for s in own)) for name, own in shards.items()}
     _hold_out_the_end(parts, holdout, scored)
     splits = {"train": Windows(parts.pop("train"), context, is_random=True, is_huge=True)}
+    caveats = []
     for name, part in parts.items():
         if len(part) > scored + 1:
-            log.info(f"{name}: the first {scored:,} of {len(part):,} tokens count (data.scored)")
+            share = f"the first {scored:,} of the {len(part):,} {name} tokens"
+            caveats.append(f"only {share} are scored. For more, raise data.scored.")
         part.end = min(part.end, part.start + scored + 1)
         splits[name] = Windows(part, context)
     info = fitted or {
@@ -103,7 +103,7 @@ def read(
         "num_outputs": vocab_size,
         "read_inputs": "readers.tokens.read_inputs",
     }
-    return Data(splits["train"], splits.get("val"), splits.get("test"), info)
+    return Data(splits["train"], splits.get("val"), splits.get("test"), info, caveats=caveats)
 
 
 def _split_of(name: Path) -> str:

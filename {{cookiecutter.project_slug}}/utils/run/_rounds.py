@@ -37,6 +37,16 @@ def record_plan(
         write_json(folder.path / "data.json", info)
 
 
+def record_caveats(folder: RunFolder, caveats: list[str]) -> None:
+    """What would make the run's scores mean less than they seem. Each is said only once."""
+    known = folder.data.get("caveats", [])
+    for caveat in caveats:
+        if caveat not in known:
+            log.info(f"caveat: {caveat}")
+    if caveats != known:
+        folder.update(caveats=caveats)
+
+
 class Rounds:
     """To the clock, each round is an epoch."""
 

@@ -93,6 +93,12 @@ class Scoreboard:
         for name in ("loss", self.best.metric):
             if name in scores and not math.isfinite(scores[name]):
                 problem = f"the validation {name} is non-finite at step {step}"
+                require(
+                    name == "loss" or "loss" not in scores,
+                    f"the validation {name} is {scores[name]} at step {step}, although the loss is "
+                    "finite. If the split lacks a class, give it examples of each, or else choose "
+                    "another best.metric.",
+                )
                 raise Diverged(f"training diverged: {problem}. {ADVICE}")
         self.best.update(step, scores)
 

@@ -19,7 +19,7 @@ from ._clock import Clock, Mode
 from ._lifetime import Lifetime
 from ._loader import Loader
 from ._loops import Epochs, each_epoch, each_step, numbered
-from ._rounds import Rounds, Steps, record_plan
+from ._rounds import Rounds, Steps, record_caveats, record_plan
 from .live_folder import RunFolder
 from .media import as_png
 
@@ -163,7 +163,10 @@ class Run:
         require(self.cfg.max_steps or batches.per_epoch, "a stream has no epochs; set max_steps")
         total = self.cfg.max_steps or self.cfg.epochs * batches.per_epoch
         signals.stop_at_once(False)
+        data_info = dict(data_info)
+        caveats = list(data_info.pop("caveats", ()))
         record_plan(self.folder, batches.per_epoch, total, data_info, self.data_info)
+        record_caveats(self.folder, caveats)
         self._plan, self.data_info = (batches, total), data_info
         self.mark("data")
         return total

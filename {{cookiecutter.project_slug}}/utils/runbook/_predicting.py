@@ -2,7 +2,7 @@
 
 python predict.py latest new.csv -o answers.csv      a table with the run's columns
 python predict.py RUN photos/ -o answers.csv         an image, or a folder of them
-python predict.py RUN "ROMEO:" task.length=500       a prompt to continue
+python predict.py RUN "ROMEO:" task.length=500       a prompt to continue, or to answer
 python predict.py RUN --samples 16 -o samples.png    no input: what the task's sample() gives
 """
 
@@ -37,6 +37,10 @@ log = logging.getLogger(__name__)
 def _settings(cfg: DictConfig) -> Any:
     """Unresolved, so that no secret is needed."""
     return OmegaConf.to_container(cfg)
+
+
+class _Answered(dict[str, Any]):
+    """A row that has an answer, although it may have a `problem` too."""
 
 
 class _Trained(NamedTuple):
@@ -94,6 +98,7 @@ def predictions(
     items = iter(build(reader, "reader", **options | {"source": args.input, "info": info}))
     collate = resolve_name(collator)(trained.script, cfg, info)
     size = max(1, cfg.batch_size // cfg.get(key_with_role("parts of a batch"), 1))
+    size = 1 if info.get("input_kind") == "tokens" else size  # prompts differ in length
     while chunk := list(islice(items, size)):
         readable = [inputs for _, inputs in chunk if inputs is not None]
         columns = trained.ask("predict", collate(readable)) if readable else {}
@@ -101,18 +106,20 @@ def predictions(
         for origin, inputs in chunk:
             answer = {} if inputs is None else dict(zip(columns, next(answers), strict=True))
             if answer != finite(answer):
-                answer = {"problem": "the model's answer is not finite"}
-            yield origin | answer
+                yield origin | {"problem": "the model's answer is not finite"}
+            else:
+                yield _Answered(origin | answer) if answer else origin
 
 
 def _as_table(rows: list[dict[str, Any]]) -> list[list[Any]]:
     """A row without an answer keeps its place, and says why."""
     require(rows, "the input is empty")
     names = sorted(dict.fromkeys(n for row in rows for n in row), key=lambda n: n == "problem")
-    if failed := [row for row in rows if "problem" in row]:
-        first = ", ".join(f"{name} {value}" for name, value in failed[0].items())
-        require(len(failed) < len(rows), f"no input got an answer ({first})")
-        log.warning(f"{len(failed):,} input(s) got no answer; the first is {first}")
+    if troubled := [row for row in rows if "problem" in row]:
+        first = ", ".join(f"{name} {value}" for name, value in troubled[0].items())
+        is_any_answered = len(troubled) < len(rows) or any(isinstance(r, _Answered) for r in rows)
+        require(is_any_answered, f"no input got an answer ({first})")
+        log.warning(f"{len(troubled):,} input(s) have a problem; the first is {first}")
     return [names, *([row.get(name, "") for name in names] for row in rows)]
 
 
@@ -177,7 +184,9 @@ def main(*, predictions: Callable[[RunRecord, argparse.Namespace], Iterator[Any]
         if output:
             write_text(output, format_csv(table))
             print(f"wrote {len(rows):,} prediction(s) to {output}")
-        elif "prompt" in rows[0]:
+        elif len(rows) == 1 and "question" in rows[0]:
+            print(printable(rows[0]["prediction"]))
+        elif len(rows) == 1 and "prompt" in rows[0]:
             print(printable(rows[0]["prompt"] + rows[0]["prediction"]))
         else:
             print(format_table(table))

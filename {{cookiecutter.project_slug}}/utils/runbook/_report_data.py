@@ -87,6 +87,7 @@ def _facts(run: Summary, record: RunRecord | None, names: dict[Path, str]) -> di
         "notes": run.notes,
         "verdict": run.verdict,
         "findings": record.data.get("findings", []) if record else [],
+        "caveats": record.data.get("caveats", []) if record else [],
         "loops": [step for step in run.loops if step],
         "forks": [
             {"step": step, "path": parent, "parent": names.get(Path(parent).resolve())}

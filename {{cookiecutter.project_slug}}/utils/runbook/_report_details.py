@@ -31,6 +31,7 @@ def details_of(runs: Sequence[Summary], records: Mapping[str, RunRecord]) -> dic
             "Inexact": summary.inexact,
             "A resume would lose": run.data.get("findings", []),
             "Scores": [f"{split}: {text}" for split, text in describe_scores(run).items()],
+            "Caveats": run.data.get("caveats", []),
             "Changed between attempts": [t for a in run.data["attempts"] for t in a["changes"]],
         }
         for title, lines in ({"code": code[digest]} | circumstances(first, run)).items():

@@ -98,6 +98,8 @@ def score(run: RunRecord, args: argparse.Namespace, *, read_data: str) -> dict[s
     result |= finite(scores)
     log.info(f"{split}, {batches.examples:,} examples, step {saved['step']}")
     log.info(f"  {format_scores(scores)}")
+    for caveat in data.info.get("caveats", ()):
+        log.info(f"caveat: {caveat}")
     if is_on_record:
         if args.current_code:
             notes.append("this is today's code")

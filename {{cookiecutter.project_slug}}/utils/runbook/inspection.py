@@ -81,6 +81,7 @@ def show(name: str) -> None:
     facts += [("step", f"{summarize(run.path).step} of {data.get('total_steps') or '?'}")]
     facts += [("best step", data["best"]["step"])] if data["best"].get("step") else []
     facts += describe_scores(run).items()
+    facts += [("caveat", caveat) for caveat in data.get("caveats", ())]
     facts += [("since then", change) for change in changed_outside_code(run)]
     if config_was_edited(run):
         facts.append(("since then", "config.yaml was edited"))

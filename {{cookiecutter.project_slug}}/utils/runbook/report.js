@@ -36,6 +36,7 @@ function draw() {
   byId("unzoom").disabled = !zoomKeys().length;
   for (const part of [
     drawTroubles,
+    drawCaveats,
     drawVerdicts,
     drawTable,
     drawCurves,

@@ -66,7 +66,8 @@ def trained_model(
         "model"
     ):
         module = split_off_module(first)[1]
-        named = {"module": module} if module else {}
+        named: dict[str, Any] = {"module": module} if module else {}
+        named |= {"data_info": info} if "names" in info else {}
         tools = importlib.import_module(f"{PACKAGE}.model")  # the path that every snapshot has
         tools.load_matching_weights(model, load_checkpoint(weights_file(first)), **named)
     restore(saved, model=model)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch import nn
 from ..base.errors import require
 from ..base.text import format_table
 from . import frozen
+from ._by_name import rearrange
 from .tensors import is_sharded
 
 log = logging.getLogger(__name__)
 WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights")
+_UNORDERED = ("fingerprint", "cut", "caveats", "missing")  # in the data's info
 
 
 def get_model_obj(model: nn.Module) -> nn.Module:
@@ -145,6 +148,7 @@ def load_matching_weights(
     weights = next((saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), dict)), saved)
     own = model.state_dict()
     offered = without_wrapper_names(weights, own) | frozen.stand_ins(model, frozen.left_out(saved))
+    by_position = _match_by_name(offered, own, saved.get("data", {}), data_info or {})
     fitting = {
         name: value
         for name, value in offered.items()
@@ -164,20 +168,32 @@ def load_matching_weights(
             log.info(f"  not loaded: {name} needs {list(own[name].shape)}, the file has {shape}")
             if name in fixed:
                 log.warning(f"{name} was not loaded but is frozen, so it stays random")
-    for key, own_value in (data_info or {}).items():
-        theirs = saved.get("data", {}).get(key, own_value)
-        if _is_a_list_of_names(key, own_value) and theirs != own_value:
-            log.warning(
-                f"the first weights had other {key} than this data, and are loaded by position"
-            )
+    for key in by_position:
+        log.warning(f"the first weights had other {key} than this data, and are loaded by position")
     if unused := [name for name in offered if name not in own]:
         log.info(f"  not used: {_some(unused)}")
 
 
-def _is_a_list_of_names(key: str, value: Any) -> bool:
+def _match_by_name(
+    offered: dict[str, Any], own: Mapping[str, Any], old: Mapping[str, Any], new: Mapping[str, Any]
+) -> list[str]:
+    """Returns what differs between the two data's infos, and could not be matched.
+
+    `new["names"]` is the dotted name of a function from an info to its inputs and its classes.
+    """
+    names: Any = resolve_name(new["names"]) if "names" in new else lambda info: ([], [])
+    unmatched = [key for key in new if _is_a_list_of_names(new[key]) and key not in _UNORDERED]
+    unmatched = [key for key in unmatched if old.get(key, new[key]) != new[key]]
+    sides = zip(("inputs", "classes"), ("columns", "classes"), names(old), names(new), strict=True)
+    for side, key, theirs, mine in sides:
+        if theirs and mine and (theirs == mine or rearrange(offered, own, side, theirs, mine)):
+            unmatched = [other for other in unmatched if other != key]
+    return unmatched
+
+
+def _is_a_list_of_names(value: Any) -> bool:
     """Such as classes, whose order gives the weights their meaning; not sizes or statistics."""
-    is_listed = isinstance(value, list | str) and key not in ("fingerprint", "cut")
-    return is_listed and not all(isinstance(item, int | float) for item in value)
+    return isinstance(value, list | str) and not all(isinstance(one, int | float) for one in value)
 
 
 def _some(names: list[str]) -> str:

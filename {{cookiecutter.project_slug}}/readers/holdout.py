@@ -1,0 +1,171 @@
+"""How data without splits of its own gets them: at random, by group, or by time."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from readers.copies import keys_of
+from utils.base.errors import require
+
+MOST_MOVED = 10  # into one split, for the classes that it lacks; more would change what it measures
+Parts = dict[Any, np.ndarray]  # indices, by the name of a split or the number of a fold
+
+
+@dataclass
+class Holdout:
+    val: float = 0.1
+    test: float = 0.1
+    seed: int = 0
+    whole: bool = False  # for scoring other data: every split is all of it
+    folds: int | None = None
+    fold: int | None = None
+    copies_together: bool = False
+    spreads: bool = False  # whether a split is given the rare classes that it lacks
+    # The rest say what was done.
+    cut: str = field(default="", init=False)  # stands for whatever splits were cut from
+    shares: dict[str, float] = field(default_factory=dict, init=False)  # of the splits cut here
+    drawn: tuple[str, ...] = field(default=(), init=False)  # those cut example by example
+    has_folded: bool = field(default=False, init=False)
+    has_joined_copies: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        require(
+            self.fold in range(self.folds or 0) or not (self.folds or self.fold is not None),
+            f"holdout.fold={self.fold} is not one of holdout.folds={self.folds}; give both, as in "
+            "-m holdout.folds=3 holdout.fold=0,1,2",
+        )
+        fix = "leave nothing to train on; lower them"
+        require(self.val + self.test < 1, f"holdout.val and holdout.test {fix}")
+
+    def note_cut(self, labels: Any) -> None:
+        """A run refuses to go on once this has changed, as held-out examples could be others."""
+        digest = hashlib.sha256(self.cut.encode() + np.asarray(labels).tobytes())
+        self.cut = digest.hexdigest()[:16]
+
+    def split(
+        self, labels: Any, given: tuple[str, ...] = (), originals: Any = None
+    ) -> dict[str, np.ndarray]:
+        """Indices for "train" and the splits not `given`, with each label in proportion.
+
+        `originals` are what the examples are made from, by which copies are told; see copies.py.
+        """
+        self._choose_shares(given)
+        if self.whole:
+            return dict.fromkeys(["train", *self.shares], np.arange(len(labels)))
+        if self.copies_together and originals is not None:
+            self.has_joined_copies = True
+            _, firsts, keys = np.unique(keys_of([originals])[0], True, True)
+            return self.split_groups(labels, firsts[keys], given)
+        labels, self.drawn = _numbered(labels), tuple(self.shares)
+        return self._as_splits(self._spread(self._deal(labels), np.arange(len(labels)), labels))
+
+    def split_groups(
+        self, labels: Any, groups: Any, given: tuple[str, ...] = ()
+    ) -> dict[str, np.ndarray]:
+        """Like `split`, of whole groups. Each counts as one example, of its commonest label."""
+        self._choose_shares(given)
+        if self.whole:
+            return self.split(labels, given)
+        groups, labels = _numbered(groups), _numbered(labels)
+        pairs, sizes = np.unique(groups * (labels.max() + 1) + labels, return_counts=True)
+        holders, held = np.divmod(pairs, labels.max() + 1)
+        by_size = sizes.argsort(kind="stable")  # of a group's labels, the last one stands
+        commonest = dict(zip(holders[by_size].tolist(), held[by_size].tolist(), strict=True))
+        parts = self._deal(_numbered([commonest[group] for group in range(len(commonest))]))
+        if self.cut:
+            self.note_cut(groups)
+        splits = self._as_splits(self._spread(parts, holders, held))
+        return {name: np.flatnonzero(np.isin(groups, own)) for name, own in splits.items()}
+
+    def split_by_time(
+        self, times: np.ndarray, given: tuple[str, ...] = ()
+    ) -> dict[str, np.ndarray]:
+        """The latest test, and those before them validate. Equal times stay together."""
+        require(not self.folds, "folds would train on the future; leave out them or data.time")
+        self._choose_shares(given)
+        if self.whole:
+            return self.split(times, given)
+        splits, left = {}, np.arange(len(times))
+        for name, share in self.shares.items():
+            count = min(len(left), max(1, round(share * len(times)))) if share else 0
+            is_late = times[left] >= (np.sort(times[left])[-count] if count else np.inf)
+            splits[name], left = left[is_late], left[~is_late]
+            require(len(left), f"there are too few different times for a {name} split")
+            if count:
+                self.note_cut(splits[name])
+        return {"train": left, **splits}
+
+    def _choose_shares(self, given: tuple[str, ...]) -> None:
+        self.shares = {name: getattr(self, name) for name in ("test", "val") if name not in given}
+        if self.folds and not self.whole:
+            require("val" not in given, "holdout.folds makes the validation split; leave yours out")
+            self.shares["val"] = 0
+
+    def _deal(self, labels: np.ndarray) -> Parts:
+        if any(self.shares.values()) or self.folds:
+            self.note_cut(labels)
+        # Spread each class evenly over 0..1, then cut that line. RandomState's stream is frozen.
+        random, sizes = np.random.RandomState(self.seed % 2**32), np.bincount(labels)
+        order = np.lexsort((random.permutation(len(labels)), labels))
+        rank = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
+        place = (rank + np.repeat(random.rand(len(sizes)), sizes)) / np.repeat(sizes, sizes)
+        place[sizes.cumsum() - 1] = np.inf  # even the rarest class has an example to train on
+        line, spare = order[place.argsort(kind="stable")], len(labels) - len(sizes)
+        parts: Parts = {}
+        for name, share in self.shares.items():
+            wanted = max(1, round(share * len(labels))) if share else 0
+            count = min(wanted, max(0, spare - (name == "test" and "val" in self.shares)))
+            require(count >= bool(share), f"{len(labels)} examples are too few for a {name} split")
+            parts[name], line, spare = line[:count], line[count:], spare - count
+        if not self.folds:
+            return {"train": line, **parts}
+        dealt, self.has_folded = order[np.isin(order, line)], True  # class by class, like cards
+        require(len(dealt) >= self.folds, f"{len(dealt)} are too few for {self.folds} folds")
+        return parts | {fold: dealt[fold :: self.folds] for fold in range(self.folds)}
+
+    def _spread(self, parts: Parts, holders: np.ndarray, held: np.ndarray) -> Parts:
+        """A part that lacks a few classes takes an example or group of each, where one is spare.
+
+        `holders` are the examples or groups, once for each of the classes, `held`, that they have.
+        """
+        classes, random = held.max() + 1, np.random.RandomState(self.seed % 2**32)
+        if not self.spreads or classes == 1:
+            return parts
+        homes = np.empty(holders.max() + 1, int)
+        for number, own in enumerate(parts.values()):
+            homes[own] = number
+
+        def count() -> np.ndarray:
+            places = homes[holders] * classes + held
+            return np.bincount(places, minlength=len(parts) * classes).reshape(-1, classes)
+
+        counts, moved = count(), []
+        for number, own in enumerate(parts.values()):
+            lacking = np.flatnonzero((counts[number] == 0) & (counts.max(0) > 1))
+            for label in lacking if len(lacking) <= min(MOST_MOVED, len(own)) else ():
+                needed = holders[
+                    counts[homes[holders], held] == 1
+                ]  # its part's only one of a class
+                spare = np.setdiff1d(holders[held == label], needed)
+                if len(spare) and not counts[number, label]:
+                    plenty = counts[homes[spare], label]
+                    moved.append(random.choice(spare[plenty == plenty.max()]))
+                    homes[moved[-1]] = number
+                    counts = count()
+        if not moved:
+            return parts
+        self.note_cut(moved)
+        return {name: np.flatnonzero(homes == number) for number, name in enumerate(parts)}
+
+    def _as_splits(self, parts: Parts) -> dict[str, np.ndarray]:
+        if self.folds:
+            folds = [parts.pop(fold) for fold in range(self.folds)]
+            parts["val"] = folds.pop(self.fold or 0)
+            parts = {"train": np.concatenate(folds), **parts}
+        return {name: np.sort(own) for name, own in parts.items()}
+
+
+def _numbered(labels: Any) -> np.ndarray:
+    return np.unique(labels, return_inverse=True)[1]
