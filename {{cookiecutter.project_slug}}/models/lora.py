@@ -1,11 +1,10 @@
 """A pretrained causal language model, frozen, with LoRA adapters to train."""
 
-import warnings
 from collections.abc import Sequence
 
 from torch import nn
 
-from utils.base.errors import UserError, needs_extra
+from utils.base.errors import UserError, needs_extra, require
 
 
 def lora(
@@ -15,6 +14,7 @@ def lora(
     alpha: float = 16,
     dropout: float = 0.0,
     modules: Sequence[str] | str | None = None,
+    longest: int = 0,  # of the examples, in tokens
 ) -> nn.Module:
     with needs_extra("hub"):
         import peft
@@ -24,6 +24,8 @@ def lora(
         base = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision)
     except OSError as error:
         raise UserError(f"cannot load model.name={name}: {error}") from error
+    limit = getattr(base.config, "n_positions", longest)
+    require(longest <= limit, f"{name} reads at most {limit} tokens; set data.context={limit}")
     base.config.use_cache = False
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -31,6 +33,6 @@ def lora(
         lora_alpha=alpha,
         lora_dropout=dropout,
         target_modules=modules,
+        fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in base.modules()),  # GPT-2
     )
-    warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it by itself
     return peft.get_peft_model(base.float(), config)

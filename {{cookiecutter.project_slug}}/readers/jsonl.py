@@ -1,27 +1,49 @@
-"""Texts in a JSONL file, tokenized for a language model from the Hugging Face hub."""
+"""Texts, chats or instructions in a JSON file, tokenized for a language model from the hub."""
 
-import json
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from readers.data import PADDING, Data, Holdout, Info, existing, guess_encoding
-from utils.base.errors import UserError, did_you_mean, needs_extra, require
-from utils.base.text import with_progress
+from readers import chats
+from readers.data import PADDING, Data, Holdout, Info, existing
+from readers.json_file import MAX_BYTES as MAX_BYTES
+from readers.json_file import entries
+from utils.base.errors import UserError, needs_extra, require
+from utils.base.text import first_few, with_progress
 
-MAX_BYTES = 1 << 30
+log = logging.getLogger(__name__)
+Entries = list[tuple[str, dict[str, Any]]]
+# What may happen to an example, and the caveat that counts them.
+TROUBLES = {
+    "cut": "are cut at data.context={context} tokens, and lose their end. Raise data.context.",
+    "unanswered": "are left out, since they reach no answer within data.context={context} tokens. "
+    "Raise data.context.",
+    "empty": "are left out, since they have no {wanted}. Check {keys}.",
+    "rewritten": "have an earlier answer that the chat template rewrites, so it is not learnt. "
+    "Give each answer an example of its own, or set data.loss_on=all.",
+}
 
 
-def load_tokenizer(name: str) -> Any:
+class Examples(list[np.ndarray]):
+    @property
+    def originals(self) -> list[np.ndarray]:
+        return self
+
+
+@cache
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
     with needs_extra("hub"):
         from transformers import AutoTokenizer
     try:
-        return AutoTokenizer.from_pretrained(name)
+        return AutoTokenizer.from_pretrained(name, revision=revision)
     except OSError as error:
         raise UserError(f"cannot load the tokenizer {name}: {error}") from error
 
@@ -31,69 +53,159 @@ def read(
     tokenizer: str,
     holdout: Holdout,
     fitted: Info | None = None,
-    field: str = "text",
+    field: str | None = "text",
     context: int = 128,
+    prompt: str | Sequence[str] | None = None,
+    answer: str | None = None,
+    loss_on: Literal["answers", "all"] = "answers",
+    revision: str | None = None,
 ) -> Data:
     require(context > 1, f"data.context={context} must be 2 or more")
-    texts, encode = list(_texts(existing(path), field)), load_tokenizer(tokenizer)
-    examples = []
-    for start in with_progress(range(0, len(texts), 1000), "tokenizing"):
-        encoded = encode(texts[start : start + 1000], truncation=True, max_length=context)
-        ended = ([*tokens, encode.eos_token_id][:context] for tokens in encoded["input_ids"])
-        examples += [np.array([t for t in tokens if t is not None], np.int32) for tokens in ended]
-    require(examples, f"{path} has no text")
-    rows = holdout.split(np.zeros(len(examples)))
-    train, val, test = ([examples[i] for i in rows[name]] for name in ("train", "val", "test"))
+    require(bool(prompt) == bool(answer), "give both data.prompt and data.answer, or neither")
+    found, encode = list(entries(existing(path))), load_tokenizer(tokenizer, revision)
+    require(found, f"{path} is empty")
+    first, troubles = found[0][1], Counter[str]()
+    keys: chats.Keys | None = None
+    if prompt or (field and isinstance(first.get(field), list)):
+        keys = [prompt] if isinstance(prompt, str) else list(prompt or [str(field)]), answer
+    info: Info = {"end_token": encode.eos_token_id}
+    # A key that was named but is not there is a slip, which the texts' reader points out.
+    if is_chat := bool(keys) or (field in ("text", None) and first.get(field or "") is None):
+        template = chats.Template(encode)
+        examples, caveats = _chats(found, keys, template, context, loss_on, troubles)
+        info = {"end_token": template.end_token, "has_answers": loss_on == "answers"}
+        info |= {"chat_keys": keys, "write_outputs": "readers.jsonl.write_answer"}
+    else:
+        examples, caveats = _texts(found, str(field), encode, context, troubles)
+    wanted, named = "question with an answer", "data.prompt and data.answer"
+    if not is_chat:
+        wanted, named = f"text in {field!r}", "data.field"
+    for name, line in TROUBLES.items():
+        if troubles[name]:
+            line = line.format(context=context, wanted=wanted, keys=named)
+            caveats.append(f"{troubles[name]:,} of the {len(found):,} examples {line}")
+    require(examples, " ".join([f"{path} has nothing to train on:", *caveats]))
+    rows = holdout.split(np.zeros(len(examples)), originals=examples)
+    train, val, test = (Examples(examples[i] for i in rows[n]) for n in ("train", "val", "test"))
     info = fitted or {
         "input_kind": "tokens",
         "target_kind": "token",
         "input_shape": [context],
         "num_outputs": len(encode),
-        "end_token": encode.eos_token_id,
+        "longest": max(example.shape[-1] for example in examples) - 1,
         "tokenizer": tokenizer,
+        "tokenizer_revision": revision,
         "read_inputs": "readers.jsonl.read_inputs",
         "write_outputs": "readers.jsonl.write_outputs",
+        **info,
     }
-    return Data(train, val, test, info, collate)
+    return Data(train, val, test, info, chats.collate if is_chat else collate, caveats=caveats)
+
+
+def _texts(
+    found: Entries, field: str, encode: Any, context: int, troubles: Counter[str]
+) -> tuple[list[np.ndarray], list[str]]:
+    for where, entry in found:
+        require(isinstance(entry.get(field), str), _unknown(where, entry, f"text in {field!r}"))
+    texts = [chats.whole_text(entry[field], where) for where, entry in found if entry[field]]
+    examples, caveats, troubles["empty"] = [], [], len(found) - len(texts)
+    for start in with_progress(range(0, len(texts), 1000), "tokenizing"):
+        encoded = encode(texts[start : start + 1000], truncation=True, max_length=context)
+        troubles["cut"] += sum(len(tokens) >= context for tokens in encoded["input_ids"])
+        ended = ([*tokens, encode.eos_token_id][:context] for tokens in encoded["input_ids"])
+        examples += [np.array([t for t in tokens if t is not None], np.int32) for tokens in ended]
+    if chats.usual_keys(found[0][1]):
+        caveats.append(
+            f"only {field!r} is read, as plain text, although the entries have questions and "
+            "answers. To learn those, set data.field=null."
+        )
+    return examples, caveats
+
+
+def _chats(
+    found: Entries,
+    named: chats.Keys | None,
+    template: chats.Template,
+    context: int,
+    loss_on: str,
+    troubles: Counter[str],
+) -> tuple[list[np.ndarray], list[str]]:
+    examples, unread = list[np.ndarray](), dict[str, None]()
+    for where, entry in with_progress(found, "tokenizing"):
+        keys = _keys_of(entry, named, where)
+        unread |= dict.fromkeys(key for key in entry if key not in ("system", *keys[0], keys[1]))
+        messages = chats.messages_of(entry, keys, where)
+        if not any(one["role"] == "assistant" and one["content"] for one in messages[1:]):
+            troubles["empty"] += 1
+            continue
+        example, lost = template.example(messages, where)
+        if loss_on == "all":
+            example[1], lost = example[0], 0
+        if (example[1, 1:context] == PADDING).all():
+            troubles["unanswered"] += 1
+            continue
+        troubles.update(cut=example.shape[1] > context, rewritten=lost > 0)
+        if not examples:
+            form = "the tokenizer's chat template" if template.text else "a plain chat template"
+            log.info(
+                f"the first example, in {form}: {template.tokenizer.decode(example[0, :128])!r}"
+            )
+        examples.append(example[:, :context].copy())
+    listed = first_few([*map(repr, unread)], 10)
+    fix = "If the question needs one, name them all, as in data.prompt=[A,B] data.answer=C."
+    return examples, [f"these keys are not read: {listed}. {fix}"] if unread else []
+
+
+def _keys_of(
+    entry: dict[str, Any], named: chats.Keys | None, where: str, needs_answer: bool = True
+) -> chats.Keys:
+    keys = named or chats.usual_keys(entry, needs_answer)
+    if keys is None:
+        usual = "text, messages, prompt and completion, or instruction and output"
+        raise UserError(_unknown(where, entry, usual))
+    for key in [*keys[0], *[keys[1]] * needs_answer] if named else ():
+        require(key is None or key in entry, _unknown(where, entry, repr(key)))
+    return keys
+
+
+def _unknown(where: str, entry: dict[str, Any], wanted: str) -> str:
+    return (
+        f"{where} has no {wanted}. Its keys are: {first_few(list(entry), 20)}. Name the question "
+        "and the answer with data.prompt=KEY data.answer=KEY, or a text with data.field=KEY."
+    )
 
 
 def collate(examples: list[np.ndarray]) -> tuple[Tensor, Tensor]:
-    """Each token's target is the next. Padding comes last, so a causal model needs no mask."""
+    """For texts, in which every token is a target."""
     tokens = pad_sequence([torch.from_numpy(e).long() for e in examples], True, PADDING)
-    return tokens[:, :-1].clamp(min=0), tokens[:, 1:]
-
-
-def _texts(path: Path, field: str) -> Iterator[str]:
-    require(
-        path.stat().st_size <= MAX_BYTES, f"{path} is over 1 GiB; stream it, or use data=tokens"
-    )
-    encoding = guess_encoding(path)
-    try:
-        with path.open(encoding=encoding) as file:
-            for number, line in enumerate(file, start=1):
-                if line.strip() and (text := _field(line, field, f"{path}, line {number}")):
-                    yield text
-    except UnicodeError as error:
-        raise UserError(f"{path} is not {encoding} text ({error}); save it as UTF-8") from error
-
-
-def _field(line: str, field: str, where: str) -> str:
-    try:
-        entry = json.loads(line.lstrip("\ufeff"))
-    except ValueError as error:
-        raise UserError(f"{where} is not JSON ({error}); each line must be one object") from error
-    require(isinstance(entry, dict), f"{where} is not a JSON object")
-    has_text = isinstance(entry.get(field), str)
-    require(
-        has_text, f"{where} has no text in {field!r}{did_you_mean(field, entry)}; set data.field"
-    )
-    return entry[field]
+    return tokens[:, :-1].clamp(min=0), tokens[:, 1:].contiguous()
 
 
 def read_inputs(source: str, info: Info) -> Iterator[tuple[dict[str, object], Tensor]]:
+    """A prompt. After training on chats it is a question, or a file like that of the training."""
     require(source, "the prompt is empty; give at least one character")
-    yield {"prompt": source}, torch.tensor(load_tokenizer(info["tokenizer"])(source)["input_ids"])
+    encode = load_tokenizer(info["tokenizer"], info.get("tokenizer_revision"))
+    if "chat_keys" not in info:
+        yield {"prompt": source}, torch.tensor(encode(source)["input_ids"])
+        return
+    template, found, keys = chats.Template(encode), [("INPUT", {"prompt": source})], None
+    if os.path.isfile(source) or (source.endswith((".json", ".jsonl")) and " " not in source):
+        found, keys = list(entries(existing(source, "INPUT"))), info["chat_keys"]
+    for where, entry in with_progress(found, "answering"):
+        messages = chats.messages_of(entry, _keys_of(entry, keys, where, False), where)
+        is_answered = messages and messages[-1]["role"] == "assistant"
+        expected = {"expected": messages.pop()["content"]} if is_answered else {}
+        require(messages, f"{where} has no question")
+        tokens = torch.tensor(template.tokens(messages, where, is_asking=True))
+        origin = {"question": messages[-1]["content"]} | expected
+        if len(tokens) >= (context := info["input_shape"][0]):
+            origin["problem"] = f"the model sees only the last {context} tokens (data.context)"
+        yield origin, tokens
 
 
-def write_outputs(tokens: list[int], tokenizer: str) -> str:
-    return load_tokenizer(tokenizer).decode(tokens, skip_special_tokens=True)
+def write_outputs(tokens: list[int], tokenizer: str, revision: str | None = None) -> str:
+    return load_tokenizer(tokenizer, revision).decode(tokens, skip_special_tokens=True)
+
+
+def write_answer(tokens: list[int], tokenizer: str, revision: str | None = None) -> str:
+    return write_outputs(tokens, tokenizer, revision).strip()

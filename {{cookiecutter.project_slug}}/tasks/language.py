@@ -17,7 +17,7 @@ PREVIEW_TOKENS = 100  # each takes a forward pass, after every validation
 
 
 class Language:
-    shift_labels = False
+    shift_labels = has_answers = False
 
     def __init__(
         self,
@@ -31,6 +31,8 @@ class Language:
         end_token: int | None = None,
         tokenizer: str = "",
         write_outputs: str = "",  # the dotted name of a function from tokens to text
+        tokenizer_revision: str | None = None,
+        has_answers: bool = False,  # the targets are answers, which are right or wrong as a whole
     ) -> None:
         require(temperature >= 0, f"task.temperature={temperature} must be 0 or more")
         self.loss = fixed_loss(loss, device)
@@ -38,6 +40,7 @@ class Language:
         self.length, self.temperature = length, temperature
         self.shift_labels, self.end_token = shift_labels, end_token
         self.tokenizer, self.write_outputs = tokenizer, write_outputs
+        self.tokenizer_revision, self.has_answers = tokenizer_revision, has_answers
 
     def count(self, batch: Any) -> int:
         labels = unpack(batch)[1].numpy()
@@ -51,10 +54,18 @@ class Language:
             raise UserError(f"the model gives {shape}, not scores for each position; try model=gpt")
         if self.shift_labels:  # moving the labels spares a copy of the logits
             targets = nn.functional.pad(targets[:, 1:], (0, 1), value=PADDING)
-        logits, targets = logits.flatten(0, -2), targets.flatten()
-        return {"loss": self.loss(logits, targets), "acc1": (logits.argmax(1) == targets) * 100}
+        hits = logits.argmax(-1) == targets
+        loss = self.loss(logits.flatten(0, -2), targets.flatten())
+        measured = {"loss": loss, "acc1": hits.flatten() * 100}
+        if self.has_answers:  # each example is counted at its first target
+            is_target = targets != PADDING
+            firsts = is_target & (is_target.cumsum(-1) == 1)
+            measured |= {"answers": firsts, "exact": firsts & (hits == is_target).all(-1, True)}
+        return measured
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        if "answers" in means:
+            means["exact"] *= 100 / means.pop("answers")
         return means
 
     def predict(self, model: nn.Module, tokens: Tensor) -> dict[str, list[Any]]:
@@ -64,6 +75,8 @@ class Language:
             if self.temperature:  # with this noise, argmax draws from the softmax
                 logits = logits / self.temperature - torch.empty_like(logits).exponential_().log()
             tokens = torch.cat([tokens, logits.argmax(1, keepdim=True)], dim=1)
+            if self.end_token is not None and (tokens[:, start:] == self.end_token).any(1).all():
+                break
         return {"prediction": [self._text(row) for row in tokens[:, start:].tolist()]}
 
     def sample(self, model: nn.Module, count: int, device: torch.device) -> list[str]:
@@ -71,8 +84,10 @@ class Language:
         first = max(0, self.alphabet.find("\n")) if self.end_token is None else self.end_token
         return self.predict(model, torch.full((count, 1), first, device=device))["prediction"]
 
-    def preview(self, model: nn.Module, device: torch.device) -> str:
+    def preview(self, model: nn.Module, device: torch.device) -> str | None:
         """One short sample, which train.py saves after each validation."""
+        if self.has_answers:  # without a question, a sample would show nothing of them
+            return None
         brief = copy.copy(self)
         brief.length = min(self.length, PREVIEW_TOKENS)
         return brief.sample(model, 1, device)[0]
@@ -81,5 +96,6 @@ class Language:
         if self.end_token in tokens:
             tokens = tokens[: tokens.index(self.end_token)]
         if self.write_outputs:
-            return locate(self.write_outputs, "write_outputs")(tokens, self.tokenizer)
+            pinned = {"revision": self.tokenizer_revision} if self.tokenizer_revision else {}
+            return locate(self.write_outputs, "write_outputs")(tokens, self.tokenizer, **pinned)
         return "".join(self.alphabet[token] if self.alphabet else f" {token}" for token in tokens)

@@ -14,6 +14,7 @@ checkpoint:
   trainable_only: true
 data:
   tokenizer: ${model.name}
+  revision: ${oc.select:model.revision,null}
 optimizer:
   lr: 1.0e-3
   weight_decay: 0.0

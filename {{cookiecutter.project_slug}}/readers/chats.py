@@ -1,0 +1,151 @@
+"""Chats and instructions as a model reads them: messages, their tokens, and which are answers."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from readers.data import PADDING
+from utils.base.errors import UserError, require
+
+Messages = list[dict[str, Any]]
+Keys = tuple[list[str], str | None]  # those of the question, and that of the answer
+USUAL_KEYS: list[Keys] = [
+    (["messages"], None),
+    (["conversations"], None),
+    (["prompt"], "completion"),
+    (["instruction", "input"], "output"),
+]
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+DATE_CALL = r"""strftime_now\((["'])(.*?)\1\)"""
+TODAY = date(2025, 1, 1)  # for a template that writes the date; the real one would spoil a resume
+
+
+def usual_keys(entry: Mapping[str, Any], needs_answer: bool = True) -> Keys | None:
+    for questions, answer in USUAL_KEYS:
+        if entry.get(questions[0]) is not None and (not needs_answer or answer in (None, *entry)):
+            return questions, answer
+    return None
+
+
+def messages_of(entry: Mapping[str, Any], keys: Keys, where: str) -> Messages:
+    """Each key holds a text or a list of messages. The texts of a question are joined."""
+    messages: Messages = []
+    questions, answer = keys
+    roles = {"system": "system"} | dict.fromkeys(questions, "user") | {answer: "assistant"}
+    for key, role in roles.items():
+        value = entry.get(key or "")
+        if isinstance(value, list):
+            messages += [_message(one, f"{where}: a message in {key!r}") for one in value]
+        elif text := _text(value, f"{where}: {key!r}"):
+            is_continued = messages and role == "user" == messages[-1]["role"]
+            text = f"{messages.pop()['content']}\n\n{text}" if is_continued else text
+            messages.append({"role": role, "content": text})
+    return messages
+
+
+def _message(given: Any, where: str) -> dict[str, Any]:
+    role = given.get("role", given.get("from")) if isinstance(given, dict) else None
+    is_message = isinstance(role, str) and given.keys() & {"content", "value", "tool_calls"}
+    require(is_message, f'{where} is not like {{"role": "user", "content": "..."}}')
+    role, content = str(role).lower(), _text(given.get("content", given.get("value")), where)
+    return given | {"role": ROLES.get(role, role), "content": content}
+
+
+def _text(value: Any, where: str) -> str:
+    if isinstance(value, list) and all(isinstance(p, dict) and "text" in p for p in value):
+        return "".join(_text(part["text"], where) for part in value)  # a message in parts
+    require(not isinstance(value, list | dict), f"{where} holds more than text; make it a string")
+    require(value == value, f"{where} is NaN; make it a string, which may be empty")
+    text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return whole_text(text, where)
+
+
+def whole_text(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise UserError(
+            f"{where} has half of a character, such as a cut emoji; delete it"
+        ) from error
+    return text
+
+
+@dataclass
+class Template:
+    """The tokenizer's own chat template, or else lines such as `User: ...` and `Assistant: ...`."""
+
+    tokenizer: Any
+
+    def __post_init__(self) -> None:
+        self.text, self.ending = "", ""
+        if self.tokenizer.chat_template:
+            own = self.tokenizer.get_chat_template()
+            self.text = re.sub(DATE_CALL, lambda call: repr(TODAY.strftime(call[2])), own)
+        special = {n for n, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        # An answer's end token is the first special one after the place where two answers differ.
+        yes, no = (self.tokens(_exchange(answer), "a chat") for answer in ("yes", "no"))
+        self.end_token = next(
+            (token for token in yes[_shared(yes, no) :] if token in special), None
+        )
+        if self.end_token is None:  # without one, the model could never learn to stop
+            self.ending, self.end_token = self.tokenizer.eos_token, self.tokenizer.eos_token_id
+            require(self.ending, "the tokenizer has no end token; choose a language model's")
+
+    def tokens(self, messages: Messages, where: str, is_asking: bool = False) -> list[int]:
+        """`is_asking` adds what comes before an answer."""
+        ended = [
+            one | {"content": one["content"] + self.ending} if one["role"] == "assistant" else one
+            for one in messages
+        ]
+        if not self.text:
+            lines = [f"{one['role'].capitalize()}: {one['content']}" for one in ended]
+            text = "\n".join(lines + ["Assistant:"] * is_asking)
+            return self.tokenizer(text, verbose=False)["input_ids"]
+        try:
+            return self.tokenizer.apply_chat_template(
+                ended, chat_template=self.text, add_generation_prompt=is_asking, return_dict=True
+            )["input_ids"]
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UserError(
+                f"{where} does not fit the tokenizer's chat template: {error}"
+            ) from error
+
+    def example(self, messages: Messages, where: str) -> tuple[np.ndarray, int]:
+        """A row of tokens, and a row with only the answers'. Also how many answers were not found.
+
+        An answer is what its message adds to the tokens of the chat so far, end token included.
+        """
+        tokens, lost = np.array(self.tokens(messages, where), np.int32), 0
+        targets = np.full_like(tokens, PADDING)
+        for turn, message in enumerate(messages):
+            if turn and message["role"] == "assistant":
+                start = _shared(tokens, self.tokens(messages[:turn], where, is_asking=True))
+                is_last = turn + 1 == len(messages)
+                end = _shared(
+                    tokens, tokens if is_last else self.tokens(messages[: turn + 1], where)
+                )
+                targets[start:end], lost = tokens[start:end], lost + (end <= start)
+        return np.stack([tokens, targets]), lost
+
+
+def _exchange(answer: str) -> Messages:
+    return [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": answer}]
+
+
+def _shared(tokens: Any, others: Any) -> int:
+    """How many tokens the two begin with alike."""
+    size = min(len(tokens), len(others))
+    return int(np.append(np.not_equal(tokens[:size], others[:size]), True).argmax())
+
+
+def collate(examples: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+    """Each token's target is the next. Padding comes last, so a causal model needs no mask."""
+    rows = pad_sequence([torch.from_numpy(one).long().T for one in examples], True, PADDING)
+    return rows[:, :-1, 0].clamp(min=0), rows[:, 1:, 1].contiguous()
