@@ -8,16 +8,18 @@ import runpy
 import statistics
 import subprocess
 import sys
+import textwrap
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from common import fresh_project, spread
+from common import Turns, fresh_project, median_interval, spread
 
 PLAIN = """
 import torch
@@ -52,18 +54,22 @@ def _stamps(argv: list[str]) -> list[float]:
 
 
 def speed() -> None:
-    """The two take turns, and each is timed from its first step to its last."""
-    Path("plain.py").write_text(PLAIN.replace("ITEMS", "16000"))
+    """The plain script takes turns with the other, a few steps at a time."""
     Path("ours.py").write_text(THREE_LINES.replace("ITEMS", "16000"))
-    commands = [["plain.py"], ["runs.py", "start", "ours.py"]]
-    pairs = []
-    for number in range(22):
-        order = slice(None, None, 1 if number % 2 else -1)  # so that drift favours neither
-        pairs.append([(s[-1] - s[0]) / (len(s) - 1) for s in map(_stamps, commands[order])][order])
-    print(
-        f"a plain DataLoader script: {spread([1000 * plain for plain, _ in pairs[1:]])} ms a step"
-    )
-    print(f"with its three lines: {spread([ours / plain for plain, ours in pairs[1:]], 3)} of that")
+    os.utime("ours.py", (0, 0))  # or it would seem to be edited as the job starts
+    names: dict[str, Any] = {}
+    body = textwrap.indent(PLAIN.replace("ITEMS", "16000") + "        yield", "    ")
+    exec(f"def steps():{body}", names)
+    rounds = []
+    for _ in range(16):
+        steps = names["steps"]()
+        next(steps)
+        with Turns(partial(next, steps)) as turns:
+            _stamps(["runs.py", "start", "ours.py"])
+        rounds.append((1000 * turns.step_seconds, turns.ratio))
+    paces, ratios = zip(*rounds[1:], strict=True)
+    print(f"a plain DataLoader script: {spread(paces)} ms a step")
+    print(f"with its three lines: {median_interval(ratios)} of that, with its 95% interval")
 
 
 def skipping() -> None:

@@ -1,4 +1,4 @@
-"""One epoch of Fashion-MNIST in each loop, as a ratio to the floor in the same round.
+"""One epoch of Fashion-MNIST in each loop, as a ratio to the floor, which takes turns with it.
 
 Every loop gets the same model, examples and batch size, and is timed from the end of its first
 optimizer step to the end of its last. The floor has no validation, so train.py's is shown apart.
@@ -6,16 +6,16 @@ optimizer step to the end of its last. The floor has no validation, so train.py'
 
 import argparse
 import logging
+import math
 import os
 import runpy
 import sys
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
-from dataclasses import dataclass
-from functools import partial
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,10 +27,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
-from common import fresh_project, spread
+from common import Turns, fresh_project, median_interval, spread
 
 BATCH = 128
-validated: list[float] = []  # when train.py had validated and saved
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -40,6 +39,7 @@ class Problem:
     labels: Tensor
     model: Callable[[], nn.Module]
     overrides: list[str]
+    when_validated: Callable[[], object] = list  # train.py calls it once it has validated and saved
 
     def __len__(self) -> int:
         return -(-len(self.labels) // BATCH)
@@ -52,7 +52,7 @@ class Problem:
         return DataLoader(TensorDataset(self.images, self.labels), BATCH, shuffle=True)
 
 
-def floor(problem: Problem) -> None:
+def floor_steps(problem: Problem) -> Iterator[None]:
     """Tensors indexed a batch at a time, fused AdamW, no metrics or logging."""
     model = problem.model()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
@@ -60,15 +60,21 @@ def floor(problem: Problem) -> None:
         cross_entropy(model(images.to(DEVICE)), labels.to(DEVICE)).backward()
         optimizer.step()
         optimizer.zero_grad()
+        yield
 
 
-def ours(problem: Problem) -> None:
+def floor(problem: Problem) -> None:
+    list(floor_steps(problem))
+
+
+def ours(problem: Problem, *settings: str, without: dict[str, Any] | None = None) -> None:
     """The generated train.py: meters, schedule, logs, memory record, a save every 200 steps."""
     sys.argv = ["train.py", *problem.overrides, f"max_steps={len(problem)}", f"batch_size={BATCH}"]
-    sys.argv += ["optimizer.lr=1e-3", "checkpoint.every_steps=200", f"device={DEVICE}"]
-    with mock.patch(
-        "utils.run.Run.restore_best", lambda run: validated.append(time.perf_counter())
-    ):
+    sys.argv += ["optimizer.lr=1e-3", "checkpoint.every_steps=200", f"device={DEVICE}", *settings]
+    stand_ins = {"utils.run.Run.restore_best": lambda run: problem.when_validated()}
+    with ExitStack() as stack:
+        for name, stand_in in (stand_ins | (without or {})).items():
+            stack.enter_context(mock.patch(name, stand_in))
         runpy.run_path("train.py", run_name="__main__")
     torch.use_deterministic_algorithms(False)
 
@@ -128,13 +134,35 @@ def with_lightning(problem: Problem, tuned: bool) -> None:
     trainer.fit(Module(), problem if tuned else problem.loader())
 
 
-LOOPS: dict[str, Callable[[Problem], None]] = {
-    "floor": floor,
-    "train.py": ours,
+def nothing(*_: object, **__: object) -> None:
+    pass
+
+
+def loss_alone(task: Any, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    return {"loss": task.loss(logits, labels)}
+
+
+Loop = Callable[[Problem], None]
+PEERS: dict[str, Loop] = {
+    "the floor itself": floor,
     "usual hand-written loop": usual,
     "Accelerate": partial(usual, accelerated=True),
     "Lightning, tuned": partial(with_lightning, tuned=True),
     "Lightning, by default": partial(with_lightning, tuned=False),
+}
+PARTS: dict[str, Loop] = {
+    "without saves": lambda problem: ours(problem, "checkpoint.every_steps=null"),
+    "without rows": lambda problem: ours(problem, "log_every=400"),
+    "without accuracy": lambda problem: ours(
+        problem, "best.metric=loss", without={"tasks.classify.Classify.measure": loss_alone}
+    ),
+    "without seeding": partial(ours, without={"utils.batching.batches.seed_step": nothing}),
+    "without a schedule": partial(
+        ours, without={"torch.optim.lr_scheduler.LambdaLR.step": nothing}
+    ),
+    "without the memory record": partial(
+        ours, without={"utils.memory_recorder.MemoryRecorder._watch": nothing}
+    ),
 }
 
 
@@ -150,30 +178,30 @@ class Operations(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def operations_per_step(loop: Callable[[Problem], None], problem: Problem) -> float:
+@contextmanager
+def quietly() -> Iterator[None]:
+    with open(os.devnull, "w") as null, redirect_stdout(null), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def operations_per_step(loop: Loop, problem: Problem) -> float:
     """With the logging and saving steps among them."""
     totals: list[int] = []
     seen = Operations()
-    with seen, register_optimizer_step_post_hook(lambda *_: totals.append(seen.counts.total())):
-        epoch_seconds(loop, problem)
+    hook = register_optimizer_step_post_hook(lambda *_: totals.append(seen.counts.total()))
+    with seen, hook, quietly():
+        loop(problem)
     return (totals[-1] - totals[0]) / (len(totals) - 1)
 
 
-def epoch_seconds(loop: Callable[[Problem], None], problem: Problem) -> tuple[float, float]:
-    """Without and with the validation and the save that follow train.py's last step."""
-    stamps: list[float] = []
-
-    def stamp(*_: object) -> None:
-        if DEVICE.type == "cuda" and len(stamps) in (0, len(problem) - 1):
-            torch.cuda.synchronize()
-        stamps.append(time.perf_counter())
-
-    hook = register_optimizer_step_post_hook(stamp)
-    with hook, open(os.devnull, "w") as null, redirect_stdout(null), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        loop(problem)
-    assert len(stamps) == len(problem)
-    return stamps[-1] - stamps[0], (validated.pop() if validated else stamps[-1]) - stamps[0]
+def against_the_floor(loop: Loop, problem: Problem) -> tuple[float, float, float]:
+    """The ratio, the same with the validation and the save that follow, and the floor's step."""
+    steps, validated = floor_steps(problem), [math.nan]
+    next(steps)
+    with Turns(partial(next, steps), DEVICE.type == "cuda") as turns, quietly():
+        loop(replace(problem, when_validated=lambda: validated.append(turns.ratio_so_far())))
+    return turns.ratio, validated[-1], 1000 * turns.step_seconds
 
 
 def main() -> None:
@@ -182,7 +210,8 @@ def main() -> None:
     parser.add_argument("--model", choices=("mlp", "cnn"), default="mlp")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, help="fewer than an epoch's")
-    parser.add_argument("--no-peers", action="store_true", help="only the floor and train.py")
+    parser.add_argument("--no-peers", action="store_true", help="only train.py")
+    parser.add_argument("--parts", action="store_true", help="also train.py less each of its parts")
     args = parser.parse_args()
     if not args.data.is_dir():
         sys.exit(f"no {args.data}: install Debian's dataset-fashion-mnist, or give --data DIR")
@@ -202,24 +231,22 @@ def main() -> None:
         model = partial({"mlp": MLP, "cnn": CNN}[args.model], [1, 28, 28], 10)
         overrides = ["data=idx", f"data.path={literal(path)}", f"model={args.model}"]
         problem = Problem(images, labels, lambda: model().to(DEVICE), overrides)
-        times: dict[str, list[float]] = {
-            name: [] for name in list(LOOPS)[: 2 if args.no_peers else None]
-        }
-        with_validation = []
-        for number in range(args.rounds + 1):
-            for name in list(times)[:: 1 if number % 2 else -1]:  # so that drift favours nobody
-                seconds, whole = epoch_seconds(LOOPS[name], problem)
-                times[name] += [seconds] if number else []  # the first round warms up
-                with_validation += [whole] if number and name == "train.py" else []
-        times["train.py, with validation"] = with_validation
-        bare, full = (operations_per_step(loop, problem) for loop in (floor, ours))
-    print(f"{args.model} on {DEVICE}, {len(problem)} steps; floor {spread(times['floor'])} s")
-    for name, seconds_each in times.items():
-        ratios = [own / base for own, base in zip(seconds_each, times["floor"], strict=True)]
-        print(f"  {name:26}{spread(ratios, 3)}")
-    print(
-        f"tensor operations a step: {bare:.1f} in the floor, and {full - bare:.1f} more in train.py"
-    )
+        loops = (
+            {"train.py": ours} | ({} if args.no_peers else PEERS) | (PARTS if args.parts else {})
+        )
+        found: dict[str, list[tuple[float, float, float]]] = {name: [] for name in loops}
+        with mock.patch.object(idx, "read_array", cache(idx.read_array)):
+            for _ in range(args.rounds + 1):
+                for name, loop in loops.items():
+                    found[name].append(against_the_floor(loop, problem))
+            bare, full = (operations_per_step(loop, problem) for loop in (floor, ours))
+    _, validated, floors = zip(*found["train.py"][1:], strict=True)  # the first round warms up
+    print(f"{args.model} on {DEVICE}, {len(problem)} steps; the floor's takes {spread(floors)} ms")
+    print("against the floor: the median, and its 95% interval")
+    print(f"  {'train.py, with validation':28}{median_interval(validated)}")
+    for name, rounds in found.items():
+        print(f"  {name:28}{median_interval([ratio for ratio, _, _ in rounds[1:]])}")
+    print(f"tensor operations a step: {bare:.1f} in the floor, {full - bare:.1f} more in train.py")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@
 srun --kill-on-bad-exit python train.py "hydra.run.dir=outputs/slurm/$SLURM_JOB_ID" "$@"
 status=$?
 if ((status == 128 + $(kill -l USR1))); then
-    scontrol requeue "$SLURM_JOB_ID"
+    # In an array, one task's own number is also that of the whole array.
+    task=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+    scontrol requeue "${task:-$SLURM_JOB_ID}"
 fi
 exit "$status"

@@ -17,6 +17,7 @@ from utils.records.inputs import visible_files
 
 CHECKED_AT_FIRST = 1 << 25  # tokens in all; the rest are checked as they are used
 LLM_C_MAGIC, LLM_C_HEADER = 20240520, 1024
+LLM_C_TYPES = {LLM_C_MAGIC: "uint16", 20240801: "uint32"}  # GPT-2's shards, and Llama 3's
 
 
 @dataclass
@@ -134,8 +135,9 @@ def _open(path: Path, vocab_size: int, dtype: str | None) -> Shard:
             raise UserError(f"{path} is truncated ({error}); write it again") from error
         require(array.dtype.kind in "iu", f"{path} holds {array.dtype}, not token numbers")
         return Shard(path, array.dtype, array.offset, array.size, vocab_size)
-    if size >= LLM_C_HEADER and head[:2].view(np.int32)[0] == LLM_C_MAGIC:
-        offset, length, dtype = LLM_C_HEADER, int(head[:6].view(np.int32)[2]), "uint16"
+    magic, _, listed = head[:6].view(np.int32).tolist() if size >= LLM_C_HEADER else (0, 0, 0)
+    if magic in LLM_C_TYPES:
+        offset, length, dtype = LLM_C_HEADER, listed, LLM_C_TYPES[magic]
     is_padded = len(head) > 16 and head.any() and not head[1::2].any()  # the top halves of uint32s
     kind = np.dtype(dtype or ("uint32" if vocab_size > 2**16 or is_padded else "uint16"))
     count, spare = divmod(size - offset, kind.itemsize)

@@ -30,7 +30,8 @@ class Windows:
         places = starts[:, None] + torch.arange(self.context + 1)
         inside = places.numpy().clip(max=len(self.tokens) - 1)
         window = torch.from_numpy(self.tokens.take(inside).astype(np.int64))
-        return window[:, :-1], window[:, 1:].masked_fill(places[:, 1:] >= len(self.tokens), PADDING)
+        targets = window[:, 1:].masked_fill(places[:, 1:] >= len(self.tokens), PADDING)
+        return window[:, :-1].contiguous(), targets
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         inputs, targets = self.get_batch(torch.tensor([range(len(self))[index]]))

@@ -69,6 +69,9 @@ class FreezeSweep(Callback):
             os.chdir(self.directory)  # relative paths mean what they did on the command line
             with read_write(config.hydra):
                 config.hydra.runtime.cwd = self.directory  # as does to_absolute_path()
+                if "halving" in config.hydra.sweeper._target_:  # launchers number each round anew
+                    job, number = config.hydra.job, int(config.hydra.sweep.subdir)
+                    job.id, job.num = str(number) if job.id == str(job.num) else job.id, number
             HydraConfig.instance().set_config(config)
 
 

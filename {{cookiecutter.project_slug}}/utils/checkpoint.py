@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .base import hints
 from .base.errors import UserError, require
 from .base.files import atomic_open, checkpoint_steps, flush_to_disk, stale_mark, writing
 from .base.files import checkpoint_path as checkpoint_path
@@ -103,6 +104,18 @@ def _check_crcs(path: Path) -> None:
             raise zipfile.BadZipFile("its checksum does not match")
 
 
+def _is_for_lack_of_memory(error: Exception, path: Path) -> bool:
+    """The CPU's allocator raises a plain RuntimeError in words of its own, so it is tried again."""
+    try:
+        torch.empty(path.stat().st_size, dtype=torch.uint8)
+    except (RuntimeError, MemoryError):
+        return isinstance(error, RuntimeError | MemoryError)
+    return (
+        isinstance(error, MemoryError)
+        or hints.advice(str(error), hints.HINTS) == hints.OUT_OF_MEMORY
+    )
+
+
 def load_checkpoint(path: str | Path) -> State:
     """Load onto the CPU, after checking the CRCs that torch.load itself does not look at."""
     require(Path(path).is_file(), f"there is no checkpoint {path}")
@@ -111,11 +124,13 @@ def load_checkpoint(path: str | Path) -> State:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # damage shows up as nearly any kind of error
         unreadable = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-        if unreadable or isinstance(error, MemoryError) or "allocate memory" in str(error):
+        if unreadable or _is_for_lack_of_memory(error, Path(path)):
             raise UserError(f"could not read {path}: {error!r}") from error  # no fault of the file
         reason = str(error).partition("\n")[0][:100]
         if isinstance(error, pickle.UnpicklingError):
             reason = "it holds more than tensors; save a model's state_dict(), not the model"
+            if not zipfile.is_zipfile(path):  # the newest torch refuses even a sound one
+                reason += ", with torch.save's present format"
         raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({reason})") from error
     require(isinstance(state, dict), f"{path} holds no dictionary of weights")
     require(

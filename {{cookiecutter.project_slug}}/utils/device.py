@@ -16,11 +16,19 @@ import torch
 from .base.errors import require
 from .base.files import try_lock
 from .base.gpu_monitor import GPUMemoryMonitor, card_uuid
+from .training import _mps
 from .training.distributed import gather, get_world_size
 from .training.tensors import map_tensors
 
 log = logging.getLogger(__name__)
 _claims: dict[int, BinaryIO] = {}  # CUDA index -> the lock that marks the card as ours
+# For each build of torch: the CUDA that the driver must run, and its oldest and newest cards.
+_BUILDS = {
+    "cu130": (13.0, (7, 5), (99, 0)),
+    "cu126": (12.0, (5, 0), (9, 0)),
+    "cu128": (12.8, (7, 5), (12, 9)),
+    "cu118": (11.0, (5, 0), (9, 0)),
+}
 
 
 def check_gpu_usage() -> list[float | None]:
@@ -60,15 +68,20 @@ def unused_gpu() -> str | None:
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     with GPUMemoryMonitor() as monitor:
-        count, cuda = monitor.driver()
+        (count, cuda), cards = monitor.driver(), monitor.generations()
+    if not count:
+        return None
     built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
-    index = "cu130" if cuda >= "13" else "cu126" if cuda >= "12" else "cu118"
+    fix = "Choose a build for your cards and driver at https://pytorch.org/get-started/locally"
+    for index, (least_cuda, oldest, newest) in _BUILDS.items():
+        runs = cuda != "unknown" and float(cuda) >= least_cuda
+        if runs and all(oldest <= card <= newest for card in cards):
+            url = f"https://download.pytorch.org/whl/{index}"
+            fix = f"Try: pip install --force-reinstall torch --index-url {url}"
+            break
     return (
         f"the driver sees {count} GPU(s) and runs CUDA up to {cuda}, but torch sees none; it "
-        f"{built}. Try: pip install --force-reinstall torch --index-url "
-        f"https://download.pytorch.org/whl/{index}"
-        if count
-        else None
+        f"{built}. {fix}"
     )
 
 
@@ -84,10 +97,8 @@ def get_device(gpu_id: int | str | torch.device | None = None) -> torch.device:
         name = "cuda" if count else "mps" if mps and alone else "cpu"
         if name == "cpu" and (problem := unused_gpu()):
             log.warning(f"using the CPU: {problem}")
-    if name == "mps" and torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(
-            True, warn_only=True
-        )  # even Embedding has no such kernel
+    if name == "mps" and mps:
+        _mps.prepare()
     if not name.startswith("cuda"):
         require(name == "cpu" or mps, "device=mps is not available here; use device=auto")
         return torch.device(name)
@@ -132,15 +143,17 @@ def check_scaling(device: torch.device, tracked: Collection[Any]) -> None:
 
 @contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """False leaves torch's setting, or yours, as it is."""
-    before = torch.backends.cuda.matmul.allow_tf32 if allowed else None
-    if allowed:
-        torch.backends.cuda.matmul.allow_tf32 = True
+    """False forbids it in cuDNN, where torch allows it, and leaves matrix products as they are."""
+    backends: list[Any] = [torch.backends.cudnn, *[torch.backends.cuda.matmul] * allowed]
+    before = {}
+    for backend in backends:
+        with suppress(RuntimeError):  # the script has set an fp32_precision, which then stands
+            before[backend], backend.allow_tf32 = backend.allow_tf32, allowed
     try:
         yield
     finally:
-        if allowed:
-            torch.backends.cuda.matmul.allow_tf32 = before
+        for backend, value in before.items():
+            backend.allow_tf32 = value
 
 
 def describe_device(device: torch.device) -> str:

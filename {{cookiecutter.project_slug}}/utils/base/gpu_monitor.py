@@ -1,8 +1,10 @@
 """Asking the NVIDIA driver how full each card is, and who is using it."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psutil
@@ -62,12 +64,20 @@ class GPUMemoryMonitor:
         version = self._ask(pynvml.nvmlSystemGetCudaDriverVersion) if count else None
         return count or 0, f"{version // 1000}.{version % 1000 // 10}" if version else "unknown"
 
+    def generations(self) -> list[tuple[int, int]]:
+        """The compute capabilities of the cards that the driver sees, as far as it tells them."""
+        cards = (self._ask(pynvml.nvmlDeviceGetHandleByIndex, n) for n in range(self.driver()[0]))
+        ask = partial(self._ask, pynvml.nvmlDeviceGetCudaComputeCapability)
+        return [tuple(found) for card in cards if card and (found := ask(card))]
+
     def other_jobs(self, device: int) -> list[str]:
         processes = self._ask_card(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
+        # Windows tells no process's memory, and lists every window. Elsewhere that is a hidden job.
+        unknown = 0 if sys.platform == "win32" else BUSY_BYTES
         return [
             _describe_process(process.pid)
             for process in processes
-            if process.pid != os.getpid() and (process.usedGpuMemory or BUSY_BYTES) >= BUSY_BYTES
+            if process.pid != os.getpid() and (process.usedGpuMemory or unknown) >= BUSY_BYTES
         ]
 
 

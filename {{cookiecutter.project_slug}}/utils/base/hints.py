@@ -1,4 +1,7 @@
-"""Advice for common errors from inside torch, which have no type to tell them by."""
+"""Advice for common errors from inside torch, which have no type to tell them by.
+
+If torch rewords one, only its advice is lost: nothing else may depend on these patterns.
+"""
 
 import re
 
@@ -7,7 +10,7 @@ HINTS = {
     "use_deterministic_algorithms": (
         "deterministic=false allows this operation, and gives up exact resume"
     ),
-    "OutOfMemoryError|MemoryError|out of memory|can't allocate memory": OUT_OF_MEMORY,
+    "MemoryError|out of memory|allocate memory|not enough memory": OUT_OF_MEMORY,
 }
 
 

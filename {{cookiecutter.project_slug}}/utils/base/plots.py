@@ -31,7 +31,7 @@ def _figure(path: Path, width: float, height: float, layout: Any = None) -> Iter
     from matplotlib.figure import Figure  # not pyplot, which keeps figures and may open windows
 
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+        warnings.simplefilter("ignore", UserWarning)  # as of a letter that the font lacks
         figure = Figure(figsize=(width, height), dpi=110, layout=layout)
         yield figure
         with atomic_open(path) as file:

@@ -261,7 +261,15 @@ class _Parcel:
     content: Any
 
     def pin_memory(self) -> "_Parcel":
-        return _Parcel(map_tensors(lambda t: t.pin_memory() if t.is_cpu else t, self.content))
+        return _Parcel(map_tensors(_pinned, self.content))
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """Pinning keeps the strides, which fails for an expanded tensor. A clone has sound ones."""
+    if not tensor.is_cpu:
+        return tensor
+    is_plain = tensor.layout != torch.strided or tensor.is_contiguous() or tensor.is_pinned()
+    return (tensor if is_plain else tensor.clone()).pin_memory()
 
 
 def _unwrap(loaded: Any) -> Any:

@@ -18,6 +18,7 @@ halving        the sweeper that goes on with the best jobs only
 replay         the command that runs a stored attempt again
 spawn          starts several ranks on Windows
 slurm          requeues a preempted job
+_submitit      lets a sweep outlive a job that Slurm kills
 restart        eval.py and predict.py, restarted from a run's snapshot
 
 An entry script starts sooner if it imports this first, since the last lines here may restart it.

@@ -68,6 +68,9 @@ class Halving(Sweeper):
         for share in self.rounds[len(dropped) :]:
             alive = self._alive(dropped)
             self._launch(alive, share)
+            if killed := [job for job in alive if self._was_killed(job)]:
+                say(f"Jobs {', '.join(killed)} were killed. Each gets one more try in this round.")
+                self._launch(killed, share)
             dropped.append(self._losers(alive, share))
             write_json(file, {"dropped": dropped})
             say(f"After {share:.0%} of the run, jobs {', '.join(self._alive(dropped))} go on.")
@@ -82,6 +85,12 @@ class Halving(Sweeper):
         self.launcher.launch([[*self.jobs[j], f"hydra.sweep.subdir={j}", pause] for j in jobs], 0)
         if signals.received:
             raise JobEnded("interrupted")
+
+    def _was_killed(self, job: str) -> bool:
+        """Unlike a job that was asked to stop, it had no time to record its end."""
+        folder = run_of(self.folder / job)
+        run = RunRecord.read(folder) if (folder / RUN_FILE).exists() else None
+        return bool(run and run.data["status"] == "running" and run.status == "interrupted")
 
     def _losers(self, jobs: list[str], share: float) -> list[str]:
         """The repeats of a setting stand or fall together, by their mean."""
@@ -104,7 +113,7 @@ class Halving(Sweeper):
         run = RunRecord.read(folder)
         metric, sign = run.data["best"]["metric"], 1 if run.data["best"]["mode"] == "max" else -1
         require(metric, "halving needs a score; set best.metric")
-        if run.status == "failed":
+        if run.status == "failed" or self._was_killed(job):
             return -math.inf
         merit, due = -math.inf, round(share * run.data.get("total_steps", math.inf), 6)
         due = run.data.get("paused", {}).get(str(float(share)), due)  # with several loops

@@ -18,7 +18,7 @@ from ..base import signals
 from ..base._override import key_of
 from ..base.errors import JobEnded, UserError, did_you_mean, plain_errors, require
 from ..base.files import ROOT
-from . import config_source, halving, heap, sweep
+from . import _submitit, config_source, halving, heap, sweep
 from .entry import INLINE, PACKAGE, name_in_project, started_script
 from .overrides import parse_override, prepare_arguments
 
@@ -45,7 +45,7 @@ def start_early(config: Path) -> None:
 def run_hydra(main: Callable[[], object]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
     logging.raiseExceptions = False  # a full disk or a closed pipe is no reason for a traceback
-    warnings.filterwarnings("error", "Callback .* raised")
+    warnings.filterwarnings("error", module="hydra.*callbacks")  # which makes errors into warnings
     if sys.version_info >= (3, 14):
         argparse.ArgumentParser.add_argument = _add_argument
     with plain_errors():
@@ -109,7 +109,7 @@ def _check_group_choices() -> None:
 
 def _ends_a_sweep(error: BaseException, folder: Path) -> bool:
     """Whether this is a job's failure or a stop, which the ranking covers, and not a bug."""
-    if signals.received or isinstance(error, JobEnded):
+    if signals.received or isinstance(error, JobEnded) or _submitit.left_no_result(error):
         return True
     if isinstance(error, BrokenExecutor):
         print("error: a job was killed (out of memory?), so joblib ended the rest", file=sys.stderr)

@@ -36,7 +36,7 @@ from ..records.redact import scrub
 from ..records.settings import LENGTH, about
 from ..records.snapshot import place_of, read_snapshot, stored_form
 from ..records.summary import summarize
-from . import _hash_seed, _inline, replay
+from . import _hash_seed, _inline, _submitit, replay
 from ._growing import job_numbers, without_what_grew
 from .config import config_folder, more_config_folders
 from .entry import name_in_project, started_script
@@ -222,6 +222,8 @@ def prepare(config: DictConfig) -> None:
     os.chdir(ROOT)  # a launcher's workers import from their working directory first
     if "submitit" in config.hydra.launcher._target_:
         print("Ending this process leaves the jobs in Slurm's queue; `scancel` stops them, saved.")
+        if "optuna" not in config.hydra.sweeper._target_:  # whose later trials count on each answer
+            _submitit.wait_for_every_job()
     else:
         signals.catch(signals.note_and_forward)
 

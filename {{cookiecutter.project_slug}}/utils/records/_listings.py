@@ -7,7 +7,7 @@ from pathlib import Path
 from ..base.errors import UserError
 from ..base.files import write_json
 from ..base.text import first_few
-from .inputs import visible_files
+from .inputs import _without_locks, visible_files
 from .record import read_json
 
 FILE = "inputs.json"
@@ -17,7 +17,8 @@ MOST_FILES = 200_000  # a larger folder still has its fingerprint
 def _listing(folder: Path) -> dict[str, list[int]]:
     """Each file's size, and the time of its last change."""
     found = {}
-    for file in files if len(files := visible_files(folder)) <= MOST_FILES else ():
+    files = _without_locks(visible_files(folder))
+    for file in files if len(files) <= MOST_FILES else ():
         with suppress(OSError):
             facts = file.stat()
             found[file.relative_to(folder).as_posix()] = [facts.st_size, facts.st_mtime_ns]

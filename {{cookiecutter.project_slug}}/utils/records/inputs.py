@@ -15,6 +15,7 @@ from .settings import about, flatten
 
 LITTER = ("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir")
 SHORT_NAME = re.compile(r"([bdfghjklmnprstvz][aeiou]){3}[bdfghjklmnprstvz]")  # a run's
+_REWRITTEN_BY_READERS = ("lock.mdb", "-lock", "-shm")  # the locks of LMDB and of SQLite
 HASHED_FILES, HASHED_BYTES = 10_000, 1 << 30
 NAMED_PATH = "path "  # starts the key of an input that a script names, and no setting does
 
@@ -107,11 +108,17 @@ def visible_files(folder: Path) -> list[Path]:
     return found
 
 
-def fingerprint(path: Path) -> str:
+def _without_locks(files: list[Path]) -> list[Path]:
+    return [file for file in files if not file.name.endswith(_REWRITTEN_BY_READERS)]
+
+
+def fingerprint(path: Path, with_locks: bool = False) -> str:
     """Hashes every name and size, and the contents as far as HASHED_FILES and HASHED_BYTES go."""
     if not path.exists():  # a glob
         matches = sorted(glob.glob(str(path), recursive=True))
-        parts = "".join(fingerprint(Path(match)) for match in matches)
+        files = [*map(Path, matches)]
+        kept = files if with_locks else _without_locks(files)
+        parts = "".join(fingerprint(file, with_locks) for file in kept)
         return hashlib.sha256(parts.encode()).hexdigest()[:16]
     if (path / RUN_FILE).is_file():  # another run, which counts by its weights
         with suppress(UserError):
@@ -119,6 +126,7 @@ def fingerprint(path: Path) -> str:
             parts = "".join(map(fingerprint, filter(None, map(run.checkpoint, ("best", "last")))))
             return hashlib.sha256(parts.encode()).hexdigest()[:16]
     files = visible_files(path) if path.is_dir() else [path]
+    files = files if with_locks or files == [path] else _without_locks(files)
     stride = 1 + len(files) // HASHED_FILES
     allowance = HASHED_BYTES // max(1, len(files) // stride)
     digest = hashlib.sha256()

@@ -74,7 +74,11 @@ class Lifetime:
             self._close()
             return False
         with ExitStack() as last:
-            last.callback(lambda: clock.board.journal.close(folder.data["status"] == "finished"))
+            journal, was_stopped = (
+                clock.board.journal,
+                isinstance(clock.failure or error, signals.Stopped),
+            )
+            last.callback(lambda: journal.close(folder.data["status"] == "finished", was_stopped))
             with ExitStack() as closing:
                 closing.callback(self._draw)
                 closing.callback(self._close)

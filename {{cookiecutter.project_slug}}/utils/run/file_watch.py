@@ -14,6 +14,8 @@ from ..base.files import ROOT
 from ..records.inputs import NAMED_PATH, fingerprint
 
 _opened: dict[str, set[str]] = {}  # a watched path -> "read" and "write", as far as seen
+_updatable: dict[str, dict[str, Any]] = {}  # its files that may be written, as they were at first
+_MOST_WATCHED = 1000  # of those, for each path
 read_in_project: set[str] = set()  # the names of files, since the job began
 _PROJECT = f"{ROOT}{os.sep}"
 hub_revisions: dict[str, str] = {}  # by repository
@@ -28,13 +30,24 @@ def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
     else:
         return
     name = os.path.abspath(os.fsdecode(name)) + os.sep
-    if how == "read" and name.startswith(_PROJECT):
+    if event == "open" and arguments[2] & (os.O_RDWR | os.O_TRUNC | os.O_APPEND) == os.O_RDWR:
+        how = "update"  # as np.memmap opens a file by default, even if it only reads
+    if how != "write" and name.startswith(_PROJECT):
         read_in_project.add(name[len(_PROJECT) : -1].replace(os.sep, "/"))
     if cached := HUB_FILE.search(name):  # whichever library reads the cache
         hub_revisions[cached[1].replace("--", "/")] = cached[2]
     for path, seen in _opened.items():
         if name.startswith(path):
-            seen.add(how)
+            seen.add("read" if how == "update" else how)
+            if how == "update" and len(updated := _updatable.setdefault(path, {})) < _MOST_WATCHED:
+                updated.setdefault(name, _stamp(name))
+
+
+def _stamp(name: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        facts = os.stat(name.removesuffix(os.sep))
+        return facts.st_size, facts.st_mtime_ns
+    return None
 
 
 @cache
@@ -48,6 +61,7 @@ class FileWatch:
         self._seen: dict[str, set[str]] = {}
         self._since = time.time()
         _opened.clear()
+        _updatable.clear()
         for key, path in paths.items():
             self.add(key, path)
         hub_revisions.clear()
@@ -67,23 +81,27 @@ class FileWatch:
             return any(self._since <= p.stat().st_mtime <= time.time() for p in [path, *inner])
         return False
 
+    def _was_written(self, key: str) -> bool:
+        stamps = dict(_updatable.get(os.path.abspath(self._paths[key]) + os.sep, {}))
+        return "write" in self._seen[key] or any(_stamp(name) != stamps[name] for name in stamps)
+
     def prepared(self) -> dict[str, str]:
         """New fingerprints for what the set-up has added to, as a download or a cache does."""
         return {
             key: fingerprint(path)
             for key, path in self._paths.items()
-            if "write" in self._seen[key] or (path.is_dir() and self._has_changed(path))
+            if self._was_written(key) or (path.is_dir() and self._has_changed(path))
         }
 
     def outputs(self) -> list[str]:
         return [key for key in self._paths if self._is_output(key)]
 
     def _is_output(self, key: str) -> bool:
-        path, seen = self._paths[key], self._seen[key]
+        path, seen, was_written = self._paths[key], self._seen[key], self._was_written(key)
         if key.startswith(("args.", NAMED_PATH)):  # a foreign script often reads what it saved
             is_download = path.is_dir() and "data" in path.name.lower()
-            return not is_download and ("write" in seen or self._has_changed(path))
+            return not is_download and (was_written or self._has_changed(path))
         if key.startswith("data."):
-            return "write" in seen and not path.is_dir()
+            return was_written and not path.is_dir()
         # torch.save writes unseen, so a file that has changed without being read counts too.
-        return "write" in seen or (not seen and self._has_changed(path))
+        return was_written or (not seen and self._has_changed(path))

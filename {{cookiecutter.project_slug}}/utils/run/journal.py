@@ -58,5 +58,5 @@ class Journal:
                 file.write(content)
             self._tracker.log_file(step, name, path)
 
-    def close(self, succeeded: bool) -> None:
-        self._tracker.close(succeeded)
+    def close(self, succeeded: bool, was_stopped: bool = False) -> None:
+        self._tracker.close(succeeded, was_stopped)

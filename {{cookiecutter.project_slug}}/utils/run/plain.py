@@ -25,6 +25,7 @@ SCALARS = (int, float, str, bool, type(None))
 DEFAULTS = {kind.__name__: kind for kind in (int, float, str, list, dict, set)}  # of a defaultdict
 CONTAINERS = (dict, list, deque, set, np.ndarray, Tensor)
 Place = tuple[Any, ...]  # the keys that lead to a value
+_RUNS_DEVICE = (KIND,)  # in `replaced`, it marks the tensors of a run that was on the CPU
 
 
 def has_own_state(value: Any) -> bool:
@@ -83,6 +84,8 @@ class Tracked:
             device = value.device.type if isinstance(value, Tensor) else "cpu"
             if place in self._first or device != "cpu":
                 self.replaced[place] = device  # type: ignore[index]
+            if isinstance(value, Tensor) and self.device.type == "cpu":
+                self.replaced[_RUNS_DEVICE] = "cpu"
         if isinstance(value, Tensor):
             is_weight = value.is_leaf and (value.requires_grad or isinstance(value, Parameter))
             return _encode_weight(value) if is_new and is_weight else value
@@ -145,6 +148,10 @@ class Tracked:
             _set_state(current, self._restore(None, saved, None))
             return current
         value = self._rebuild(current, saved, place)
+        is_new = place is not None and (place in self.replaced or place not in self._first)
+        has_moved = _RUNS_DEVICE in self.replaced and self.device.type != "cpu"
+        if is_new and has_moved and isinstance(value, Tensor):  # it was on the CPU, as all were
+            return _moved(value, current.device if isinstance(current, Tensor) else self.device)
         if place in self.replaced:
             return value if self.replaced[place] == "cpu" else _moved(value, self.device)
         if place not in self._first or not isinstance(current, CONTAINERS) or value is None:
@@ -205,7 +212,7 @@ def pack(value: Any, device: torch.device) -> Any:
 def unpack(packed: Any, device: torch.device) -> Any:
     if type(packed) in SCALARS:
         return packed
-    holder = Tracked("value", [], device)
+    holder = Tracked("value", [], torch.device("cpu") if "generator" in packed else device)
     holder.replaced = packed["replaced"]
     holder.load_state_dict(packed["state"])
     (value,) = holder.value

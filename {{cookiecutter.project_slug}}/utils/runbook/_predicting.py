@@ -52,10 +52,11 @@ class _Trained(NamedTuple):
     task: Any
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        from ..device import autocast, move_to_device
+        from ..device import allowing_tf32, autocast, move_to_device
         from ..training.parallel import evaluating
 
-        with evaluating(self.model), autocast(self.device, self.cfg.precision):
+        precision = autocast(self.device, self.cfg.precision)
+        with evaluating(self.model), precision, allowing_tf32(self.cfg.tf32):
             return getattr(self.task, method)(self.model, *move_to_device(arguments, self.device))
 
 
@@ -67,8 +68,8 @@ def _load(run: RunRecord, args: argparse.Namespace, method: str) -> _Trained:
 
     cfg = stored_config(run, args.overrides)
     saved = load_checkpoint(checkpoint_file(run, args.checkpoint))
-    info, device = saved["data"], get_device(cfg.device)
     set_deterministic(cfg.deterministic)
+    info, device = saved["data"], get_device(cfg.device)
     model, task = trained_model(script, cfg, saved, info, device)
     unread = {
         key: value for key, value in run.sound_attempt["inputs"].items() if key[:5] == "data."

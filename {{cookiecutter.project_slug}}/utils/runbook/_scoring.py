@@ -108,7 +108,7 @@ def score(run: RunRecord, args: argparse.Namespace, *, read_data: str) -> dict[s
     try:
         write_json(folder / "scores.json", result | {"overrides": scrub(args.overrides)})
         if hasattr(task, "write_report"):
-            with evaluating(model), autocast(device, cfg.precision):
+            with evaluating(model), autocast(device, cfg.precision), allowing_tf32(cfg.tf32):
                 task.write_report(model, (micro.batch for micro in batches), folder)
         log.info(f"written to {short_path(folder)}: {'  '.join(sorted(os.listdir(folder)))}")
     except UserError as error:  # someone else's run can still be scored

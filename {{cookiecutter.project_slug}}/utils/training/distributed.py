@@ -6,7 +6,7 @@ import subprocess
 import time
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -43,13 +43,27 @@ def count_nodes() -> int:
     return int(nodes or 1) if get_world_size() > 1 else 1
 
 
-def _launch_env() -> dict[str, str]:
+def _launch_env() -> Mapping[str, str]:
     """The environment, with srun's variables translated into torchrun's."""
-    env = dict(os.environ)
-    if "RANK" not in env and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        env["RANK"], env["LOCAL_RANK"] = env["SLURM_PROCID"], env["SLURM_LOCALID"]
-        env["WORLD_SIZE"] = env["SLURM_STEP_NUM_TASKS"]
-    return env
+    env = os.environ
+    if "RANK" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _is_in_a_slurm_shell():
+        return env
+    own = {
+        "RANK": "SLURM_PROCID",
+        "LOCAL_RANK": "SLURM_LOCALID",
+        "WORLD_SIZE": "SLURM_STEP_NUM_TASKS",
+    }
+    return {**env, **{name: env[theirs] for name, theirs in own.items()}}
+
+
+def _is_in_a_slurm_shell() -> bool:
+    """As after `srun -n 4 --pty bash`. An srun from there inherits the port, but no terminal."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    with suppress(psutil.Error, KeyError):
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and bool(task.terminal())
+    return True
 
 
 def _slurm_meeting_point() -> dict[str, str]:
@@ -87,7 +101,7 @@ def join() -> "dist.Store | None":
     is_alone = int(env.get("WORLD_SIZE", 1)) == 1
     if (is_alone and "TORCHELASTIC_RUN_ID" not in env) or is_dist_avail_and_initialized():
         return None
-    os.environ.update(_slurm_meeting_point() | env if "RANK" not in os.environ else env)
+    os.environ.update(_slurm_meeting_point() | dict(env) if "RANK" not in os.environ else env)
     store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
     if is_alone:
         return store

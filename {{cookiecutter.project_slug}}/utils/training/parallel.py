@@ -1,5 +1,6 @@
 """One model over several processes (DDP or FSDP2), with state that is the same in any layout."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -15,7 +16,9 @@ from .model import get_model_obj, without_wrapper_names
 from .tensors import is_sharded as is_sharded
 from .tensors import map_tensors
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
+_FEW_SHAPES = 8
 
 
 def parallelize(
@@ -41,7 +44,27 @@ def parallelize(
         require(backend in known, f"compile={compile} is not true, false or a torch backend")
         # Static shapes: otherwise the kernels depend on which batch sizes a process saw first.
         net = torch.compile(net, backend=backend, dynamic=False)
+        _compile_every_shape(net)
     return net
+
+
+def _compile_every_shape(net: Any) -> None:
+    """Past its limit torch would run new shapes uncompiled, and after a resume those are others."""
+    config, shapes = torch._dynamo.config, set[str]()
+    config.cache_size_limit = config.accumulated_cache_size_limit = 1 << 30
+
+    def note_shape(_net: object, *inputs: object) -> None:
+        if len(shapes) <= _FEW_SHAPES:
+            sizes: list[torch.Size] = []
+            map_tensors(lambda tensor: sizes.append(tensor.shape), inputs)
+            shapes.add(str(sizes))
+            if len(shapes) > _FEW_SHAPES:
+                log.warning(
+                    "each new shape of batch is compiled again, which is slow but resumes exactly. "
+                    "Pad the batches to a few lengths, or set compile=false."
+                )
+
+    net.register_forward_pre_hook(note_shape, with_kwargs=True)
 
 
 def shard(model: nn.Module, device: torch.device, precision: str) -> None:
@@ -133,7 +156,8 @@ def load_full_state(owner: Any, state: Any) -> None:
 def _load_optimizer(optimizer: torch.optim.Optimizer, parameters: list[Tensor], state: Any) -> None:
     """torch's own load makes new groups, which a script may hold, and casts the state."""
     groups = optimizer.param_groups
-    optimizer.load_state_dict(state)
+    with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)():  # or 2.16 warns
+        optimizer.load_state_dict(state)
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
         for key, value in dict(loaded).items():
             if torch.is_tensor(value) and torch.is_tensor(group.get(key)):

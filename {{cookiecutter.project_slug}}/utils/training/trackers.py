@@ -1,7 +1,7 @@
 """Mirrors of metrics.jsonl and media/.
 
 A tracker is any class with `log(step, values)` and `close()`. It may also have
-`log_image(step, name, path)`, `log_text(step, name, text)` and `mark_failed()`.
+`log_image(step, name, path)`, `log_text(step, name, text)`, `mark_failed()` and `mark_stopped()`.
 """
 
 import html
@@ -64,6 +64,10 @@ class WandB:
     def mark_failed(self) -> None:
         self.exit_code = 1
 
+    def mark_stopped(self) -> None:
+        self.run.mark_preempting()
+        self.exit_code = 255  # W&B's own code for an interrupt; with 0 the run would be finished
+
     def close(self) -> None:
         self.run.finish(exit_code=self.exit_code)
 
@@ -97,9 +101,9 @@ class Guarded:
         else:
             self._call("log_text", step, name, path.read_bytes().decode())
 
-    def close(self, succeeded: bool = True) -> None:
+    def close(self, succeeded: bool = True, was_stopped: bool = False) -> None:
         if not succeeded:
-            self._call("mark_failed")
+            self._call("mark_stopped" if was_stopped else "mark_failed")
         closing = threading.Thread(target=self._call, args=["close"], daemon=True)
         closing.start()
         closing.join(CLOSING_SECONDS)
