@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 from utils.errors import UserError
 
 from helpers import record, write_images
@@ -49,6 +49,14 @@ def test_repeated_rows_are_counted_and_can_be_kept_together(csv):
         caveats(csv(REPEATED, group="who"), copies_together=True)
 
 
+def test_rows_that_are_alike_by_chance_or_differ_in_their_dates_are_no_copies(csv):
+    few = RANDOM.randint(3, size=(400, 3))
+    assert caveats(csv("a,b,y\n" + "".join(f"u{a},v{b},{y}\n" for a, b, y in few))) == ""
+    days = (f"{1900 + n}-01-01,shop{n % 5},{n % 2}\n" for n in range(100))
+    data = csv("day,shop,y\n" + "".join(days))(Holdout(copies_together=True))
+    assert [len(split) for split in data.splits.values()] == [80, 10, 10]
+
+
 def test_a_test_file_that_shares_rows_with_the_training_file(csv, tmp_path):
     lines = REPEATED.splitlines()
     other_answer = lines[3][:-1] + "th"[COINS[2]]
@@ -56,7 +64,7 @@ def test_a_test_file_that_shares_rows_with_the_training_file(csv, tmp_path):
         "\n".join([*lines[:3], other_answer, "q,9,9,9,h", "r,8,8,8,t"])
     )
     said = caveats(csv("\n".join(lines[:41]), test_path=str(tmp_path / "test.csv")), val=0)
-    assert said.startswith("2 of the 5 test examples") and "remove them" in said
+    assert said.startswith("2 of the 5 test examples") and "delete the repeats" in said
 
 
 class Jittered(Dataset):
@@ -76,7 +84,10 @@ class Jittered(Dataset):
     "dataset",
     [
         TensorDataset(torch.tensor(POINTS).repeat(10, 1), torch.tensor(COINS).repeat(10)),
-        [{"id": n, "x": POINTS[n % 40], "y": COINS[n % 40]} for n in range(400)],
+        [
+            {"id": n, "path": f"{n}.png", "x": POINTS[n % 40], "y": COINS[n % 40]}
+            for n in range(400)
+        ],
         Jittered("originals"),
         Jittered("data"),
     ],
@@ -89,8 +100,9 @@ def test_copies_in_a_users_dataset(dataset):
 
 def test_a_dataset_that_is_not_cheap_to_look_at_is_not_judged():
     assert caveats(lambda _: Jittered("hidden")) == ""
-    with pytest.raises(UserError, match="needs `originals`"):
-        caveats(lambda _: Jittered("hidden"), copies_together=True)
+    for dataset in (Jittered("hidden"), Subset(Jittered("hidden"), range(400))):
+        with pytest.raises(UserError, match="needs `originals`"):
+            caveats(lambda _, dataset=dataset: dataset, copies_together=True)
 
 
 def test_copied_images_are_found_through_their_augmentation(tmp_path):
@@ -128,7 +140,9 @@ def test_lists_of_labels_are_told_from_names_with_commas(csv):
     def with_classes(*names):
         return csv("x,y\n" + "".join(f'{n}.5,"{names[n % len(names)]}"\n' for n in range(200)))
 
-    assert "Several labels" in caveats(with_classes("dry", "hot", "dry;hot", "hot;dry"))
+    for lists in (["dry", "hot", "dry;hot"], ["a|b", "b|c", "a|c"]):
+        assert "Several labels" in caveats(with_classes(*lists))
+    assert caveats(with_classes("cut", "cut, open", "burn", "burn, open")) == ""
     assert caveats(with_classes("Paris, TX", "Paris, FR", "Rome, TX", "Rome, IT", "Rome, FR")) == ""
 
 
@@ -145,7 +159,7 @@ def test_each_split_gets_a_rare_class_or_says_that_it_lacks_it(csv, seed):
             caveats(csv(with_rare_units(4), group=group), seed=seed, folds=3, fold=seed % 3) == ""
         )
         said = caveats(csv(with_rare_units(2), group=group), seed=seed)
-        assert said.count("split has no example of the class '1'") == 1 and "raise holdout" in said
+        assert said.count("split has no example of the class '1'") == 1 and "raise" not in said
 
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)

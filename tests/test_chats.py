@@ -136,6 +136,13 @@ def test_the_plain_template_and_the_loss_on_everything(read):
     assert read(entry, loss_on="all").train[0].tolist() == [tokens.tolist()] * 2
 
 
+def test_answers_that_are_only_context_are_not_learnt(read):
+    turns = chat("Hi", "Wrong", "Again", "Right")
+    weighed = {"messages": [turns[0], turns[1] | {"weight": 0}, *turns[2:]]}
+    for _, targets in read([weighed, {"prompt": turns[:3], "completion": turns[3:]}]).train:
+        assert jsonl.load_tokenizer(GPT2).decode(targets[targets >= 0]) == " Right<|endoftext|>"
+
+
 def test_a_template_that_writes_the_date_and_no_end_token(read, tmp_path):
     template = "{{ strftime_now('%Y') }}{% for m in messages %} {{ m.content }}{% endfor %}"
     folder = save_tokenizer(tmp_path / "dated", template)
@@ -187,6 +194,8 @@ def test_what_is_cut_left_out_or_not_read_is_counted(read):
         ([{"prompt": "a \ud83d", "completion": "b"}], "half of a character"),
         ([{"messages": chat("only a question")}], "nothing to train on"),
         ([{"messages": [{"role": "tool", "content": "x"}, *chat("a", "b")]}], "line 1 .* no tools"),
+        ([{"messages": [*chat("a"), {"role": "assistant", "tool_calls": [1]}]}], "has tool_calls"),
+        ([{"messages": "[]"}], "must be a list of messages"),
         ('[{"text": "a"}, 3]', "entry 2 is not a JSON object"),
         ('{"text": "a"}\n{"text": ', "line 2 is not JSON"),
         ("", "is empty"),

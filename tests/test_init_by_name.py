@@ -23,7 +23,7 @@ def soil(*kinds, name="soil type"):
 def test_other_orders_and_further_names_give_the_same_answers(caplog):
     old, new = MLP([4], 3, hidden=[4, 3]), MLP([6], 3, hidden=[4, 3])  # sizes that could mislead
     saved = {"model": old.state_dict(), "data": info([soil("clay", "sand", "peat"), X], "abc")}
-    columns = [X | {"name": "extra"}, soil("sand", "loam", "clay", name="Soil_Type"), X]
+    columns = [X | {"name": "extra"}, soil("sand", "loam", "Clay", name="Soil_Type"), X]
     columns[2] = X | {"has_gaps": True}
     fresh = new.head.weight[1].clone()
     load_matching_weights(new, saved, info(columns, "cda"))

@@ -221,6 +221,7 @@ def test_a_header_is_never_taken_from_a_later_row(read):
         read("\n".join(["a,b,c,d", *lines]), 3, target_kind="value")
     with pytest.raises(UserError, match="no column 'red'"):
         read("\n".join(["x,colour", *(f"{i},{['red', 'blue'][i % 2]}" for i in range(30))]), "red")
+    assert read("\n".join([",,c,y", *lines]), "y", target_kind="value").info["input_shape"] == [1]
     data = read("\n".join([",,,7.5", *lines]), 3, header=False, target_kind="value")
     assert sum(map(len, data.splits.values())) == 121
 
@@ -303,6 +304,7 @@ def with_dates(form, times=TIMES):
     [
         "%Y-%m-%dT%H:%M:%SZ",
         "%Y-%m-%d %H:%M:%S.000+02:00",
+        "%Y-%m-%d %H:%M:%S+02",
         "%Y/%m/%d %H:%M",
         "%d.%m.%Y %H:%M",
         "%d/%m/%y %H:%M",

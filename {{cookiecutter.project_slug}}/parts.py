@@ -42,7 +42,7 @@ def build_model(
     """Both take what they need from `info`: input_shape, num_outputs, classes and so on."""
     seed_everything(device, cfg.seed, "init")
     model = build(cfg, "model", **info).to(device).train()
-    return model, build(cfg, "task", **info, device=device, reduction="none")
+    return model, build(cfg, "task", **info, device=device, reduction="none", puts_off=True)
 
 
 def make_batches(

@@ -7,10 +7,8 @@ def constant_guess(targets: dict[str, np.ndarray], kind: str) -> dict[str, dict[
     """On each held-out split, for the training split's commonest class or mean value."""
     held_out = {name: values for name, values in targets.items() if name != "train" and len(values)}
     if kind == "class":
-        guess = np.bincount(labels_of(targets["train"])).argmax()
-        return {
-            n: {"acc1": 100 * float(np.mean(labels_of(t) == guess))} for n, t in held_out.items()
-        }
+        guess = np.bincount(_labels(targets["train"])).argmax()
+        return {n: {"acc1": 100 * float(np.mean(_labels(t) == guess))} for n, t in held_out.items()}
     mean = targets["train"].mean(0, dtype=np.float64)
     errors = {name: values - mean for name, values in held_out.items()}
     return {
@@ -19,7 +17,6 @@ def constant_guess(targets: dict[str, np.ndarray], kind: str) -> dict[str, dict[
     }
 
 
-def labels_of(targets: np.ndarray) -> np.ndarray:
-    """Class numbers, also from a row of probabilities for each example."""
+def _labels(targets: np.ndarray) -> np.ndarray:
     rows = targets.reshape(len(targets), -1)
     return rows.argmax(1) if rows.shape[1] > 1 else rows[:, 0].astype(np.int64)

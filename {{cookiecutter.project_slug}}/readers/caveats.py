@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from readers.baselines import labels_of
 from readers.copies import keys_of
 from readers.data import Data
 from readers.holdout import Holdout
@@ -22,7 +21,7 @@ def caveats_of(
 ) -> list[str]:
     """The last two are by split, and leave out a split for which they are not known."""
     found = [*_copies(holdout, targets, originals)]
-    if data.info["target_kind"] == "class" and (classes := data.info.get("classes")):
+    if classes := data.info.get("classes"):
         found += [*_lacking_classes(holdout, targets, classes), *_joined_labels(classes)]
     return found + data.caveats
 
@@ -34,7 +33,10 @@ def _copies(
         return
     keys = dict(zip(originals, keys_of([*originals.values()]), strict=True))
     copies = _trained_on(keys)
-    if copies and targets.keys() >= keys.keys():  # with another target, it gives nothing away
+    share = sum(copies.values()) / max(1, sum(len(keys[name]) for name in copies))
+    if not copies or _share_by_chance(originals["train"], keys["train"]) > 0.75 * share:
+        return
+    if targets.keys() >= keys.keys():  # with another target, it gives nothing away
         answers = keys_of([targets[name].astype(np.float64) for name in keys])
         copies = _trained_on({n: 3 * keys[n] + own for n, own in zip(keys, answers, strict=True)})
     if copies:
@@ -42,7 +44,7 @@ def _copies(
             f"{n:,} of the {len(keys[name]):,} {name}" for name, n in copies.items()
         )
         is_drawn = all(name in holdout.drawn for name in copies)
-        fix = "set holdout.copies_together=true" if is_drawn else "remove them from one side"
+        fix = "set holdout.copies_together=true" if is_drawn else "delete the repeats"
         yield f"{counts} examples are also trained on. Unless they are alike by chance, {fix}."
 
 
@@ -55,12 +57,24 @@ def _trained_on(keys: dict[str, np.ndarray]) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count}
 
 
+def _share_by_chance(rows: Any, keys: np.ndarray) -> float:
+    """How often a row that is pieced together from a table's columns is in that table.
+
+    With a few columns of a few values each, rows are alike without being copies.
+    """
+    if getattr(rows, "ndim", 0) != 2:
+        return 0.0
+    picks = np.random.RandomState(0).randint(len(rows), size=(500, rows.shape[1]))
+    (made_up,) = keys_of([rows[picks, np.arange(rows.shape[1])]])
+    return _trained_on({"train": keys, "made up": made_up}).get("made up", 0) / len(made_up)
+
+
 def _lacking_classes(
     holdout: Holdout, targets: Mapping[str, np.ndarray], classes: list[str]
 ) -> Iterator[str]:
-    for name, own in targets.items():
-        counts = np.bincount(labels_of(own).clip(0), minlength=len(classes))
-        if lacking := [repr(classes[number]) for number in np.flatnonzero(counts == 0)]:
+    counts = {name: _class_counts(own, len(classes)) for name, own in targets.items()}
+    for name, own in counts.items():
+        if lacking := [repr(classes[number]) for number in np.flatnonzero(own == 0)]:
             which = f"the class {lacking[0]}"
             if len(lacking) > 1:
                 which = (
@@ -68,20 +82,31 @@ def _lacking_classes(
                 )
             effect = "the model cannot learn" if name == "train" else "its scores leave out"
             fix = "Add examples"
-            if name in holdout.shares:
+            if name in holdout.shares and np.sum([*counts.values()], 0)[own == 0].max() >= len(
+                counts
+            ):
                 is_fold = name == "val" and holdout.folds
                 fix += ", or lower holdout.folds" if is_fold else f", or raise holdout.{name}"
             yield f"the {name} split has no example of {which}, which {effect}. {fix}."
 
 
+def _class_counts(targets: np.ndarray, classes: int) -> np.ndarray:
+    """Of class numbers, or of a row of marks or probabilities for each example."""
+    if targets.shape[1:] == (classes,):
+        return np.count_nonzero(targets, axis=0)
+    numbers = targets[targets >= 0].astype(np.int64, copy=False)
+    return np.bincount(numbers, minlength=classes)[:classes]
+
+
 def _joined_labels(classes: list[str]) -> Iterator[str]:
-    """Such as dry;hot, where dry and hot are in other classes too."""
+    """Such as dry;hot, where hot comes first in another class. Paris, TX is no such list."""
     for separator in ";|,":
-        tags = {name: {tag.strip() for tag in name.split(separator)} for name in classes}
-        distinct = set().union(*tags.values())
-        joined = [name for name in classes if len(tags[name]) > 1]
-        if joined and len(distinct) < len(classes) and distinct & {*classes}:
+        lists = [[tag.strip() for tag in str(name).split(separator)] for name in classes]
+        firsts = {tags[0] for tags in lists}
+        if joined := [
+            name for name, tags in zip(classes, lists, strict=True) if firsts & {*tags[1:]}
+        ]:
             yield (
-                f"classes such as {joined[0]!r} look like lists of {len(distinct)} labels, but "
-                f"each of the {len(classes)} lists counts as a class; {SEVERAL_LABELS}."
+                f"classes such as {joined[0]!r} look like lists of labels, but each of the "
+                f"{len(classes):,} lists counts as a class of its own; {SEVERAL_LABELS}."
             )

@@ -22,7 +22,7 @@ USUAL_KEYS: list[Keys] = [
     (["prompt"], "completion"),
     (["instruction", "input"], "output"),
 ]
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "ai", "model", "bot"), "assistant")
 DATE_CALL = r"""strftime_now\((["'])(.*?)\1\)"""
 TODAY = date(2025, 1, 1)  # for a template that writes the date; the real one would spoil a resume
 
@@ -41,13 +41,26 @@ def messages_of(entry: Mapping[str, Any], keys: Keys, where: str) -> Messages:
     roles = {"system": "system"} | dict.fromkeys(questions, "user") | {answer: "assistant"}
     for key, role in roles.items():
         value = entry.get(key or "")
+        is_lone = key in questions and not answer
+        require(
+            not is_lone or isinstance(value, list), f"{where}: {key!r} must be a list of messages"
+        )
         if isinstance(value, list):
-            messages += [_message(one, f"{where}: a message in {key!r}") for one in value]
+            given = (
+                {"weight": 0} if answer and role == "user" else {}
+            )  # earlier answers are context
+            messages += [_message(one, f"{where}: a message in {key!r}") | given for one in value]
         elif text := _text(value, f"{where}: {key!r}"):
             is_continued = messages and role == "user" == messages[-1]["role"]
             text = f"{messages.pop()['content']}\n\n{text}" if is_continued else text
             messages.append({"role": role, "content": text})
     return messages
+
+
+def is_answer(message: Mapping[str, Any]) -> bool:
+    """Whether it is to be learnt. OpenAI's files give a weight of 0 to one that is not."""
+    is_said = message["content"] or message.get("tool_calls")
+    return bool(message["role"] == "assistant" and is_said and message.get("weight") != 0)
 
 
 def _message(given: Any, where: str) -> dict[str, Any]:
@@ -100,6 +113,9 @@ class Template:
 
     def tokens(self, messages: Messages, where: str, is_asking: bool = False) -> list[int]:
         """`is_asking` adds what comes before an answer."""
+        has_calls = any(one.get("tool_calls") for one in messages)
+        problem = f"{where} has tool_calls, which the tokenizer's chat template would leave out"
+        require("tool_calls" in self.text or not has_calls, f"{problem}; write them as content")
         ended = [
             one | {"content": one["content"] + self.ending} if one["role"] == "assistant" else one
             for one in messages
@@ -125,7 +141,7 @@ class Template:
         tokens, lost = np.array(self.tokens(messages, where), np.int32), 0
         targets = np.full_like(tokens, PADDING)
         for turn, message in enumerate(messages):
-            if turn and message["role"] == "assistant":
+            if turn and is_answer(message):
                 start = _shared(tokens, self.tokens(messages[:turn], where, is_asking=True))
                 is_last = turn + 1 == len(messages)
                 end = _shared(

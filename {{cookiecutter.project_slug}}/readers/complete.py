@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterable, Mapping, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,8 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
         targets, originals = _complete(data, holdout, fitted, target_kind)
     else:
         splits = {name: split for name, split in data.splits.items() if not _is_unbounded(split)}
-        targets = {n: np.asarray(d.targets) for n, d in splits.items() if hasattr(d, "targets")}
+        listed = {name: _listed_targets(split) for name, split in splits.items()}
+        targets = {name: own for name, own in listed.items() if own.size}
         originals = {name: originals_of(split) for name, split in splits.items()}
     data.info = data.info | {"cut": holdout.cut}
     if not fitted:
@@ -135,6 +137,9 @@ def _complete(
         _check_classes(dataset, targets, fitted)
     elif kind == "class" and targets is not None and not np.allclose(targets.sum(1), 1, atol=0.01):
         log.warning(f"the targets do not add up to 1; {SEVERAL_LABELS}")
+    if holdout.copies_together and originals_of(dataset) is None and is_cut:
+        first, again = (item_keys(dataset[index] for index in _few(dataset)) for _ in range(2))
+        originals = originals if np.array_equal(first, again) else None  # it is augmented
     rows = {"train": np.arange(len(sample))}
     if is_cut:
         rows = _cut(data, holdout, targets, by_class, originals)
@@ -175,6 +180,12 @@ def _look_at(dataset: Any, data: Data, kind: str | None) -> tuple[np.ndarray | N
         return None, originals
     targets = read_targets(dataset, data, keys if originals is None else None)
     return targets, np.concatenate(keys) if keys else originals
+
+
+def _without_texts(item: Any) -> Any:
+    """In a dict, a text such as a file's name reaches the model only through a collate function."""
+    is_dict = isinstance(item, Mapping)
+    return {key: one for key, one in item.items() if not isinstance(one, str)} if is_dict else item
 
 
 def _some(values: Any, rows: np.ndarray) -> Any:
@@ -272,6 +283,13 @@ def _check_classes(dataset: Any, targets: np.ndarray, fitted: Info | None) -> No
     )
 
 
+def _listed_targets(dataset: Any) -> np.ndarray:
+    with suppress(ValueError, TypeError):  # they are of unequal lengths
+        if (listed := np.asarray(getattr(dataset, "targets", ()))).dtype.kind in "iubf":
+            return listed
+    return np.empty(0)
+
+
 def read_targets(dataset: Any, data: Data, keys: list[np.ndarray] | None = None) -> np.ndarray:
     """A `targets` attribute saves reading every item once, if a few items agree with it.
 
@@ -281,11 +299,11 @@ def read_targets(dataset: Any, data: Data, keys: list[np.ndarray] | None = None)
     def read(indices: range, keys: list[np.ndarray] | None = None) -> np.ndarray:
         items = [dataset[index] for index in indices]
         if keys is not None:
-            keys.append(item_keys(items))
+            keys.append(item_keys(items if data.collate else map(_without_texts, items)))
         return np.asarray(unpack((data.collate or stack_items)(items))[1])
 
     everything = range(len(dataset))
-    listed, few = np.asarray(getattr(dataset, "targets", ())), _few(dataset)
+    listed, few = _listed_targets(dataset), _few(dataset)
     if listed.shape[:1] == (len(dataset),) and np.array_equal(listed[few], read(few)):
         targets = listed
     else:

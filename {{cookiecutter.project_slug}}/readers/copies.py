@@ -12,17 +12,20 @@ import torch
 from utils.training.tensors import as_bytes
 
 ID_KEYS = ("id", "idx", "index")  # of an item that is a dict
-USUAL_NAMES = ("inputs", "data", "images", "features", "x", "X")
+USUAL_NAMES = ("inputs", "data", "images", "x", "X")
 CHUNK = 1 << 16  # values that are hashed at once, which then fit in the CPU's cache
 
 
 def originals_of(dataset: Any) -> Any:
     """What its examples are made from, if it holds that as `originals` or as a usual array."""
     held = getattr(dataset, "originals", None)
-    for name in USUAL_NAMES:
+    for name in USUAL_NAMES if hasattr(dataset, "targets") else ():  # or else its items are read
         array: Any = getattr(dataset, "__dict__", {}).get(name)
         held = array if held is None and _is_array(array) and array.ndim > 1 else held
-    return held if held is not None and len(held) == len(dataset) else None
+    if held is None or len(held) != len(dataset):
+        return None
+    held = held.to_numpy() if hasattr(held, "to_numpy") else held  # of pandas
+    return held if _is_array(held) else held.tolist() if hasattr(held, "tolist") else list(held)
 
 
 def keys_of(parts: Sequence[Any]) -> list[np.ndarray]:
@@ -76,11 +79,14 @@ def _row_keys(rows: Any) -> np.ndarray:
 
 def _file_keys(files: list[Path]) -> list[int]:
     """Only files of one size are opened, and only those that also end alike are read whole."""
-    marks: list[Any] = [file.stat().st_size for file in files]
+    marks: list[Any] = [file.stat().st_size if file.is_file() else file for file in files]
     for length in (4096, 1 << 62):
         counts = Counter(marks)
         pairs = zip(files, marks, strict=True)
-        marks = [(mark, _tail(file, length)) if counts[mark] > 1 else mark for file, mark in pairs]
+        marks = [
+            (mark, _tail(file, length)) if counts[mark] > 1 and mark != file else mark
+            for file, mark in pairs
+        ]
     numbers = {mark: number for number, mark in enumerate(marks)}
     return [numbers[mark] for mark in marks]
 

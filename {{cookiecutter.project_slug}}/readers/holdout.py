@@ -23,6 +23,7 @@ class Holdout:
     fold: int | None = None
     copies_together: bool = False
     spreads: bool = False  # whether a split is given the rare classes that it lacks
+    by_class: bool = True  # whether each class is held out in proportion
     # The rest say what was done.
     cut: str = field(default="", init=False)  # stands for whatever splits were cut from
     shares: dict[str, float] = field(default_factory=dict, init=False)  # of the splits cut here
@@ -58,7 +59,7 @@ class Holdout:
             self.has_joined_copies = True
             _, firsts, keys = np.unique(keys_of([originals])[0], True, True)
             return self.split_groups(labels, firsts[keys], given)
-        labels, self.drawn = _numbered(labels), tuple(self.shares)
+        labels, self.drawn = _numbered(labels) * self.by_class, tuple(self.shares)
         return self._as_splits(self._spread(self._deal(labels), np.arange(len(labels)), labels))
 
     def split_groups(
@@ -68,7 +69,7 @@ class Holdout:
         self._choose_shares(given)
         if self.whole:
             return self.split(labels, given)
-        groups, labels = _numbered(groups), _numbered(labels)
+        groups, labels = _numbered(groups), _numbered(labels) * self.by_class
         pairs, sizes = np.unique(groups * (labels.max() + 1) + labels, return_counts=True)
         holders, held = np.divmod(pairs, labels.max() + 1)
         by_size = sizes.argsort(kind="stable")  # of a group's labels, the last one stands

@@ -36,8 +36,9 @@ def image_files(folder: Path) -> list[Path]:
 
 def load_image(path: Path, shape: list[int]) -> Tensor:
     """As a viewer would show it: upright, on white. Returns bytes [channels, height, width]."""
-    from PIL import Image
+    from PIL import Image, PngImagePlugin
 
+    PngImagePlugin.MAX_TEXT_CHUNK = 32 << 20  # an editor's notes may pass the usual megabyte
     channels, height, width = shape
     try:
         with _without_remarks(), Image.open(path) as file:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -77,7 +78,7 @@ def read(
         info |= {"chat_keys": keys, "write_outputs": "readers.jsonl.write_answer"}
     else:
         examples, caveats = _texts(found, str(field), encode, context, troubles)
-    wanted, named = "question with an answer", "data.prompt and data.answer"
+    wanted, named = "question with an answer", "that answers have the role assistant"
     if not is_chat:
         wanted, named = f"text in {field!r}", "data.field"
     for name, line in TROUBLES.items():
@@ -135,7 +136,7 @@ def _chats(
         keys = _keys_of(entry, named, where)
         unread |= dict.fromkeys(key for key in entry if key not in ("system", *keys[0], keys[1]))
         messages = chats.messages_of(entry, keys, where)
-        if not any(one["role"] == "assistant" and one["content"] for one in messages[1:]):
+        if not any(map(chats.is_answer, messages[1:])):
             troubles["empty"] += 1
             continue
         example, lost = template.example(messages, where)
@@ -163,14 +164,15 @@ def _keys_of(
     if keys is None:
         usual = "text, messages, prompt and completion, or instruction and output"
         raise UserError(_unknown(where, entry, usual))
-    for key in [*keys[0], *[keys[1]] * needs_answer] if named else ():
+    for key in [*keys[0], keys[1]] if named and needs_answer else ():
         require(key is None or key in entry, _unknown(where, entry, repr(key)))
     return keys
 
 
 def _unknown(where: str, entry: dict[str, Any], wanted: str) -> str:
+    keys = [f"{key} (null)" if value is None else key for key, value in entry.items()]
     return (
-        f"{where} has no {wanted}. Its keys are: {first_few(list(entry), 20)}. Name the question "
+        f"{where} has no {wanted}. Its keys are: {first_few(keys, 20)}. Name the question "
         "and the answer with data.prompt=KEY data.answer=KEY, or a text with data.field=KEY."
     )
 
@@ -189,13 +191,13 @@ def read_inputs(source: str, info: Info) -> Iterator[tuple[dict[str, object], Te
         yield {"prompt": source}, torch.tensor(encode(source)["input_ids"])
         return
     template, found, keys = chats.Template(encode), [("INPUT", {"prompt": source})], None
-    if os.path.isfile(source) or (source.endswith((".json", ".jsonl")) and " " not in source):
+    if os.path.isfile(source) or re.fullmatch(r"\S+( \S+)?\.(jsonl?|txt|csv)", source):
         found, keys = list(entries(existing(source, "INPUT"))), info["chat_keys"]
     for where, entry in with_progress(found, "answering"):
         messages = chats.messages_of(entry, _keys_of(entry, keys, where, False), where)
         is_answered = messages and messages[-1]["role"] == "assistant"
         expected = {"expected": messages.pop()["content"]} if is_answered else {}
-        require(messages, f"{where} has no question")
+        require(messages, f"{where} has no question; give it the keys that the training file has")
         tokens = torch.tensor(template.tokens(messages, where, is_asking=True))
         origin = {"question": messages[-1]["content"]} | expected
         if len(tokens) >= (context := info["input_shape"][0]):

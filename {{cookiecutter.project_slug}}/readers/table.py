@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from readers import table_columns
 from readers.data import Arrays, Data, Holdout, Info, class_info, existing, value_info
 from readers.names import in_order
 from readers.table_cells import Table, by_distinct, counted, label_numbers, usual_spellings
@@ -71,16 +72,17 @@ def read(
     everything = usual_spellings(targets["train"]) if by_class else targets["train"]
     column = partial(find_column, table.cells.columns)
     target = column(target, "data.target")
-    labels = [] if fitted else [column(name, "data.categorical") for name in categorical]
+    joins_copies = holdout.copies_together and not holdout.whole
+    fits = joins_copies or not fitted  # other data need not have the columns that the keys name
+    labels = [column(name, "data.categorical") for name in categorical if fits]
     classes = _fit_classes(table, target, everything, labels) if by_class and not fitted else None
     rows = {split: np.arange(len(values)) for split, values in targets.items()}
     strata = _ranks(everything) if by_class else np.zeros(len(everything))
-    left_out = {target}
-    if not fitted or (holdout.copies_together and not holdout.whole):
-        left_out |= {column(name, "data.ignore") for name in ignore}
-        left_out |= set() if group is None else {column(group, "data.group")}
+    left_out = {target, *(column(name, "data.ignore") for name in ignore if fits)}
+    left_out |= set() if group is None or not fits else {column(group, "data.group")}
     names = [name for name in table.cells.columns if name not in left_out]
-    rows |= _split(tables, strata, holdout, group, time, names)
+    originals = _as_inputs(table, names, labels) if joins_copies else None
+    rows |= _split(tables, strata, holdout, group, time, originals)
     if (info := fitted) is None:
         info = classes or value_info(everything.to_numpy()[rows["train"]])
         columns = [fit_column(table, name, rows["train"], name in labels) for name in names]
@@ -96,8 +98,8 @@ def read(
         answers = _encode_targets(source, targets[split], info)[order].split(sizes)
         splits |= dict(zip(mine, map(partial(_dataset, encoder), inputs, answers), strict=True))
     is_shuffled = (holdout.drawn or holdout.has_joined_copies) and holdout.cut
-    dated = [name for name in table.cells.columns if is_shuffled and holds_dates(table, name)]
-    caveats = [SHUFFLED_DATES.format(name) for name in dated[:1]]
+    dated = (table.cells[n] for n in table.cells.columns if is_shuffled and holds_dates(table, n))
+    caveats = [SHUFFLED_DATES.format(own.name) for own in dated if (own != own.iloc[0]).any()][:1]
     return Data(splits["train"], splits["val"], splits["test"], info, caveats=caveats)
 
 
@@ -122,9 +124,7 @@ def _split(
     require(group is None or time is None, "give data.group or data.time, not both")
     table, given = tables["train"], tuple(tables)
     if holdout.whole or (group is None and time is None):
-        is_wanted = holdout.copies_together and not holdout.whole and inputs
-        originals = np.stack([_codes(table, name) for name in inputs], 1) if is_wanted else None
-        return holdout.split(strata, given, originals)
+        return holdout.split(strata, given, inputs)
     if group is not None:
         groups = {split: _groups(own, group) for split, own in tables.items()}
         for split in given[1:]:
@@ -137,11 +137,14 @@ def _split(
     return holdout.split_by_time(times, given)
 
 
-def _codes(table: Table, name: str) -> np.ndarray:
-    """Equal cells get equal numbers. A column in which no cell repeats tells no copies apart."""
-    cells = table.cells[name] if table.is_parsed(name) else usual_spellings(table.labels(name))
-    codes, distinct = cells.factorize()
-    return codes.astype(np.int32) * (len(distinct) < len(codes) or table.number_share(name) > 0.5)
+def _as_inputs(table: Table, names: list[str], as_text: list[str]) -> Tensor | None:
+    """The rows as the model would get them, had it trained on all. Only the real fit warns."""
+    table_columns.log.disabled, rows = True, np.arange(len(table.cells))
+    try:
+        columns = [*filter(width, (fit_column(table, n, rows, n in as_text) for n in names))]
+    finally:
+        table_columns.log.disabled = False
+    return Encoder(columns).compact(table) if columns else None
 
 
 def _groups(table: Table, group: object) -> pd.Series:

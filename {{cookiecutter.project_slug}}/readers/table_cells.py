@@ -202,8 +202,7 @@ def usual_spellings(labels: pd.Series) -> pd.Series:
 
 
 def _as_seen(label: str) -> str:
-    visible = label if label.isascii() else re.sub("[\u200b\u2060\ufeff\xad]", "", label)
-    return " ".join(visible.split())
+    return " ".join(re.sub("[\u200b\u2060\ufeff\xad]", "", label).split())
 
 
 def _spelling_key(label: str) -> str:

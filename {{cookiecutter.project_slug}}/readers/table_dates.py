@@ -23,7 +23,7 @@ FORMS = [
     rf"(?:[a-z]+,? )?(?:{NTH}[- ])?{MONTH},?[- ](?:{NTH},? )?\d{{2,4}}",
 ]
 DATE = re.compile(rf"(?:{'|'.join(FORMS)}){TIME}", re.IGNORECASE)
-ZONE = re.compile(r"(?<=:\d\d)(\.\d+)? ?(?:Z|UTC|GMT|[+-]\d\d:?\d\d)$")
+ZONE = re.compile(r"(?<=:\d\d)(\.\d+)? ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$")
 
 
 def holds_dates(table: Table, name: str) -> bool:

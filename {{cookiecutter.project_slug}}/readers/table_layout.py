@@ -127,8 +127,9 @@ def _find_header(
             found = len(wanted & {name_key(cell) for cell in row}) if is_widest else 0
             # Without names to go by, 1,5;2,5 has the rarer separator.
             breadth = filled[index] if wanted else (separator != ",", filled[index])
-            candidates.append((found + is_wide, is_wide, -index, breadth, separator))
-    _, _, index, _, separator = max(candidates, default=(0, False, 0, 0, separators[0]))
+            merit = found + is_wide, found and filled[index] > 1, is_wide
+            candidates.append((merit, -index, breadth, separator))
+    _, index, _, separator = max(candidates, default=(0, 0, 0, separators[0]))
     return separator, -index
 
 

@@ -15,12 +15,14 @@ from utils.base.files import write_text
 from utils.base.plots import plot_confusion
 from utils.base.text import format_csv
 from utils.meters import topk_hits
+from utils.run.step_meters import Later
 
 MAX_PICTURED = 1000  # classes in a confusion matrix
 
 
 class Classify:
     split_metrics: Mapping[str, Any] = {}
+    puts_off = False
 
     def __init__(
         self,
@@ -28,9 +30,10 @@ class Classify:
         classes: Sequence[str],
         device: torch.device,
         metrics: Mapping[str, Any] | None = None,
+        puts_off: bool = False,  # in training, leave acc1 and acc5 to the run's meters
     ) -> None:
         self.loss = fixed_loss(loss, device)
-        self.classes = classes
+        self.classes, self.puts_off = classes, puts_off
         self.split_metrics = metrics or {}
 
     def count(self, batch: Any) -> int:
@@ -45,6 +48,9 @@ class Classify:
         labels = _as_labels(labels)
         if self.split_metrics and not model.training:
             return self.measure(logits, labels) | {"outputs": (logits.float().softmax(1), labels)}
+        if self.puts_off and model.training and type(self) is Classify:  # a subclass may read acc1
+            accuracy = Later(_accuracy, logits.detach(), labels)
+            return {"loss": self.loss(logits, labels), "accuracy": accuracy}
         return self.measure(logits, labels)
 
     def measure(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -86,6 +92,17 @@ class Classify:
         if size <= MAX_PICTURED:
             counts = np.bincount(true * size + guessed, minlength=size**2).reshape(size, size)
             plot_confusion(counts, self.classes, folder / "confusion.png")
+
+
+def _accuracy(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """As `measure` gives them. Counting the higher scores is quicker than sorting, but for ties."""
+    if logits.is_cpu and labels.ndim == 1 and labels.min() >= 0:
+        own = logits.gather(1, labels[:, None])
+        higher = (logits > own).sum(1)
+        if (logits >= own).sum() == higher.sum() + len(labels):
+            return {"acc1": 100 * (higher < 1), "acc5": 100 * (higher < 5)}
+    acc1, acc5 = topk_hits(logits, labels, (1, 5), may_be_nan=False)
+    return {"acc1": acc1, "acc5": acc5}
 
 
 def _as_labels(targets: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -22,6 +23,17 @@ UNANSWERED = (psutil.Error, OSError)  # a process has gone, or the system will n
 SERIES = ("process_mib", "workers_mib", "torch_gpu_mib", "gpu_mib")
 
 
+def _highest_so_far() -> int:
+    """The system's own note of this process's peak, which misses none between two samples."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
 class MemoryRecorder:
     """Appends to memory.csv as it goes; each row holds the peaks since the row before.
 
@@ -38,7 +50,7 @@ class MemoryRecorder:
         self.peak = dict.fromkeys(SERIES, 0.0)
         self._started = time.monotonic() - self._open_record()
         self._monitor = GPUMemoryMonitor()
-        self._allocator_peak = 0
+        self._allocator_peak, self._process_peak = 0, _highest_so_far()
         self._current_card = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         if torch.cuda.is_initialized():  # an earlier job's peak is not ours
             torch.cuda.reset_peak_memory_stats(self._card())
@@ -95,6 +107,8 @@ class MemoryRecorder:
         """Note how much of each worker's memory is shared, so as not to count it again."""
         self._workers, began = {}, time.thread_time()
         with suppress(*UNANSWERED):
+            if hasattr(os, "waitid"):  # which raises at once if there is no child, and reaps none
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             self._workers = dict.fromkeys(self._process.children(recursive=True), 0)
         for worker in self._workers:
             with suppress(*UNANSWERED):
@@ -106,7 +120,9 @@ class MemoryRecorder:
     def _sample(self) -> None:
         own = workers = allocated = card = 0.0
         with suppress(*UNANSWERED):
-            own = self._process.memory_info().rss
+            own, highest = self._process.memory_info().rss, _highest_so_far()
+            rose, self._process_peak = highest > self._process_peak, highest
+            own = highest if rose else own
         for worker, shared in self._workers.items():
             with suppress(*UNANSWERED):
                 workers += max(0, worker.memory_info().rss - shared)

@@ -19,7 +19,8 @@ def wait_for_every_job() -> None:
     """Hydra's launcher would give up at the first such job, with later ones still running."""
     import submitit
 
-    results = submitit.Job.results
+    job_class: Any = submitit.Job
+    results = job_class.results
 
     def results_or_failure(job: Any) -> list[Any]:
         try:
@@ -31,4 +32,4 @@ def wait_for_every_job() -> None:
         failure.return_value = JobEnded("it was killed or stopped")
         return [failure]
 
-    submitit.Job.results = results_or_failure
+    job_class.results = results_or_failure

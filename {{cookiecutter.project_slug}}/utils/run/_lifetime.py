@@ -43,7 +43,7 @@ class Lifetime:
         folder.note_devices(distributed.gather(describe_device(self._device)))
         if distributed.is_main_process():
             cleanup.enter_context(beating(folder.path, self._progress))
-            self._memory = cleanup.enter_context(MemoryRecorder(folder.path))
+            self._memory = cleanup.enter_context(MemoryRecorder(folder.path, interval=0.25))
         self.mark("resume" if self._clock.start else "start")
         log.info(f"run {short_path(folder.path)} on {', '.join(folder.attempt['devices'])}")
         signals.workers_needed().value = True

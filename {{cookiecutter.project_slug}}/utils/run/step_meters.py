@@ -1,6 +1,7 @@
 """The meters of a run's steps: one operation for each value, and no wait for the device."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,18 @@ from torch import Tensor
 from ..meters import MetricLogger, SmoothedValue, total_and_count
 
 SLOTS = 2048  # values between two reads, at most
+_MOST_KEPT = 1 << 20  # elements of the tensors that wait for a `Later`'s function
+
+
+class Later:
+    """A value for `run.meters.update` that is worked out for many steps at once, when a row is due.
+
+    `function` gets the tensors of those steps joined, and returns metrics by name, each with an
+    entry for each example. That spares a step their operations. Nothing may change the tensors.
+    """
+
+    def __init__(self, function: Callable[..., dict[str, Tensor]], *tensors: Tensor) -> None:
+        self.function, self.tensors = function, tensors
 
 
 class StepMeters(MetricLogger):
@@ -24,20 +37,41 @@ class StepMeters(MetricLogger):
         self._slots = self._buffer.unbind()
         self._unread: list[tuple[int, str, float | None, float, float]] = []
         self._non_finite: dict[str, int] = {}
+        self._waiting: dict[Any, list[tuple[Tensor, ...]]] = {}  # by the function of a `Later`
+        self._kept = 0
         self.step = 0  # the one in progress
 
     def update(self, n: float | None = None, **values: Any) -> None:
-        with torch.set_grad_enabled(False):  # half the cost of no_grad()
-            for name, value in values.items():
-                if value is not None:
-                    self._add(name, value, n)
+        for name, value in values.items():
+            if type(value) is Later:
+                self._put_off(value, n)
+            elif value is not None:
+                self._add(name, value, n)
+
+    def _put_off(self, later: Later, n: float | None) -> None:
+        if n == 0:  # a filler's examples do not count
+            return
+        if later.function in self._waiting:
+            self._waiting[later.function].append(later.tensors)
+            self._kept += later.tensors[0].numel()
+        else:  # the first is worked out at once, which gives its metrics their place in the row
+            self._waiting[later.function] = []
+            self.update(**later.function(*later.tensors))
+        if self._kept > _MOST_KEPT:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting, self._kept = self._waiting, {}, 0
+        for function, steps in waiting.items():
+            if steps:
+                self.update(**function(*map(torch.cat, zip(*steps, strict=True))))
 
     def _add(self, name: str, value: Any, n: float | None) -> None:
         if len(self._unread) == SLOTS:
             self._read()
         if isinstance(value, Tensor) and value.device == self._buffer.device:
             slot, size = self._slots[len(self._unread)], value.numel()
-            torch.sum(value, None, dtype=slot.dtype, out=slot)
+            torch.sum(value.detach(), None, dtype=slot.dtype, out=slot)
             count = size if n is None else n
             self._unread.append((self.step, name, None, count if size == 1 else 1, count))
         else:
@@ -45,6 +79,7 @@ class StepMeters(MetricLogger):
             self._unread.append((self.step, name, float(total), 1, count))
 
     def _read(self) -> None:
+        self._catch_up()
         unread, self._unread = self._unread, []
         sums = self._buffer[: len(unread)].tolist() if unread else []
         for (step, name, number, factor, count), summed in zip(unread, sums, strict=True):

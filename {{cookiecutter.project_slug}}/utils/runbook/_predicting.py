@@ -117,7 +117,7 @@ def _as_table(rows: list[dict[str, Any]]) -> list[list[Any]]:
     require(rows, "the input is empty")
     names = sorted(dict.fromkeys(n for row in rows for n in row), key=lambda n: n == "problem")
     if troubled := [row for row in rows if "problem" in row]:
-        first = ", ".join(f"{name} {value}" for name, value in troubled[0].items())
+        first = "{} {}: ".format(*next(iter(troubled[0].items()))) + str(troubled[0]["problem"])
         is_any_answered = len(troubled) < len(rows) or any(isinstance(r, _Answered) for r in rows)
         require(is_any_answered, f"no input got an answer ({first})")
         log.warning(f"{len(troubled):,} input(s) have a problem; the first is {first}")

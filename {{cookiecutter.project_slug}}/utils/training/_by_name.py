@@ -33,6 +33,8 @@ def rearrange(
     if not any(own[name].ndim > 1 for name in axes):
         return False
     places = {name: place for place, name in enumerate(old)}
+    near = {name.casefold(): places[name] for name in sorted(places.keys() - {*new})}
+    places |= {n: near[n.casefold()] for n in new if n not in places and n.casefold() in near}
     shared = {place: places[name] for place, name in enumerate(new) if name in places}
     for name, axis in axes.items():
         values = own[name].detach().cpu().clone()
