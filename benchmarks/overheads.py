@@ -2,18 +2,21 @@
 
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from common import fresh_project, seconds_to_run, spread
+from common import fresh_project, median_interval, seconds_to_run, spread
 
 BARE = """
 import numpy as np, torch
@@ -36,9 +39,15 @@ def timed(action: Callable[[], object]) -> float:
 
 
 def startup(root: Path) -> None:
-    pairs = [(seconds_to_run("-c", BARE), seconds_to_run("train.py")) for _ in range(6)][1:]
+    """Side by side on a thread each, to meet the same machine. The first pair compiles bytecode."""
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"), ThreadPoolExecutor(2) as pool:
+        for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONHASHSEED"):
+            os.environ.pop(name, None)
+        commands = ["-c", BARE], ["train.py"]
+        pairs = [[*pool.map(lambda words: seconds_to_run(*words), commands)] for _ in range(16)]
+    first, *later = [ours - bare for bare, ours in pairs]
     print(f"bare script: {spread([bare for bare, _ in pairs])} s")
-    print(f"train.py takes longer by: {spread([ours - bare for bare, ours in pairs])} s")
+    print(f"train.py takes longer by {median_interval(later, 2)} s, and at first by {first:.2f} s")
 
 
 def saving(root: Path) -> None:

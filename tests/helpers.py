@@ -5,12 +5,10 @@ import json
 import multiprocessing
 import os
 import re
-import runpy
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import textwrap
 import time
@@ -24,12 +22,16 @@ import pytest
 import torch
 from PIL import Image
 
+import quick_start
+
 REPO = Path(__file__).resolve().parent.parent
 TEMPLATE = REPO / "{{cookiecutter.project_slug}}"
+BYTECODE = tempfile.TemporaryDirectory()
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["torch", "torch._dynamo", "torch._inductor.config", "torch.utils.data", "pandas", "pytest"]
     + ["matplotlib.figure", "matplotlib.backends.backend_agg", "hydra", "PIL.Image"]
+    + ["torch.distributed.run", "charset_normalizer", "pathspec", "psutil", "pynvml", "jinja2"]
 )
 
 
@@ -40,29 +42,6 @@ def need(*programs):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
 
 
-def _child(argv, cwd, env, log):
-    os.setsid()  # a group of its own, as a terminal gives a command
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # or in a shell's background
-    os.chdir(cwd)
-    os.environ.clear()
-    os.environ.update(env)
-    for number, suffix in ((1, ".out"), (2, ".err")):
-        os.dup2(os.open(log + suffix, os.O_WRONLY | os.O_APPEND), number)
-    if argv[0] == "--exec":
-        os.execvp(argv[1], argv[1:])
-    sys.argv = argv
-    sys.path[:] = [
-        *filter(None, env.get("PYTHONPATH", "").split(os.pathsep)),
-        *(p for p in sys.path if p != str(TEMPLATE)),
-    ]
-    runpy.run_path(str(TEMPLATE / "utils/launch/_project_root.py"))["add_to_path"]()  # as site does
-    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
-    assert "utils" not in sys.modules
-    del sys.modules[__name__]  # or a run would record this file as code that it uses
-    runpy.run_path(argv[0], run_name="__main__")
-
-
 class Process:
     started = []
 
@@ -71,8 +50,9 @@ class Process:
         self._log = os.path.join(self._folder.name, "log")
         for suffix in (".out", ".err"):
             Path(self._log + suffix).touch()
-        arguments = ([str(word) for word in argv], cwd, {**os.environ, **(env or {})}, self._log)
-        self._process = CONTEXT.Process(target=_child, args=arguments)
+        env = {**os.environ, **(env or {})}
+        arguments = ([str(word) for word in argv], cwd, env, self._log, BYTECODE.name)
+        self._process = CONTEXT.Process(target=quick_start.child, args=arguments)
         self._process.start()
         self.pid = self._process.pid
         Process.started.append(self)
@@ -254,8 +234,8 @@ def free_port():
 
 
 def torchrun(project, processes, *args, flags=("--standalone",), env=None, script="train.py"):
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-    return project.start("--exec", *command, *flags, script, *args, env=env)
+    command = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    return project.start(*command, *flags, script, *args, env=env)
 
 
 def record(folder):

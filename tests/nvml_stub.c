@@ -1,5 +1,6 @@
 /* Stands in for libnvidia-ml.so.1. Card N is GPU-cardN, and has the free GiB in STUB_FREE's
-   Nth digit. The card named by STUB_BUSY runs process STUB_PID. STUB_FAIL is an error code. */
+   Nth digit. The card named by STUB_BUSY runs process STUB_PID. STUB_FAIL is an error code.
+   STUB_CUDA is the driver's CUDA version, and STUB_SM each card's compute capability. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,4 +37,11 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long card, unsigned *count, Job *job
 }
 
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = strlen(getenv("STUB_FREE")); return 0; }
-int nvmlSystemGetCudaDriverVersion(int *version) { *version = 12040; return 0; }
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = setting("STUB_CUDA"); return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *card) { *card = index + 1; return 0; }
+
+int nvmlDeviceGetCudaComputeCapability(long card, int *major, int *minor) {
+    *major = setting("STUB_SM") / 10;
+    *minor = setting("STUB_SM") % 10;
+    return 0;
+}

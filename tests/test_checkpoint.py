@@ -10,6 +10,7 @@ from torch import nn
 from utils.errors import UserError
 
 from helpers import flip_byte
+from utils import checkpoint
 from utils.checkpoint import (
     DamagedCheckpoint,
     auto_load_model,
@@ -132,10 +133,26 @@ def test_no_flipped_bit_changes_what_is_loaded(tmp_path):
 
 def test_files_from_elsewhere(tmp_path):
     torch.save(state(7), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    assert load_checkpoint(tmp_path / "old.pt")["step"] == 7
+    try:
+        assert load_checkpoint(tmp_path / "old.pt")["step"] == 7
+    except UserError as error:  # as from torch 2.16
+        assert "present format" in str(error) and torch.__version__ > "2.13.9"
     torch.save(nn.Linear(1, 1), tmp_path / "whole.pt")
     with pytest.raises(UserError, match="save a model's state_dict"):
         load_checkpoint(tmp_path / "whole.pt")
+
+
+@pytest.mark.parametrize("words", ["not enough memory", "words that we have never seen"])
+def test_a_lack_of_memory_is_not_taken_for_damage(tmp_path, monkeypatch, words):
+    def refuse(*_, **__):
+        raise RuntimeError(words)
+
+    save_checkpoint(state(1), tmp_path)
+    for name in ["load", "empty"][: 1 if "memory" in words else 2]:
+        monkeypatch.setattr(torch, name, refuse)
+    with pytest.raises(UserError, match="could not read"):
+        checkpoint.load_newest(tmp_path)
+    assert not list(tmp_path.glob("*.damaged"))
 
 
 def test_starting_again_in_a_used_folder_is_warned_of(tmp_path, caplog):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ import pytest
 import torch
 from utils.errors import UserError
 
-from helpers import free_port, need
+from helpers import free_port, need, write_images
+from utils.batching.batches import _Parcel
 from utils.device import (
     GPUMemoryMonitor,
     allowing_tf32,
@@ -136,10 +138,25 @@ def test_a_process_keeps_its_card(with_cards):
 
 def test_a_card_that_torch_does_not_see_is_named(with_cards):
     code = "torch.cuda.is_available = lambda: False; print(get_device())"
-    result = with_cards(code, "").wait()
+    result = with_cards(code, "", STUB_CUDA="12040", STUB_SM="80").wait()
     assert result.out == "cpu\n" and "sees 4 GPU(s) and runs CUDA up to 12.4" in result.err
     assert "whl/cu126" in result.err
+    builds = {
+        "13000 70": "cu126",
+        "13000 120": "cu130",
+        "12080 120": "cu128",
+        "0 80": "get-started",
+    }
+    for machine, build in builds.items():
+        settings = dict(zip(("STUB_CUDA", "STUB_SM"), machine.split(), strict=True))
+        assert build in with_cards(code, "", **settings).wait().err
     assert with_cards(code + " ", "", CUDA_VISIBLE_DEVICES="").wait().err == ""
+
+
+def test_on_windows_a_window_is_no_job(with_cards):
+    code = "sys.platform = 'win32'; print(GPUMemoryMonitor().other_jobs(0))"
+    code = f"GPUMemoryMonitor(); {code}"  # loads the driver as this system does
+    assert with_cards(code, "1", STUB_BUSY="1", STUB_PID="1").wait().out == "[]\n"
 
 
 def test_two_ranks_on_one_card_are_refused(with_cards):
@@ -150,6 +167,12 @@ def test_two_ranks_on_one_card_are_refused(with_cards):
 
 
 def test_what_mps_cannot_do(monkeypatch):
+    def as_on_mps(query, key, value, dropout_p=0.0):
+        assert not dropout_p or (query.requires_grad and torch.is_grad_enabled())
+        return attend(query, key, value, dropout_p=dropout_p)
+
+    attend, frozen = torch.nn.functional.scaled_dot_product_attention, torch.ones(1, 2, 3)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", as_on_mps)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     torch.use_deterministic_algorithms(True)
     try:
@@ -157,6 +180,8 @@ def test_what_mps_cannot_do(monkeypatch):
         assert torch.is_deterministic_algorithms_warn_only_enabled()
     finally:
         torch.use_deterministic_algorithms(False)
+    mended = torch.nn.functional.scaled_dot_product_attention
+    assert not mended(frozen, frozen, frozen, dropout_p=0.5).requires_grad
     fused = torch.optim.AdamW([torch.ones(1, requires_grad=True)], fused=True)
     check_scaling(mps, [fused, torch.GradScaler("cpu", enabled=False)])
     with pytest.raises(UserError, match="optimizer.fused=false"):
@@ -166,4 +191,31 @@ def test_what_mps_cannot_do(monkeypatch):
 def test_tf32_lasts_for_one_job():
     with allowing_tf32(True):
         assert torch.backends.cuda.matmul.allow_tf32
-    assert not torch.backends.cuda.matmul.allow_tf32
+    with allowing_tf32(False):
+        assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="has no fp32_precision")
+def test_tf32_reaches_predictions_and_gives_way_to_the_scripts_own_precision(project):
+    say = "print('tf32', __import__('torch').backends.cuda.matmul.fp32_precision)"
+    project.edit(
+        "models/mlp.py", "        return self.head", f"        {say}\n        return self.head"
+    )
+    project.train("run", "max_steps=1", "tf32=true")
+    write_images(project / "new", 1)
+    for command in (["eval.py", "run"], ["predict.py", "run", "new"]):
+        assert set(re.findall(r"tf32 (\w+)", project.run(*command).out)) == {"tf32"}
+    own = 'torch.backends.cuda.matmul.fp32_precision = "tf32"'
+    project.edit("train.py", "\nmain = train", f"\n{own}\nmain = train")
+    project.train("own", "max_steps=1", "tf32=true")
+
+
+def test_an_expanded_tensor_is_pinned_with_sound_strides(monkeypatch):
+    def keeping_strides(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", keeping_strides)
+    images = torch.rand(2, 3, 4, 4).to(memory_format=torch.channels_last)
+    mask, pinned = _Parcel([torch.ones(1).expand(5), images]).pin_memory().content
+    assert mask.tolist() == [1] * 5 and pinned.stride() == images.stride()

@@ -8,8 +8,8 @@ import torch
 from helpers import assert_same_run, free_port, load, record, rows, torchrun
 
 NOISY = "experiment=noisy"
-# 1,010 examples leave 101 to validate; an epoch ends in a batch of 1; the test split has 2.
-PLAIN = [NOISY, "model.plain=true", "data.size=1010", "holdout.test=0.002", "batch_size=151"]
+# 1,010 examples leave 101 to validate; an epoch ends in a batch of 1; the test split has 3.
+PLAIN = [NOISY, "model.plain=true", "data.size=1010", "holdout.test=0.002", "batch_size=181"]
 PLAIN += ["epochs=1", "optimizer=sgd", "clip_norm=0.5"]
 
 
@@ -29,7 +29,7 @@ def test_any_number_of_processes_is_the_same_experiment(noisy):
     for processes, parallel in ((2, "ddp"), (3, "fsdp")):
         args = [*PLAIN, f"parallel={parallel}", f"hydra.run.dir={parallel}"]
         output = torchrun(noisy, processes, *args).wait().out
-        assert output.count("907 train, 101 val, 2 test") == output.count("results in") == 1
+        assert output.count("906 train, 101 val, 3 test") == output.count("results in") == 1
         assert_close(noisy / "one", noisy / parallel)
     scores = json.loads(noisy.run("eval.py", "fsdp", "--split", "val", "--json").out)
     assert record(noisy / "fsdp")["metrics"]["val"].items() <= scores.items()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from utils.errors import UserError
 
+from helpers import assert_same_state, load
 from in_process import attempt, differences
 
 HEAD = """
@@ -47,7 +48,8 @@ def test_the_state_is_held_at_a_break(tmp_path, steps):
         run.report("end", {{"step_was": step, "luck": torch.rand(())}})
         """
     straight = attempt(script(body), tmp_path / "straight")
-    assert weight(straight, "last") == 5
+    assert weight(straight, "last") == straight.load()["step"] == 5
+    assert [row["step"] for row in straight.rows] == [3, 5, 5]
     assert weight(attempt(script(body), tmp_path / "run", kill_at=6), "last") == 5
     assert not differences(straight, attempt(script(body), tmp_path / "run"))
 
@@ -137,3 +139,17 @@ def test_a_validation_after_the_update_needs_no_file_of_its_own(tmp_path):
     )
     assert (outcome.folder / "checkpoints/best.pt").resolve().name == "step_00000004.pt"
     assert torch.equal(outcome.load("best")["m"]["weight"], torch.tensor([[4.0]]))
+
+
+def test_a_break_out_of_the_rounds_stands_after_a_kill(noisy):
+    ending = "\n\n    run.restore_best()"
+    noisy.patch(ending, "\n        if run.step == 10:\n            break" + ending)
+    noisy.train("straight", "experiment=noisy")
+    noisy.train("run", "experiment=noisy", env={"FAULT": "eval:6:SIGKILL"}, status=-9)
+    assert load(noisy / "run")["left_within"]
+    noisy.train("run", "experiment=noisy")
+    assert_same_state(noisy / "straight", noisy / "run")
+    noisy.train("stopped", "experiment=noisy", "stop_at_step=10", status=143)
+    for name in ("last", "best"):  # restore_best has reached neither
+        models = (load(noisy / folder, name)["model"] for folder in ("run", "stopped"))
+        torch.testing.assert_close(*models, rtol=0, atol=0)

@@ -73,3 +73,16 @@ def test_a_long_record_is_plotted_in_bounded_memory(tmp_path):
 
     plot_memory([], tmp_path / "memory.png")
     assert peak_for(100_000) < 2 * peak_for(12_000)
+
+
+def test_a_peak_between_two_samples_is_recorded(project):
+    code = """
+        from utils.memory_recorder import MemoryRecorder
+        with MemoryRecorder(".", interval=99) as recorder:
+            recorder.record("before")
+            before = recorder.peak["process_mib"]
+            b"x" * (900 << 20) + b""
+            recorder.record("after")
+        print(recorder.peak["process_mib"] - before)
+    """
+    assert float(project.run(project.write("peak.py", code)).out) > 800

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from utils.distributed import get_rank, is_dist_avail_and_initialized, is_main_process
 
+from tasks.classify import Classify
 from utils import meters
 from utils.meters import AverageMeter, MetricLogger, ProgressMeter, SmoothedValue, accuracy
+from utils.run.step_meters import StepMeters
 
 
 def test_average_meter_line_and_tensors():
@@ -131,3 +133,20 @@ def test_rank_is_known_before_the_group_exists(monkeypatch):
     assert is_main_process()
     monkeypatch.setenv("RANK", "1")
     assert (get_rank(), is_main_process(), is_dist_avail_and_initialized()) == (1, False, False)
+
+
+@pytest.mark.parametrize("levels", [3, 10**6], ids=["ties", "none"])
+def test_accuracy_that_is_put_off_equals_that_of_each_step(levels):
+    torch.manual_seed(0)
+    loss, cpu = torch.nn.CrossEntropyLoss(reduction="none"), torch.device("cpu")
+    sizes = [7, *[40] * 150, 7, 40]
+    batches = [(torch.randint(levels, (n, 9)) / levels, torch.randint(9, (n,))) for n in sizes]
+    rows = []
+    for puts_off in (False, True):
+        task, meters = Classify(loss, "abcdefghi", cpu, puts_off=puts_off), StepMeters(cpu)
+        for number, batch in enumerate(batches):
+            measured = task.forward(torch.nn.Identity(), batch)
+            meters.update(len(batch[1]) * (number != 5), **measured, more=1)  # one is a filler
+        assert ("acc1" in measured) != puts_off
+        rows.append(list(meters.averages().items()))
+    assert rows[0] == rows[1]

@@ -144,15 +144,6 @@ def test_what_cannot_be_saved_is_named_at_the_first_step(noisy):
     assert result.out.count("stepped") == 1 and "Traceback" not in result.err
 
 
-def test_a_break_keeps_its_step(noisy):
-    noisy.edit(
-        "walk.py", "        if run.every(6):", "        if step == 7: break\n        if False:"
-    )
-    walk(noisy, "run")
-    assert load(noisy / "run")["history"][-1] == load(noisy / "run")["step"] == 7
-    assert [row["step"] for row in rows(noisy / "run")] == [0, 3, 6, 7, 7]
-
-
 def test_media_reach_the_trackers(noisy, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

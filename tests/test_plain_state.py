@@ -123,3 +123,16 @@ def test_targets_that_hydra_accepts():
     cfg = OmegaConf.create({"model": node | {"_recursive_": False}})
     dims, width, unbuilt = build(cfg, "model")
     assert (dims, width, unbuilt._target_) == ([1], None, "nowhere.Thing")
+
+
+def test_a_cpu_run_continues_with_its_tensors_on_another_device():
+    def made_on(device):
+        state = {"ema": torch.zeros(2, device=device), "host": torch.zeros(2), "seen": []}
+        return Tracked("state", state, torch.device(device))
+
+    before, after = made_on("cpu"), made_on("meta")
+    before.value.update(ema=torch.ones(2), host=torch.ones(2), seen=[torch.ones(1)])
+    saved, after.replaced = before.state_dict(), before.replaced
+    after.load_state_dict(saved)
+    assert after.value["ema"].is_meta and after.value["seen"][0].is_meta
+    assert after.value["host"].tolist() == [1, 1]

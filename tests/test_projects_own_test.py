@@ -1,7 +1,7 @@
 """The test that a generated project ships can fail."""
 
+import os
 import shutil
-import sys
 
 FOREIGN = """
 import torch
@@ -15,7 +15,7 @@ for step in get_run().steps(500, weight=weight):
 
 def failure_of(project, script=""):
     env = {"TRAIN_ARGS": script}
-    return project.run("--exec", sys.executable, "-m", "pytest", "-v", env=env, status=1).out
+    return project.run("-m", "pytest", "-v", env=env, status=1).out
 
 
 def test_it_fails_without_a_script_and_finds_one_that_uses_get_run(project):
@@ -31,3 +31,16 @@ def test_it_catches_a_forgotten_scheduler_that_steps_once_an_epoch(project):
     project.patch("            scheduler.step()\n", "        scheduler.step()\n")
     project.patch("scheduler=scheduler, ", "")
     assert "passed to run.track()" in failure_of(project, "train.py")
+
+
+def test_the_projects_own_test_catches_a_metric_with_state(project):
+    old = "        return means\n"
+    project.edit(
+        "tasks/classify.py", old, "        return means | {'seen': vars(self).pop('seen')}\n"
+    )
+    counter = "vars(self).setdefault('counter', iter(range(999)))"  # a plain number is restored
+    count = f"        self.seen = next({counter})\n        acc1, acc5 ="
+    project.edit("tasks/classify.py", "        acc1, acc5 =", count)
+    env = {"TRAIN_ARGS": "train.py", "PATH": os.environ["PATH"]}
+    result = project.run("-m", "pytest", env=env, status=1)
+    assert "passed to run.track()" in result.out

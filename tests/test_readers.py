@@ -266,3 +266,9 @@ def test_a_constant_guess_is_the_commonest_training_class():
         name: TensorDataset(torch.zeros(len(y), 1), torch.tensor(y)) for name, y in splits.items()
     }
     assert as_data(sets, Holdout(test=0), None, "class").info["baselines"] == {"val": {"acc1": 25}}
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: (x,), lambda x: {"image": x, "id": 1}])
+def test_items_without_targets_have_an_input_shape(form):
+    data = as_data(Data([form(x) for x in torch.zeros(20, 3, 4)]), Holdout(), None, None)
+    assert data.info["input_shape"] == [3, 4]

@@ -5,7 +5,6 @@ import json
 import re
 import shlex
 import shutil
-import sys
 from datetime import datetime, timedelta
 
 import pytest
@@ -177,5 +176,5 @@ def test_the_projects_own_test_catches_an_untracked_ema(project):
     apply(project, "An EMA of the weights")
     project.edit("train.py", "model=ema.module, ema=ema, trained=model", "model=model")
     env = {"TRAIN_ARGS": "train.py"}
-    result = project.run("--exec", sys.executable, "-m", "pytest", env=env, status=1)
+    result = project.run("-m", "pytest", env=env, status=1)
     assert "passed to run.track()" in result.out

@@ -168,17 +168,6 @@ def test_odd_tensors_and_workers_beside_several_threads(project, group, target, 
     assert_same_run(project / "a", project / "b")
 
 
-@pytest.mark.parametrize("mode", ["min", "max"])
-def test_a_break_in_the_loop_keeps_the_last_weights(noisy, mode):
-    args = [NOISY, "best.metric=loss", f"best.mode={mode}", "checkpoint.every_steps=null"]
-    noisy.train("stopped", *args, "stop_at_step=15", status=143)
-    noisy.patch("\n    run.restore", "        if run.step == 15: break\n    run.restore")
-    noisy.train("run", *args)
-    for name in ("last", "best"):
-        models = (load(noisy / folder, name)["model"] for folder in ("run", "stopped"))
-        torch.testing.assert_close(*models, rtol=0, atol=0)
-
-
 def test_a_stop_does_not_wait_for_the_data_to_load(noisy, straight):
     run = noisy.start_training("run", NOISY, env=fault("item:5:pause"))
     run.until((noisy / "reached").exists).signal_group(signal.SIGTERM).wait(143)
@@ -420,3 +409,36 @@ def test_a_full_disk(noisy, straight, tmp_path):
         assert_same_run(straight, tmp_path / "run")
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+RAGGED = """
+import torch
+from torch._dynamo import register_backend
+
+class Ragged(torch.utils.data.TensorDataset):
+    def __init__(self):
+        super().__init__(torch.arange(30.0)[:, None] / 30, torch.arange(30) % 2)
+
+    def collate_fn(self, items):
+        inputs, labels = torch.utils.data.default_collate(items)
+        return inputs.expand(-1, 2 + round(30 * inputs[0].item())), labels
+
+class Net(torch.nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs.mean(1, keepdim=True))
+
+@register_backend
+def rounding(graph, _inputs):  # as a compiler's kernels round in a way of their own
+    return lambda *inputs: [1.001 * output for output in graph(*inputs)]
+"""
+
+
+def test_a_compiled_model_resumes_exactly_on_batches_of_many_shapes(project):
+    project.write("ragged.py", RAGGED)
+    project.write("configs/data/ragged.yaml", "_target_: ragged.Ragged")
+    project.write("configs/model/ragged.yaml", "_target_: ragged.Net\n_args_: [1, 2]")
+    args = ["data=ragged", "model=ragged", "compile=rounding", "batch_size=1", "max_steps=12"]
+    assert project.train("a", *args).err.count("each new shape") == 1
+    project.train("b", *args, "stop_at_step=6", status=143)
+    project.train("b", *args)
+    assert_same_run(project / "a", project / "b")

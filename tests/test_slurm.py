@@ -2,7 +2,9 @@
 
 import getpass
 import os
+import re
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -129,10 +131,36 @@ def test_the_sbatch_example(slurm, noisy, two_ranks):
     assert_same_run(two_ranks, noisy / "outputs/slurm/1")
 
 
-def test_halving_submits_an_array_for_each_round(slurm, noisy, straight):
-    args = [NOISY, "optimizer.lr=0.03,0", "launch=[halving,slurm]", "hydra.sweeper.rounds=[0.5]"]
-    assert "dropped at step 10" in noisy.run("train.py", "-m", "hydra.sweep.dir=s", *args).out
-    assert_same_run(straight, noisy / "s/0")
+def test_a_task_of_an_array_requeues_only_itself(project):
+    facts = "PreemptTime=2026 JobState=RUNNING Requeue=1"
+    project.write("bin/scontrol", f'#!/bin/sh\necho {facts}; echo "$@" >&2').chmod(0o755)
+    project.write("bin/srun", f"#!/bin/sh\nexit {128 + signal.SIGUSR1}").chmod(0o755)
+    project.write("ask.py", "from utils.launch import slurm\nslurm.requeue_if_preempted()")
+    env = {"PATH": f"bin:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    env |= {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}
+    for command in (["ask.py"], ["--exec", "bash", "slurm.sbatch"]):
+        assert "requeue 7_3\n" in project.run(*command, env=env, status=...).err
+
+
+def test_halving_submits_an_array_for_each_round_and_outlives_a_killed_job(slurm, noisy, straight):
+    fatal = "    if cfg.optimizer.lr > 1 and run.step: __import__('os').abort()\n"
+    noisy.patch("            scaler.update()\n", f"            scaler.update()\n        {fatal}")
+    args = [NOISY, "optimizer.lr=2,0.03,0", "launch=[halving,slurm]", "hydra.sweeper.rounds=[0.5]"]
+    result = noisy.run("train.py", "-m", "hydra.sweep.dir=s", *args, status=...)
+    assert "dropped at step 10" in result.out and "Traceback" not in result.text
+    assert "Jobs 0 were killed" in result.out
+    assert_same_run(straight, noisy / "s/1")
+
+
+def test_a_shell_for_several_tasks_is_one_process_until_it_calls_srun(slurm, project):
+    code = "from utils.training import distributed\nprint('rank', distributed.get_rank())"
+    project.write(
+        "ranks.py", f"{code}\ndistributed.join()\nprint('of', distributed.get_world_size())"
+    )
+    lines = "python ranks.py; srun --overlap -n 2 python ranks.py"
+    project.write("shell.sh", f"if [ $SLURM_PROCID = 0 ]; then {lines}; fi")
+    shell = project.run("--exec", "script", "-qec", "srun -n 4 --pty sh shell.sh", "/dev/null")
+    assert re.findall(r"of (\d)", shell.out) == ["1", "2", "2"]
 
 
 def test_a_foreign_script_is_swept_on_two_ranks(slurm, project):

@@ -162,12 +162,12 @@ def write_tokens(file, values, form):
     if form == "npy":
         with file.open("wb") as stream:
             return np.save(stream, values.astype("u2"))
-    header = np.zeros(256 * (form == "llm.c"), "i4")
-    header[:3] = [20240520, 1, len(values)][: len(header)]
-    file.write_bytes(header.tobytes() + values.astype("u4" if form == "u4" else "u2").tobytes())
+    header = np.zeros(256 * form.startswith("llm.c"), "i4")
+    header[:3] = [20240801 if "u4" in form else 20240520, 1, len(values)][: len(header)]
+    file.write_bytes(header.tobytes() + values.astype("u4" if "u4" in form else "u2").tobytes())
 
 
-@pytest.mark.parametrize("form", ["u2", "u4", "npy", "llm.c"])
+@pytest.mark.parametrize("form", ["u2", "u4", "npy", "llm.c", "llm.c u4"])
 def test_token_files(tmp_path, form):
     values = np.arange(3000) % 500
     for name, part in zip(

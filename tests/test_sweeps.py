@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import signal
@@ -8,7 +7,7 @@ import pytest
 import yaml
 from joblib import cpu_count
 
-from helpers import assert_same_run, contents, record, rows
+from helpers import assert_same_run, contents, record
 
 NOISY = "experiment=noisy"
 
@@ -174,35 +173,3 @@ def test_a_search_goes_on_from_its_trials(noisy):
 def test_a_missing_plugin_gives_its_install_command(project):
     project.edit("utils/launch/sweep.py", "joblib_launcher", "absent_launcher")
     assert 'pip install -e ".[joblib]"' in project.refuses("train.py", "-m", "launch=joblib")
-
-
-def test_tensorboard_continues_the_same_curve(noisy):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    args = [NOISY, "tracker=tensorboard", "checkpoint.every_steps=null", "log_every=1"]
-    noisy.train("run", *args, env={"FAULT": "train:17:SIGKILL"}, status=-9)
-    noisy.train("run", *args)
-    events = EventAccumulator(str(noisy / "run/tensorboard")).Reload().Scalars("train/loss")
-    losses = [row["loss"] for row in rows(noisy / "run") if row["split"] == "train"]
-    assert [event.step for event in events] == list(range(1, 21))
-    assert [event.value for event in events] == pytest.approx(losses)
-
-
-def test_wandb_offline_keeps_one_run_id(noisy, tmp_path):
-    env = {"WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    args = [NOISY, "tracker=wandb", "tracker.mode=offline"]
-    noisy.train("run", *args, "stop_at_step=7", env=env, status=143)
-    assert "tracker failed" not in noisy.train("run", *args, env=env).err
-    files = sorted(noisy.root.glob("run/wandb/offline-run-*/*.wandb"))
-    assert {file.stem for file in files} == {f"run-{record(noisy / 'run')['id']}"}
-    for split, file in (("val", files[0]), ("test", files[-1])):
-        loss = next(row["loss"] for row in rows(noisy / "run") if row["split"] == split)
-        assert json.dumps(loss).encode() in file.read_bytes()
-
-
-@pytest.mark.parametrize("target", ["mine.Flaky", "absent.Tracker"])
-def test_a_trackers_failure_only_warns(noisy, straight, target):
-    noisy.write("mine.py", "class Flaky:\n    def log(self, step, values):\n        1 / 0")
-    noisy.write("configs/tracker/mine.yaml", f"_target_: {target}")
-    assert noisy.train("run", NOISY, "tracker=mine").err.count("the tracker failed") == 1
-    assert_same_run(straight, noisy / "run")

@@ -1,5 +1,4 @@
 import re
-import sys
 import zipfile
 from pathlib import Path
 
@@ -125,7 +124,7 @@ def test_cruft_brings_a_fix_into_an_edited_project(tool, template, tmp_path):
 @pytest.mark.parametrize("check", ["ruff check .", "ruff format --check .", "mypy", "pytest"])
 def test_the_project_passes_its_own_checks(project, check):
     env = {"MYPY_CACHE_DIR": str(REPO / ".mypy_cache" / "project")}
-    project.run("--exec", sys.executable, "-m", *check.split(), env=env)
+    project.run("-m", *check.split(), env=env)
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -1,17 +1,24 @@
 import json
 import multiprocessing
+import random
 import re
+import shutil
 import sys
 from datetime import datetime
 
+import numpy as np
 import pytest
 import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from torch import nn
+from utils.errors import UserError
+from utils.model import parameter_groups
+from utils.seed import seed_host
 
-from helpers import assert_same_run, load, need, record, rows
+from helpers import Project, assert_same_run, load, need, record, rows
 from utils.launch.overrides import literal, parse_override, quote_override
 
 
@@ -318,3 +325,57 @@ def test_yamls_surprises_are_explained(project):
     assert "in quotes it is text" in project.refuses("train.py", "experiment=e")
     project.edit("configs/train.yaml", "drop_last: false", "optimizer: {lr: 0.5}\ndrop_last: false")
     assert "optimizer.lr=0.5 has no effect" in project.train("run", "max_steps=1").err
+
+
+def test_each_library_has_a_stream_of_its_own():
+    agreeing = np.zeros(3)
+    for item in range(2000):
+        seed_host(0, "item", 0, item)
+        coins = np.array(
+            [torch.randint(2, ()).item(), np.random.randint(2), random.getrandbits(32) % 2]
+        )
+        agreeing += coins == np.roll(coins, 1)
+    assert all(900 < count < 1100 for count in agreeing)
+
+
+def test_parameter_groups(project):
+    args = ["groups=no_decay", "+groups.head={match:[head],lr:0.5}", "scheduler=constant"]
+    project.train("run", *args, "max_steps=1", "clip_norm=0.001")
+    groups = load(project / "run")["optimizer"]["param_groups"]
+    assert [(len(g["params"]), g["lr"], g["weight_decay"]) for g in groups] == [
+        (2, 0.003, 0.01),
+        (2, 0.003, 0),
+        (1, 0.5, 0.01),
+        (1, 0.5, 0),
+    ]
+    row = rows(project / "run")[0]
+    assert (row["lr"], row["lr_head"], row["lr_no_decay"]) == (0.003, 0.5, 0.003)
+    project.train("half", "max_steps=1", "precision=fp16")
+    assert row["grad_norm"] == pytest.approx(rows(project / "half")[0]["grad_norm"], rel=0.02)
+    for rule, problem in (({"match": "tail"}, "matches none"), ({"rate": 1}, "rate")):
+        with pytest.raises(UserError, match=problem):
+            parameter_groups(nn.Linear(1, 1), {"x": rule}, {"lr": 1})
+
+
+def test_overfit_learns_one_batch_only(project):
+    project.train("run", "experiment=overfit", "batch_size=8")
+    *_, last, val, _ = rows(project / "run")
+    assert last["loss"] < 0.01 and val["acc1"] < 60
+
+
+def test_common_errors_get_advice(project):
+    project.write(
+        "configs/scheduler/p.yaml", "_target_: torch.optim.lr_scheduler.ReduceLROnPlateau"
+    )
+    project.write("configs/optimizer/l.yaml", "_target_: torch.optim.LBFGS")
+    assert "by epoch or by score" in project.refuses("train.py", "scheduler=p")
+    assert "with a closure" in project.refuses("train.py", "optimizer=l")
+    project.edit("models/mlp.py", "nn.ReLU()", "nn.BatchNorm1d(outputs)")
+    assert "drop_last=true" in project.refuses("train.py", "batch_size=1436")
+    project.patch("scaler.update()", "torch.empty(2**60, dtype=torch.uint8)")
+    assert "a higher accumulate" in project.train("run", status=1).err
+
+
+def test_a_folder_whose_name_hydra_would_resolve_is_refused_plainly(project, tmp_path):
+    odd = Project(shutil.move(project.root, tmp_path / "x${a}"))
+    assert "rename that folder" in odd.refuses("train.py")

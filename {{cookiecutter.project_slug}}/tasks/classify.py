@@ -95,8 +95,8 @@ class Classify:
 
 
 def _accuracy(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """As `measure` gives them. Counting the higher scores is quicker than sorting, but for ties."""
-    if logits.is_cpu and labels.ndim == 1 and labels.min() >= 0:
+    """As `measure` gives them. For many rows with no tie, counting is quicker than sorting."""
+    if logits.is_cpu and len(labels) > 1024 and labels.ndim == 1 and labels.min() >= 0:
         own = logits.gather(1, labels[:, None])
         higher = (logits > own).sum(1)
         if (logits >= own).sum() == higher.sum() + len(labels):

@@ -11,6 +11,7 @@ import traceback
 from collections import ChainMap
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -136,7 +137,8 @@ def _is_debugged() -> bool:
 
 def _run(train: Train, cfg: DictConfig, folder: RunFolder, show_bar: bool) -> None:
     fill_in(cfg, absent(resolve(cfg)))
-    set_deterministic(cfg.deterministic)  # also the last of the big imports
+    import_module("torch._dynamo")  # as any optimizer will; the heap is readied after big imports
+    set_deterministic(cfg.deterministic)
     heap.prepare_for_job()
     with allowing_tf32(cfg.tf32), Run(cfg, folder, show_bar) as run, as_current(run):
         signals.stop_at_once(distributed.get_world_size() == 1)  # several must stop together

@@ -3,6 +3,7 @@
 entry          which script was started, and with which config
 _inline        the settings that it declares in its code
 _hash_seed     starts it again with a fixed PYTHONHASHSEED
+_become        replaces this process with another command
 _project_root  lets it import the project from a subfolder
 _flags         a foreign script's command line as settings
 _foreign       what such a script's text tells of its loop and its data

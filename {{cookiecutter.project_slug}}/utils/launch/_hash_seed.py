@@ -5,8 +5,8 @@ import sys
 import traceback
 from pathlib import Path
 
+from ._become import become
 from .entry import started_script
-from .replay import become
 
 VARIABLE = "PYTHONHASHSEED"
 

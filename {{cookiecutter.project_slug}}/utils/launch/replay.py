@@ -3,12 +3,10 @@
 import os
 import shlex
 import shutil
-import signal
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from ..base._override import Override, key_of
 from ..base.errors import require
@@ -16,6 +14,7 @@ from ..base.files import ROOT, project_of, write_text
 from ..base.text import shell_line, short_path
 from ..records.record import config_of, script_of
 from ..records.snapshot import put_back_what_is_known, tampering
+from ._become import become as become
 
 NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # running a snapshot must not change it
 TRUST = "This runs code that the run's folder holds or names. Use it only on folders you trust."
@@ -153,13 +152,3 @@ def environment(attempt: Mapping[str, Any]) -> dict[str, str]:
         recorded["OMP_NUM_THREADS"] = str(attempt["threads"])
     merged = {**os.environ, **recorded, **NO_BYTECODE}
     return {name: value for name, value in merged.items() if value is not None}
-
-
-def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    """Replace this process, so that signals and the exit status are the command's own."""
-    sys.stdout.flush()
-    if sys.platform == "win32":  # exec there returns to the shell while the command still runs
-        process = subprocess.Popen(command, env=env)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # it reaches the command too, which saves
-        sys.exit(process.wait())
-    os.execve(command[0], list(command), env)

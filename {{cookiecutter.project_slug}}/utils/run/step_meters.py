@@ -1,27 +1,17 @@
 """The meters of a run's steps: one operation for each value, and no wait for the device."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..meters import MetricLogger, SmoothedValue, total_and_count
+from ._later import Backlog
+from ._later import Later as Later
 
 SLOTS = 2048  # values between two reads, at most
-_MOST_KEPT = 1 << 20  # elements of the tensors that wait for a `Later`'s function
-
-
-class Later:
-    """A value for `run.meters.update` that is worked out for many steps at once, when a row is due.
-
-    `function` gets the tensors of those steps joined, and returns metrics by name, each with an
-    entry for each example. That spares a step their operations. Nothing may change the tensors.
-    """
-
-    def __init__(self, function: Callable[..., dict[str, Tensor]], *tensors: Tensor) -> None:
-        self.function, self.tensors = function, tensors
+_MOST_BACKLOGS = 4  # one for each function and shape of batch
 
 
 class StepMeters(MetricLogger):
@@ -37,8 +27,8 @@ class StepMeters(MetricLogger):
         self._slots = self._buffer.unbind()
         self._unread: list[tuple[int, str, float | None, float, float]] = []
         self._non_finite: dict[str, int] = {}
-        self._waiting: dict[Any, list[tuple[Tensor, ...]]] = {}  # by the function of a `Later`
-        self._kept = 0
+        self._backlogs: dict[object, Backlog] = {}
+        self._waiting: list[object] = []  # the key of the one that is in use, if any
         self.step = 0  # the one in progress
 
     def update(self, n: float | None = None, **values: Any) -> None:
@@ -51,20 +41,20 @@ class StepMeters(MetricLogger):
     def _put_off(self, later: Later, n: float | None) -> None:
         if n == 0:  # a filler's examples do not count
             return
-        if later.function in self._waiting:
-            self._waiting[later.function].append(later.tensors)
-            self._kept += later.tensors[0].numel()
-        else:  # the first is worked out at once, which gives its metrics their place in the row
-            self._waiting[later.function] = []
-            self.update(**later.function(*later.tensors))
-        if self._kept > _MOST_KEPT:
-            self._catch_up()
+        key = later.function, *[(one.shape, one.dtype) for one in later.tensors]
+        if key in self._waiting and self._backlogs[key].add(later):
+            return
+        # The first of a row is worked out at once, which gives its metrics their place in the row.
+        self._catch_up()
+        self.update(None, **later.function(*later.tensors))
+        if key not in self._backlogs and len(self._backlogs) < _MOST_BACKLOGS:
+            self._backlogs[key] = Backlog(later)
+        self._waiting = [key] if key in self._backlogs else []
 
     def _catch_up(self) -> None:
-        waiting, self._waiting, self._kept = self._waiting, {}, 0
-        for function, steps in waiting.items():
-            if steps:
-                self.update(**function(*map(torch.cat, zip(*steps, strict=True))))
+        waiting, self._waiting = self._waiting, []
+        for key in waiting:
+            self.update(None, **self._backlogs[key].work_out())
 
     def _add(self, name: str, value: Any, n: float | None) -> None:
         if len(self._unread) == SLOTS:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -71,7 +72,11 @@ def set_deterministic(deterministic: bool) -> None:
     """Choose between kernels that give the same bits every time and the fastest ones."""
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(deterministic)
+    if "torch._inductor.config" in sys.modules:
+        torch.use_deterministic_algorithms(deterministic)
+    else:  # which that call would import, for over a second, to set what this variable sets
+        os.environ["TORCHINDUCTOR_DETERMINISTIC"] = str(int(deterministic))
+        torch.set_deterministic_debug_mode("error" if deterministic else "default")
     torch.set_num_threads(torch.get_num_threads())  # from then on MKL uses them all, every time
     torch.backends.cudnn.benchmark = not deterministic
     # Filling every new tensor costs time, and only matters to code that reads torch.empty().

@@ -1,4 +1,4 @@
-"""Tasks, and using a run: eval.py, predict.py and init_from."""
+"""eval.py and predict.py answer as the run did, for each kind of data."""
 
 import csv
 import json
@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 
-from helpers import Project, assert_same_run, contents, load, record, write_images
+from helpers import assert_same_run, contents, load, record, write_images
 
 TABLE = "x,colour,=kind,price\n" + "".join(
     f"{i % 20},{['red', 'blue'][i % 3 > 0]},{['=1+1', '$low$'][i % 20 < 10]},"
@@ -101,55 +101,13 @@ def test_images_resume_predict_and_fine_tune(project):
 
     write_images(project / "pets", 12, ("eel",))
     output = project.train("tuned", *args, "init_from=a", "freeze=[body]").out
-    assert "not loaded: head.weight" in output
+    assert "2 of 3 classes are matched by name" in output
     start, end = load(project / "a", "best")["model"], load(project / "tuned")["model"]
     assert all(torch.equal(start[name], end[name]) for name in start if name.startswith("body"))
     assert "no weights fit" in project.refuses("train.py", "init_from=a/checkpoints/last.pt")
 
     (project / "pets/cat/0.png").write_bytes(b"\x89PNG")
     assert "cat/0.png" in project.refuses("train.py", *args, "workers=1")
-
-
-OWN = """
-from pathlib import Path
-import numpy as np
-
-def read(source, beside_code=False):
-    name = source.replace("@", ".csv")  # a way to name the file that no config check can see
-    with open(Path(__file__).with_name(name) if beside_code else name) as file:
-        return [(row[:1], int(row[1])) for row in np.loadtxt(file, "f4", delimiter=",")]
-"""
-
-
-@pytest.fixture
-def own(project):
-    project.write("own.py", OWN)
-    project.write("configs/data/own.yaml", "_target_: own.read\nsource: t.csv")
-    for name, count in (("t.csv", 40), ("other.csv", 30)):
-        project.write(name, "".join(f"{i},{i % 2}\n" for i in range(count)))
-    return project
-
-
-def test_a_path_under_any_key_is_an_input(own, tmp_path):
-    own.train("run", "data=own", "max_steps=2")
-    assert scores(own, "run", "data.source=other.csv")["examples"] == 30
-    elsewhere = Project(tmp_path).run(own / "eval.py", own / "run", "--json")
-    assert json.loads(elsewhere.out)["loss"] == record(own / "run")["metrics"]["test"]["loss"]
-
-
-def test_a_change_to_data_that_the_config_does_not_name_is_said(own):
-    args = ["data=own", "data.source=t@", "max_steps=4"]
-    own.train("run", *args, "stop_at_step=1", status=143)
-    assert "changed" not in own.train("run", *args, "stop_at_step=2", status=143).err
-    own.edit("t.csv", "\n7,1", "\n7,0")
-    assert "items have changed" in own.run("eval.py", "run", "--split", "train").err
-    assert "data: items" in own.runs("reproduce", "run", status=1).out
-    assert "the data has changed" in own.train("run", *args, status=1).err
-
-
-def test_data_beside_the_code_is_explained(own):
-    own.train("run", "data=own", "data.source=t@", "+data.beside_code=true", "max_steps=1")
-    assert "not from __file__" in own.refuses("eval.py", "run")
 
 
 def test_language(project):
@@ -161,36 +119,3 @@ def test_language(project):
     assert "never saw" in project.refuses("predict.py", "run", "THE")
     assert "task=language" in project.refuses("train.py", *TEXT[:2])
     assert "model=gpt" in project.refuses("train.py", *TEXT[:3])
-
-
-def test_accumulation_equals_one_batch_with_unequal_token_counts(project):
-    project.write(
-        "sentences.py",
-        """
-        import torch
-        from torch.nn.utils.rnn import pad_sequence
-
-        class Sentences(torch.utils.data.Dataset):
-            info = {"num_outputs": 7}
-
-            def __len__(self):
-                return 40
-
-            def __getitem__(self, index):
-                return {"text": "ignored", "tokens": torch.arange(2 + index % 9 * 3) * index % 7}
-
-            @staticmethod
-            def collate(items):
-                return {
-                    "tokens": pad_sequence([item["tokens"][:-1] for item in items], True),
-                    "labels": pad_sequence([item["tokens"][1:] for item in items], True, -100),
-                }
-        """,
-    )
-    args = ["data._target_=sentences.Sentences", *TEXT[2:4], *TEXT[5:], "optimizer=sgd"]
-    for parts in (1, 3):
-        project.train(parts, *args, "batch_size=10", "epochs=1", f"accumulate={parts}")
-    whole, split = (load(project / name) for name in "13")
-    torch.testing.assert_close(whole["model"], split["model"], rtol=0, atol=1e-6)
-    torch.testing.assert_close(whole["optimizer"]["state"], split["optimizer"]["state"])
-    assert whole["best"]["scores"] == pytest.approx(split["best"]["scores"])

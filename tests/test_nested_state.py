@@ -1,8 +1,8 @@
-"""What researchers' loops do: nest their objects, add up gradients, and leave early."""
+"""Objects in tracked lists and dicts survive a resume, an extension and a fork."""
 
 import pytest
 
-from helpers import assert_same_state, load, record, rows, torchrun
+from helpers import assert_same_state, record, rows, torchrun
 
 SCRIPT = """
 from utils.launch import launch
@@ -84,23 +84,6 @@ def test_pending_gradients_and_nested_objects(habits):
     habits.runs("fork", "run", "--step", "8", "rate=0.005")
     (fork,) = (habits / "outputs").glob("*/*")
     assert rates(fork)[8:] == pytest.approx([rate / 10 for rate in rates(straight)[8:]])
-
-
-def test_a_break_stands_after_a_kill(habits):
-    straight = train(habits, "straight", "last=11")
-    train(habits, "run", "last=11", env={"FAULT": "eval:1:SIGKILL"}, status=-9)
-    assert_same_state(straight, train(habits, "run", "last=11"))
-    assert load(straight)["step"] == 11
-
-
-def test_a_break_out_of_the_rounds_stands_after_a_kill(noisy):
-    ending = "\n\n    run.restore_best()"
-    noisy.patch(ending, "\n        if run.step == 10:\n            break" + ending)
-    noisy.train("straight", "experiment=noisy")
-    noisy.train("run", "experiment=noisy", env={"FAULT": "eval:6:SIGKILL"}, status=-9)
-    assert load(noisy / "run")["left_within"]
-    noisy.train("run", "experiment=noisy")
-    assert_same_state(noisy / "straight", noisy / "run")
 
 
 @pytest.mark.parametrize("last", ["null", "11"])

@@ -1,4 +1,4 @@
-"""After many runs: what counts as a repeat, labels, filters, growing, tidying and exporting."""
+"""The commands that keep many runs in order: repeats, labels, filters, tidying and exporting."""
 
 import getpass
 import json
@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from helpers import Project, assert_same_state, contents, record, write_images
+from helpers import Project, assert_same_state, contents
 from utils.base.errors import UserError
-from utils.records.redact import is_secret
 from utils.records.summary import Summary
 from utils.runbook._filters import matching
 
@@ -79,35 +78,6 @@ def test_repeats_agree_in_what_they_imported_and_in_all_that_changes_the_bits(la
     assert rows["c"]["tf32"] and "changed on the way" in rows["e"]["origin"]
     lab.run("walk.py", "hydra.run.dir=w")
     assert "script: fit.py -> walk.py" in lab.runs("diff", "outputs/e", "w").out
-
-
-def test_a_run_that_a_setting_names_counts_by_its_weights(lab):
-    fit(lab, "pre")
-    fit(lab, "probe", "pretrained=outputs/pre", "stop_at_step=2", status=143)
-    assert re.search(
-        r"uses +outputs/pre, through pretrained", lab.runs("show", "outputs/probe").out
-    )
-    assert re.search(r"used by +outputs/probe", lab.runs("show", "outputs/pre").out)
-    assert "outputs/probe depends on" in lab.runs("delete", "outputs/pre", "--dry-run").out
-    fit(lab, "pre", "max_steps=9")
-    assert "the data has changed (pretrained" in fit(lab, "probe", "pretrained=outputs/pre").err
-    assert "as in RUN:encoder" in lab.refuses("train.py", "init_from=outputs/pre")
-    assert "no weights fit" in lab.refuses("train.py", "init_from=outputs/pre:encoder")
-
-
-def test_a_secret_is_told_from_a_setting():
-    settings = {"d_token": 8, "pool_token": "mean", "eos_token": "<|endoftext|>"}
-    secrets = {"hf_token": "abc", "token": "abc", "lab_token": "k3J9x0Qw7Lm2Zp5A"}
-    assert [k for k, v in (settings | secrets).items() if is_secret(k, v)] == [*secrets]
-
-
-def test_keys_yaml_decides_what_is_withheld(lab):
-    assert "api_token is taken for a secret" in fit(lab, "a", "api_token=xy12").out
-    with (lab / "configs/keys.yaml").open("a") as file:
-        file.write("api_token: {is_secret: false}\n")
-    fit(lab, "b", "api_token=xy12")
-    stored = ["xy12" in (lab / f"outputs/{run}/config.yaml").read_text() for run in "ab"]
-    assert stored == [False, True]
 
 
 def test_filters_take_globs_dates_and_tags():
@@ -198,29 +168,6 @@ def test_an_export_has_no_drafts_or_names_and_reproduces(lab, tmp_path):
     assert "IDENTICAL" in there.run(*command.split(), env={"API_TOKEN": "hunter2hunter2"}).out
 
 
-def test_a_copy_that_lost_only_what_no_replay_needs(lab):
-    fit(lab, "straight")
-    fit(lab, "a", "stop_at_step=6", status=143)
-    ignored = shutil.ignore_patterns(".*", "docs", "step_*.pt")
-    copy = shutil.copytree(lab / "outputs/a", lab / "copy", ignore=ignored)
-    (copy / "source/models/__init__.py").unlink()
-    lab.runs("resume", "copy")
-    assert_same_state(lab / "outputs/straight", copy)
-    assert record(copy)["attempts"][-1]["changes"] == []
-    shutil.rmtree(copy / "checkpoints")
-    assert "only the scores were compared" in lab.runs("reproduce", "copy").out
-
-
-def test_litter_is_no_data_and_a_refusal_names_the_file(project):
-    write_images(project / "photos")
-    args = ["data=folder", "data.path=photos", "data.size=8", "epochs=1"]
-    project.train("run", *args)
-    project.write("photos/cat/Thumbs.db", "x")
-    assert "warning" not in project.run("eval.py", "run").text
-    shutil.copy(project / "photos/cat/0.png", project / "photos/dog/new.png")
-    assert "data.path: dog/new.png was added" in project.refuses("eval.py", "run")
-
-
 def test_a_killed_fork_leaves_all_of_it_or_nothing(lab):
     fit(lab, "a")
     lab.edit(
@@ -233,8 +180,3 @@ def test_a_killed_fork_leaves_all_of_it_or_nothing(lab):
     assert len(json.loads(lab.runs("list", "--json").out)) == 1
     lab.run(*fork)
     assert "lr: 0.1 -> 0.01" in lab.runs("show", "outputs/b").out
-
-
-def test_a_folder_whose_name_hydra_would_resolve_is_refused_plainly(project, tmp_path):
-    odd = Project(shutil.move(project.root, tmp_path / "x${a}"))
-    assert "rename that folder" in odd.refuses("train.py")

@@ -1,0 +1,105 @@
+"""Secrets stay out of a run's folder."""
+
+import pytest
+import yaml
+
+from helpers import assert_same_run
+from utils.records.redact import is_secret
+
+NOISY = "experiment=noisy"
+
+
+def declare(project, text):
+    project.edit("configs/train.yaml", "drop_last: false", f"{text}\ndrop_last: false")
+
+
+def before_training(project, code):
+    project.patch("    data = load_data(", f"    {code}\n    data = load_data(")
+
+
+def test_which_settings_are_secrets():
+    for key in ("data.api_key", "hf_token", "db.password", "tracker.apiKey", "client_secret"):
+        assert is_secret(key, "abc123")
+    for key in ("max_tokens", "tokenizer", "pad_token", "data.key", "sort_key", "author"):
+        assert not is_secret(key, "abc123")
+    assert is_secret("data.url", "https://me:pw@host/x") and not is_secret("use_token", True)
+
+
+def test_secrets_stay_out_and_are_taken_afresh(noisy, straight):
+    declare(noisy, "service: {api_key: null, password: hunter2-yaml, max_tokens: 12345678}")
+    said = "__import__('logging').info(f'{cfg.service} {__import__(\"os\").getenv(\"MY_TOKEN\")}')"
+    before_training(noisy, f"assert cfg.service.api_key.startswith('hunter2'); {said}")
+    env = {"MY_TOKEN": "hunter2-env"}
+    args = [NOISY, "service.api_key=hunter2", "stop_at_step=7"]
+    first = noisy.train("outputs/run", *args, env=env, status=143)
+    noisy.run("train.py", "-m", *args, env=env, status=143)
+    assert "SERVICE_API_KEY" in noisy.refuses("runs.py", "resume", "outputs/run")
+    again = ["runs.py", "resume", "outputs/run", "service.api_key=hunter2 (new)"]
+    noisy.run(*again, env={"SERVICE_PASSWORD": "hunter2-other"})
+    assert_same_run(straight, noisy / "outputs/run")
+    noisy.run("eval.py", "outputs/run")
+    noisy.runs("report")
+    for file in (noisy / "outputs").rglob("*"):
+        assert file.is_dir() or file.name == "train.py" or b"hunter2" not in file.read_bytes(), file
+    config = yaml.safe_load((noisy / "outputs/run/config.yaml").read_text())
+    assert config["service"]["max_tokens"] == 12345678 and "hunter2" not in first.text
+    for command in (["eval.py"], ["predict.py"], ["runs.py", "resume"], ["runs.py", "reproduce"]):
+        assert "This runs code" in noisy.run(*command, "--help").out
+
+
+FIT = """
+from utils import experiment
+
+import torch
+
+from faults import reach
+from shapes import WIDTH
+
+
+@experiment(lr=0.1, max_steps=8, d_token=8, pretrained=None, api_token=None, log_every=1,
+            best={"metric": "loss"}, checkpoint={"every_steps": 2, "keep": None})
+def train(cfg, run):
+    encoder = torch.nn.Linear(WIDTH, 1)
+    if cfg.pretrained:
+        from runs import load_run
+        load_run(cfg.pretrained).load_into(encoder, "encoder")
+    sgd = torch.optim.SGD(encoder.parameters(), cfg.lr)
+    for step in run.steps(cfg.max_steps, encoder=encoder, sgd=sgd):
+        reach("train")
+        loss = encoder(torch.rand(4, WIDTH)).square().mean()
+        loss.backward()
+        sgd.step()
+        sgd.zero_grad()
+        run.log(loss=loss)
+        run.report("val", {"loss": abs(step - 4) + loss})
+
+
+train()
+"""
+
+
+@pytest.fixture
+def lab(noisy):
+    noisy.write("fit.py", FIT)
+    noisy.write("shapes.py", "WIDTH = 3")
+    noisy.write("draft.py", "my_next_idea = 1")
+    return noisy
+
+
+def fit(project, folder, *args, **options):
+    return project.run("fit.py", f"hydra.run.dir=outputs/{folder}", *args, **options)
+
+
+def test_a_secret_is_told_from_a_setting():
+    settings = {"d_token": 8, "pool_token": "mean", "eos_token": "<|endoftext|>"}
+    secrets = {"hf_token": "abc", "token": "abc", "lab_token": "k3J9x0Qw7Lm2Zp5A"}
+    assert [k for k, v in (settings | secrets).items() if is_secret(k, v)] == [*secrets]
+
+
+def test_keys_yaml_decides_what_is_withheld(lab):
+    assert "api_token is taken for a secret" in fit(lab, "a", "api_token=xy12").out
+    with (lab / "configs/keys.yaml").open("a") as file:
+        file.write("api_token: {is_secret: false}\n")
+    fit(lab, "b", "api_token=xy12")
+    stored = ["xy12" in (lab / f"outputs/{run}/config.yaml").read_text() for run in "ab"]
+    assert stored == [False, True]
