@@ -34,8 +34,9 @@ lint: .venv/project
 	"$(BIN)/mypy"
 	cd '$(TEMPLATE)' && "$(BIN)/mypy" --cache-dir "$(CURDIR)/.mypy_cache/project"
 
+# Three workers keep two cores busy, since tests often wait for a signal or a scheduler.
 test: lint
-	"$(BIN)/python" -m pytest -n 2 --dist worksteal -ra
+	"$(BIN)/python" -m pytest -n 3 --dist worksteal -ra
 
 quick: lint
 	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m "not slow"

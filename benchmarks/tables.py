@@ -13,13 +13,22 @@ from common import fresh_project, spread
 
 READ = """
 import resource, sys, time, pandas
-from readers import data, table
+from readers import complete, data, table
+
+def timed(*arguments, look=complete.caveats_of):
+    global looking
+    looking = time.perf_counter()
+    found = look(*arguments)
+    looking = time.perf_counter() - looking
+    return found
+
+complete.caveats_of, holdout, looking = timed, data.Holdout(spreads=True), 0
 began = time.perf_counter()
 if sys.argv[1] == "pandas":
     pandas.read_csv("t.csv")
 else:
-    table.read("t.csv", "y", data.Holdout())
-print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    complete.as_data(table.read("t.csv", "y", holdout), holdout, None, "class")
+print(time.perf_counter() - began, resource.getrusage(0).ru_maxrss / 1024, looking)
 """
 random = np.random.default_rng(0)
 
@@ -51,9 +60,9 @@ def pixels(rows: int) -> dict[str, Any]:
 
 
 CASES: dict[str, tuple[Callable[[int], dict[str, Any]], int, int]] = {  # with bytes and repeats
-    "numbers": (numbers, 10**8, 3),
-    "mixed": (mixed, 10**8, 3),
-    "dates": (dated, 10**8, 3),
+    "numbers": (numbers, 10**8, 5),
+    "mixed": (mixed, 10**8, 5),
+    "dates": (dated, 10**8, 5),
     "wide": (lambda rows: numbers(rows, 2000), 3 * 10**7, 3),
     "limit": (mixed, 511 << 20, 1),
     "limit_pixels": (pixels, 511 << 20, 1),
@@ -75,7 +84,7 @@ def write(make: Callable[[int], dict[str, Any]], size: int) -> None:
 
 def measure(reader: str) -> list[float]:
     output = subprocess.check_output([sys.executable, "-c", READ, reader], text=True)
-    return [float(word) for word in output.split()[-2:]]
+    return [float(word) for word in output.split()[-3:]]
 
 
 if __name__ == "__main__":
@@ -86,7 +95,9 @@ if __name__ == "__main__":
             pairs = [(measure("pandas"), measure("ours")) for _ in range(repeats)]
             ratios, seconds = [b[0] / a[0] for a, b in pairs], [b[0] for _, b in pairs]
             peak = max(b[1] for _, b in pairs)
+            looks = [100 * b[2] / (b[0] - b[2]) for _, b in pairs]
             print(
-                f"{name}: {spread(seconds)} s, {spread(ratios)} of pandas, {peak:.0f} MiB",
+                f"{name}: {spread(seconds)} s, {spread(ratios)} of pandas, {peak:.0f} MiB; "
+                f"the look at the splits adds {spread(looks, 1)}%",
                 flush=True,
             )

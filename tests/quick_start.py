@@ -44,9 +44,20 @@ def child(argv, cwd, env, log, bytecode):
         os.execvpe(argv[1], argv[1:], env)
     gc.freeze()
     _share_bytecode(Path(bytecode))
-    if not env.get("REAL_PICTURES"):  # they take a third of a short run
-        Figure.savefig = lambda _, file, **__: Image.new("L", (1, 1)).save(file, "png")
+    _leave_a_runs_pictures_blank()
     Interpreter().run(argv, env)
+
+
+def _leave_a_runs_pictures_blank():
+    """To render curves.png and memory.png takes a third of a short run."""
+    render = Figure.savefig
+
+    def savefig(figure, file, **options):
+        if Path(getattr(file, "name", "")).name in (".curves.png.tmp", ".memory.png.tmp"):
+            return Image.new("L", (1, 1)).save(file, "png")
+        render(figure, file, **options)
+
+    Figure.savefig = savefig
 
 
 def _share_bytecode(folder):

@@ -36,3 +36,18 @@ def test_a_survivor_keeps_its_number(noisy):
     args = [NOISY, "optimizer.lr=0,0.03", "seed=${hydra:job.num}", "hydra.sweeper.rounds=[0.5]"]
     noisy.run("train.py", "-m", "hydra.sweep.dir=s", "launch=halving", *args)
     assert record(noisy / "s/1")["status"] == "finished"
+
+
+def test_under_submitit_it_outlives_a_job_that_is_killed(noisy, straight):
+    """On its local executor, since the tests' Slurm has no accounting to report a death."""
+    fatal = "if cfg.optimizer.lr > 1 and run.step: __import__('os').abort()"
+    noisy.patch(
+        "            scaler.update()\n", f"            scaler.update()\n            {fatal}\n"
+    )
+    noisy.patch("import hydra\n", "import hydra, submitit\nsubmitit.Job._results_timeout_s = 1\n")
+    args = [NOISY, "optimizer.lr=2,0.03,0", "launch=halving", "hydra.sweeper.rounds=[0.5]"]
+    args += ["hydra/launcher=submitit_local", "hydra.sweep.dir=s"]
+    result = noisy.run("train.py", "-m", *args, status=...)
+    assert "dropped at step 10" in result.out and "Traceback" not in result.text
+    assert "Jobs 0 were killed" in result.out
+    assert_same_state(straight, noisy / "s/1")

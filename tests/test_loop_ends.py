@@ -142,6 +142,7 @@ def test_a_validation_after_the_update_needs_no_file_of_its_own(tmp_path):
 
 
 def test_a_break_out_of_the_rounds_stands_after_a_kill(noisy):
+    noisy.train("stopped", "experiment=noisy", "stop_at_step=10", status=143)
     ending = "\n\n    run.restore_best()"
     noisy.patch(ending, "\n        if run.step == 10:\n            break" + ending)
     noisy.train("straight", "experiment=noisy")
@@ -149,7 +150,6 @@ def test_a_break_out_of_the_rounds_stands_after_a_kill(noisy):
     assert load(noisy / "run")["left_within"]
     noisy.train("run", "experiment=noisy")
     assert_same_state(noisy / "straight", noisy / "run")
-    noisy.train("stopped", "experiment=noisy", "stop_at_step=10", status=143)
     for name in ("last", "best"):  # restore_best has reached neither
         models = (load(noisy / folder, name)["model"] for folder in ("run", "stopped"))
         torch.testing.assert_close(*models, rtol=0, atol=0)

@@ -145,7 +145,7 @@ def test_accuracy_that_is_put_off_equals_that_of_each_step(levels):
     for puts_off in (False, True):
         task, meters = Classify(loss, "abcdefghi", cpu, puts_off=puts_off), StepMeters(cpu)
         for number, batch in enumerate(batches):
-            measured = task.forward(torch.nn.Identity(), batch)
+            measured = task.forward(torch.nn.Identity(), (batch[0].requires_grad_(), batch[1]))
             meters.update(len(batch[1]) * (number != 5), **measured, more=1)  # one is a filler
         assert ("acc1" in measured) != puts_off
         rows.append(list(meters.averages().items()))

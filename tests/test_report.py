@@ -77,6 +77,7 @@ def book(new_project):
     data["attempts"][1]["inexact"] = ["the scheduler was not saved"]
     (fork / "run.json").write_text(json.dumps(data))
     other = {"best": {"metric": "rmse", "mode": "min"}, "metrics": {"val": {"rmse": 3.5}}}
+    other["caveats"] = ["<b>2 of the 9 test examples are also trained on."]
     copy_run(seed, "odd", title=NAME, attempt={"time": "2001-02-03T04:05:06+00:00"}, **other)
     said = {"tags": ["paper"], "notes": ["worth a look"], "verdicts": [{"verdict": "different"}]}
     project.write("outputs/odd/notes.json", json.dumps(said))
@@ -350,3 +351,11 @@ def test_the_language_model_writes_samples_that_change_nothing(project):
     project.edit("tasks/language.py", "def preview(", "def unused(")
     project.train("without", *args)
     assert_same_run(project / "with", project / "without")
+
+
+def test_a_caveat_stands_beside_the_scores_of_the_runs_that_have_it(page):
+    line = f"Caveat for {page.name_of('odd')}: <b>2 of the 9 test examples are also trained on."
+    assert page.texts("#caveats p") == [line]
+    assert sum("1 caveat" in row for row in page.texts("#runs tr")) == 1
+    page.type("name=default")
+    assert page.texts("#caveats p") == []

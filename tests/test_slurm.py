@@ -142,14 +142,10 @@ def test_a_task_of_an_array_requeues_only_itself(project):
         assert "requeue 7_3\n" in project.run(*command, env=env, status=...).err
 
 
-def test_halving_submits_an_array_for_each_round_and_outlives_a_killed_job(slurm, noisy, straight):
-    fatal = "    if cfg.optimizer.lr > 1 and run.step: __import__('os').abort()\n"
-    noisy.patch("            scaler.update()\n", f"            scaler.update()\n        {fatal}")
-    args = [NOISY, "optimizer.lr=2,0.03,0", "launch=[halving,slurm]", "hydra.sweeper.rounds=[0.5]"]
-    result = noisy.run("train.py", "-m", "hydra.sweep.dir=s", *args, status=...)
-    assert "dropped at step 10" in result.out and "Traceback" not in result.text
-    assert "Jobs 0 were killed" in result.out
-    assert_same_run(straight, noisy / "s/1")
+def test_halving_submits_an_array_for_each_round(slurm, noisy, straight):
+    args = [NOISY, "optimizer.lr=0.03,0", "launch=[halving,slurm]", "hydra.sweeper.rounds=[0.5]"]
+    assert "dropped at step 10" in noisy.run("train.py", "-m", "hydra.sweep.dir=s", *args).out
+    assert_same_run(straight, noisy / "s/0")
 
 
 def test_a_shell_for_several_tasks_is_one_process_until_it_calls_srun(slurm, project):

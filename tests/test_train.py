@@ -13,6 +13,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from PIL import Image
 from torch import nn
 from utils.errors import UserError
 from utils.model import parameter_groups
@@ -29,6 +30,7 @@ def test_the_default_run(project):
         curves.png data.json memory.csv memory.png metrics.jsonl requirements.txt run.json source
         train.log"""
     assert {path.name for path in folder.iterdir()} == set(names.split())
+    assert all(Image.open(picture).width > 800 for picture in folder.glob("*.png"))
     assert {p.stem for p in (folder / ".hydra").iterdir()} == {"config", "hydra", "overrides"}
     run, val = record(folder), [row for row in rows(folder) if row["split"] == "val"]
     assert (run["format"], run["status"], run["step"]) == (1, "finished", 460)

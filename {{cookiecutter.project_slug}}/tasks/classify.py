@@ -33,7 +33,8 @@ class Classify:
         puts_off: bool = False,  # in training, leave acc1 and acc5 to the run's meters
     ) -> None:
         self.loss = fixed_loss(loss, device)
-        self.classes, self.puts_off = classes, puts_off
+        self.classes = classes
+        self.puts_off = puts_off and type(self) is Classify  # a subclass may read acc1
         self.split_metrics = metrics or {}
 
     def count(self, batch: Any) -> int:
@@ -48,15 +49,16 @@ class Classify:
         labels = _as_labels(labels)
         if self.split_metrics and not model.training:
             return self.measure(logits, labels) | {"outputs": (logits.float().softmax(1), labels)}
-        if self.puts_off and model.training and type(self) is Classify:  # a subclass may read acc1
-            accuracy = Later(_accuracy, logits.detach(), labels)
-            return {"loss": self.loss(logits, labels), "accuracy": accuracy}
         return self.measure(logits, labels)
 
-    def measure(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        # In training, a NaN ends the run before it could be logged as a hit.
-        acc1, acc5 = topk_hits(logits, labels, (1, 5), may_be_nan=not logits.requires_grad)
-        return {"loss": self.loss(logits, labels), "acc1": acc1, "acc5": acc5}
+    def measure(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
+        accuracy: dict[str, Any]
+        if self.puts_off and logits.requires_grad:
+            accuracy = {"accuracy": Later(_training_accuracy, logits.detach(), labels)}
+        else:
+            acc1, acc5 = topk_hits(logits, labels, (1, 5), may_be_nan=not logits.requires_grad)
+            accuracy = {"acc1": acc1, "acc5": acc5}
+        return {"loss": self.loss(logits, labels), **accuracy}
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return means
@@ -94,12 +96,12 @@ class Classify:
             plot_confusion(counts, self.classes, folder / "confusion.png")
 
 
-def _accuracy(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """As `measure` gives them. For many rows with no tie, counting is quicker than sorting."""
+def _training_accuracy(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """A NaN ends the run before it could be logged as a hit. Without ties, no sort is needed."""
     if logits.is_cpu and len(labels) > 1024 and labels.ndim == 1 and labels.min() >= 0:
         own = logits.gather(1, labels[:, None])
         higher = (logits > own).sum(1)
-        if (logits >= own).sum() == higher.sum() + len(labels):
+        if torch.equal((logits >= own).sum(1), higher + 1):
             return {"acc1": 100 * (higher < 1), "acc5": 100 * (higher < 5)}
     acc1, acc5 = topk_hits(logits, labels, (1, 5), may_be_nan=False)
     return {"acc1": acc1, "acc5": acc5}
