@@ -114,6 +114,8 @@ def value_info(targets: np.ndarray) -> Info:
 
 def unpack(batch: Any) -> tuple[Any, Any]:
     """(inputs, target) of a tuple, whose last entry is the target, or of a dict."""
+    if type(batch) is tuple and len(batch) == 2:  # the usual case, which every step meets
+        return batch
     if isinstance(batch, Mapping):
         key = next((key for key in TARGET_KEYS if key in batch), None)
         require(key, f"items have the keys {list(batch)}; name the target one of {TARGET_KEYS}")

@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -187,6 +187,8 @@ class Batches:
         except Exception:
             distributed.reduce([0, 1], "SUM")
             raise
+        if self.ranks == 1:
+            return fetched, counts, sum(counts)
         total, failures = distributed.reduce([sum(counts), 0], "SUM")
         require(not failures, "another rank failed to load its batch; see train.log")
         return fetched, counts, total
@@ -232,17 +234,19 @@ def draws_on_its_own(dataset: Any, workers: int) -> bool:
     return has_drawn
 
 
-@contextmanager
-def one_thread() -> Iterator[None]:
+def one_thread() -> AbstractContextManager[None]:
     """As a worker has. More would round a large sum differently."""
     threads = torch.get_num_threads()
-    if threads > 1:
-        torch.set_num_threads(1)
+    return _lowered_from(threads) if threads > 1 else nullcontext()
+
+
+@contextmanager
+def _lowered_from(threads: int) -> Iterator[None]:
+    torch.set_num_threads(1)
     try:
         yield
     finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
+        torch.set_num_threads(threads)
 
 
 def stack_items(items: list[Any]) -> Any:
