@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from helpers import REPO, TEMPLATE, Process, Project, generate
+from helpers import FIT, REPO, TEMPLATE, Process, Project, generate
 
 sys.dont_write_bytecode = True  # tests import the template folder, which must stay clean
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -45,6 +45,14 @@ def project(new_project):
 @pytest.fixture
 def noisy(project):
     return project.with_faults()
+
+
+@pytest.fixture
+def lab(noisy):
+    noisy.write("fit.py", FIT)
+    noisy.write("shapes.py", "WIDTH = 3")
+    noisy.write("draft.py", "my_next_idea = 1")
+    return noisy
 
 
 @pytest.fixture(scope="session")

@@ -189,6 +189,41 @@ optimizer:
 """
 
 
+FIT = """
+from utils import experiment
+
+import torch
+
+from faults import reach
+from shapes import WIDTH
+
+
+@experiment(lr=0.1, max_steps=8, d_token=8, pretrained=None, api_token=None, log_every=1,
+            best={"metric": "loss"}, checkpoint={"every_steps": 2, "keep": None})
+def train(cfg, run):
+    encoder = torch.nn.Linear(WIDTH, 1)
+    if cfg.pretrained:
+        from runs import load_run
+        load_run(cfg.pretrained).load_into(encoder, "encoder")
+    sgd = torch.optim.SGD(encoder.parameters(), cfg.lr)
+    for step in run.steps(cfg.max_steps, encoder=encoder, sgd=sgd):
+        reach("train")
+        loss = encoder(torch.rand(4, WIDTH)).square().mean()
+        loss.backward()
+        sgd.step()
+        sgd.zero_grad()
+        run.log(loss=loss)
+        run.report("val", {"loss": abs(step - 4) + loss})
+
+
+train()
+"""
+
+
+def fit(project, folder, *args, **options):
+    return project.run("fit.py", f"hydra.run.dir=outputs/{folder}", *args, **options)
+
+
 def generate(template, home, **answers):
     from cookiecutter.main import cookiecutter
 

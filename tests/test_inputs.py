@@ -11,6 +11,7 @@ import torch
 from helpers import (
     Project,
     contents,
+    fit,
     record,
     rows,
     write_images,
@@ -178,49 +179,6 @@ def test_a_change_to_data_that_the_config_does_not_name_is_said(own):
 def test_data_beside_the_code_is_explained(own):
     own.train("run", "data=own", "data.source=t@", "+data.beside_code=true", "max_steps=1")
     assert "not from __file__" in own.refuses("eval.py", "run")
-
-
-FIT = """
-from utils import experiment
-
-import torch
-
-from faults import reach
-from shapes import WIDTH
-
-
-@experiment(lr=0.1, max_steps=8, d_token=8, pretrained=None, api_token=None, log_every=1,
-            best={"metric": "loss"}, checkpoint={"every_steps": 2, "keep": None})
-def train(cfg, run):
-    encoder = torch.nn.Linear(WIDTH, 1)
-    if cfg.pretrained:
-        from runs import load_run
-        load_run(cfg.pretrained).load_into(encoder, "encoder")
-    sgd = torch.optim.SGD(encoder.parameters(), cfg.lr)
-    for step in run.steps(cfg.max_steps, encoder=encoder, sgd=sgd):
-        reach("train")
-        loss = encoder(torch.rand(4, WIDTH)).square().mean()
-        loss.backward()
-        sgd.step()
-        sgd.zero_grad()
-        run.log(loss=loss)
-        run.report("val", {"loss": abs(step - 4) + loss})
-
-
-train()
-"""
-
-
-@pytest.fixture
-def lab(noisy):
-    noisy.write("fit.py", FIT)
-    noisy.write("shapes.py", "WIDTH = 3")
-    noisy.write("draft.py", "my_next_idea = 1")
-    return noisy
-
-
-def fit(project, folder, *args, **options):
-    return project.run("fit.py", f"hydra.run.dir=outputs/{folder}", *args, **options)
 
 
 def test_a_run_that_a_setting_names_counts_by_its_weights(lab):

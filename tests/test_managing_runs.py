@@ -10,52 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from helpers import Project, assert_same_state, contents
+from helpers import Project, assert_same_state, contents, fit
 from utils.base.errors import UserError
 from utils.records.summary import Summary
 from utils.runbook._filters import matching
-
-FIT = """
-from utils import experiment
-
-import torch
-
-from faults import reach
-from shapes import WIDTH
-
-
-@experiment(lr=0.1, max_steps=8, d_token=8, pretrained=None, api_token=None, log_every=1,
-            best={"metric": "loss"}, checkpoint={"every_steps": 2, "keep": None})
-def train(cfg, run):
-    encoder = torch.nn.Linear(WIDTH, 1)
-    if cfg.pretrained:
-        from runs import load_run
-        load_run(cfg.pretrained).load_into(encoder, "encoder")
-    sgd = torch.optim.SGD(encoder.parameters(), cfg.lr)
-    for step in run.steps(cfg.max_steps, encoder=encoder, sgd=sgd):
-        reach("train")
-        loss = encoder(torch.rand(4, WIDTH)).square().mean()
-        loss.backward()
-        sgd.step()
-        sgd.zero_grad()
-        run.log(loss=loss)
-        run.report("val", {"loss": abs(step - 4) + loss})
-
-
-train()
-"""
-
-
-@pytest.fixture
-def lab(noisy):
-    noisy.write("fit.py", FIT)
-    noisy.write("shapes.py", "WIDTH = 3")
-    noisy.write("draft.py", "my_next_idea = 1")
-    return noisy
-
-
-def fit(project, folder, *args, **options):
-    return project.run("fit.py", f"hydra.run.dir=outputs/{folder}", *args, **options)
 
 
 def rows_of_the_ranking(project):

@@ -4,12 +4,12 @@ import json
 import re
 import shutil
 
-import pytest
 import torch
 
 from helpers import (
     assert_same_run,
     assert_same_state,
+    fit,
     record,
 )
 from utils.records import provenance
@@ -122,49 +122,6 @@ def test_packages_are_recorded_with_their_origins(tmp_path, monkeypatch):
     assert text.startswith("--extra-index-url https://download.pytorch.org/whl/cu128\n")
     (tmp_path / "requirements.txt").write_text(provenance.requirements(str(torch.__version__)))
     assert provenance.changed_packages(tmp_path) == []
-
-
-FIT = """
-from utils import experiment
-
-import torch
-
-from faults import reach
-from shapes import WIDTH
-
-
-@experiment(lr=0.1, max_steps=8, d_token=8, pretrained=None, api_token=None, log_every=1,
-            best={"metric": "loss"}, checkpoint={"every_steps": 2, "keep": None})
-def train(cfg, run):
-    encoder = torch.nn.Linear(WIDTH, 1)
-    if cfg.pretrained:
-        from runs import load_run
-        load_run(cfg.pretrained).load_into(encoder, "encoder")
-    sgd = torch.optim.SGD(encoder.parameters(), cfg.lr)
-    for step in run.steps(cfg.max_steps, encoder=encoder, sgd=sgd):
-        reach("train")
-        loss = encoder(torch.rand(4, WIDTH)).square().mean()
-        loss.backward()
-        sgd.step()
-        sgd.zero_grad()
-        run.log(loss=loss)
-        run.report("val", {"loss": abs(step - 4) + loss})
-
-
-train()
-"""
-
-
-@pytest.fixture
-def lab(noisy):
-    noisy.write("fit.py", FIT)
-    noisy.write("shapes.py", "WIDTH = 3")
-    noisy.write("draft.py", "my_next_idea = 1")
-    return noisy
-
-
-def fit(project, folder, *args, **options):
-    return project.run("fit.py", f"hydra.run.dir=outputs/{folder}", *args, **options)
 
 
 def test_a_copy_that_lost_only_what_no_replay_needs(lab):

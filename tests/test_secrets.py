@@ -1,9 +1,8 @@
 """Secrets stay out of a run's folder."""
 
-import pytest
 import yaml
 
-from helpers import assert_same_run
+from helpers import assert_same_run, fit
 from utils.records.redact import is_secret
 
 NOISY = "experiment=noisy"
@@ -45,49 +44,6 @@ def test_secrets_stay_out_and_are_taken_afresh(noisy, straight):
     assert config["service"]["max_tokens"] == 12345678 and "hunter2" not in first.text
     for command in (["eval.py"], ["predict.py"], ["runs.py", "resume"], ["runs.py", "reproduce"]):
         assert "This runs code" in noisy.run(*command, "--help").out
-
-
-FIT = """
-from utils import experiment
-
-import torch
-
-from faults import reach
-from shapes import WIDTH
-
-
-@experiment(lr=0.1, max_steps=8, d_token=8, pretrained=None, api_token=None, log_every=1,
-            best={"metric": "loss"}, checkpoint={"every_steps": 2, "keep": None})
-def train(cfg, run):
-    encoder = torch.nn.Linear(WIDTH, 1)
-    if cfg.pretrained:
-        from runs import load_run
-        load_run(cfg.pretrained).load_into(encoder, "encoder")
-    sgd = torch.optim.SGD(encoder.parameters(), cfg.lr)
-    for step in run.steps(cfg.max_steps, encoder=encoder, sgd=sgd):
-        reach("train")
-        loss = encoder(torch.rand(4, WIDTH)).square().mean()
-        loss.backward()
-        sgd.step()
-        sgd.zero_grad()
-        run.log(loss=loss)
-        run.report("val", {"loss": abs(step - 4) + loss})
-
-
-train()
-"""
-
-
-@pytest.fixture
-def lab(noisy):
-    noisy.write("fit.py", FIT)
-    noisy.write("shapes.py", "WIDTH = 3")
-    noisy.write("draft.py", "my_next_idea = 1")
-    return noisy
-
-
-def fit(project, folder, *args, **options):
-    return project.run("fit.py", f"hydra.run.dir=outputs/{folder}", *args, **options)
 
 
 def test_a_secret_is_told_from_a_setting():
