@@ -1,11 +1,15 @@
 """Successive halving drops the worst jobs, and a survivor has a straight run's bits."""
 
 import json
+import os
 import re
+import time
 
 import pytest
 
 from helpers import assert_same_state, record
+from utils.launch.halving import Halving
+from utils.records.record import BEAT_SECONDS, LOCK_FILE
 
 NOISY, ALL = "experiment=noisy", "checkpoint.keep=null"
 
@@ -38,7 +42,7 @@ def test_a_survivor_keeps_its_number(noisy):
     assert record(noisy / "s/1")["status"] == "finished"
 
 
-def test_under_submitit_it_outlives_a_job_that_is_killed(noisy, straight):
+def test_under_submitit_it_outlives_a_job_that_is_killed(noisy):
     """On its local executor, since the tests' Slurm has no accounting to report a death."""
     fatal = "if cfg.optimizer.lr > 1 and run.step: __import__('os').abort()"
     noisy.patch(
@@ -49,5 +53,21 @@ def test_under_submitit_it_outlives_a_job_that_is_killed(noisy, straight):
     args += ["hydra/launcher=submitit_local", "hydra.sweep.dir=s"]
     result = noisy.run("train.py", "-m", *args, status=...)
     assert "dropped at step 10" in result.out and "Traceback" not in result.text
-    assert "Jobs 0 were killed" in result.out
-    assert_same_state(straight, noisy / "s/1")
+    assert "Jobs 0 left no result" in result.out
+    noisy.train("straight", NOISY)
+    assert_same_state(noisy / "straight", noisy / "s/1")
+
+
+def test_a_job_counts_as_killed_wherever_it_died(noisy):
+    noisy.train("s/0", NOISY, "stop_at_step=2", status=143)
+    sweeper, stopped = Halving([0.5], 2), record(noisy / "s/0")
+    sweeper.folder, attempt = noisy / "s", stopped["attempts"][-1]
+    assert not sweeper._was_killed("0") and sweeper._was_killed("1")  # which never began
+    del attempt["ended"]
+    in_its_set_up = {"attempts": [attempt | {"false_start": True}]}
+    on_another_node = {"status": "running", "attempts": [attempt | {"host": "far"}]}
+    for change in (in_its_set_up, on_another_node):
+        noisy.write("s/0/run.json", json.dumps(stopped | change))
+        (lock := noisy / "s/0" / LOCK_FILE).touch()
+        os.utime(lock, (time.time(), time.time() - 4 * BEAT_SECONDS + 1))
+        assert sweeper._was_killed("0")

@@ -381,3 +381,10 @@ def test_common_errors_get_advice(project):
 def test_a_folder_whose_name_hydra_would_resolve_is_refused_plainly(project, tmp_path):
     odd = Project(shutil.move(project.root, tmp_path / "x${a}"))
     assert "rename that folder" in odd.refuses("train.py")
+
+
+def test_a_file_that_the_script_leaves_open_keeps_its_text(project):
+    project.patch("@hydra.main(", 'NOTES = open("notes.txt", "w")\n\n\n@hydra.main(')
+    project.patch("    run.restore_best()\n", '    run.restore_best()\n    NOTES.write("kept")\n')
+    project.run("--exec", sys.executable, "train.py", "experiment=debug")
+    assert (project / "notes.txt").read_text() == "kept"

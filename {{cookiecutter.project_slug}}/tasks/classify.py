@@ -15,7 +15,7 @@ from utils.base.files import write_text
 from utils.base.plots import plot_confusion
 from utils.base.text import format_csv
 from utils.meters import topk_hits
-from utils.run.step_meters import Later
+from utils.run.step_meters import put_off
 
 MAX_PICTURED = 1000  # classes in a confusion matrix
 
@@ -30,11 +30,11 @@ class Classify:
         classes: Sequence[str],
         device: torch.device,
         metrics: Mapping[str, Any] | None = None,
-        puts_off: bool = False,  # in training, leave acc1 and acc5 to the run's meters
+        puts_off: bool = False,  # in training, work out the accuracy for many steps at once
     ) -> None:
         self.loss = fixed_loss(loss, device)
         self.classes = classes
-        self.puts_off = puts_off and type(self) is Classify  # a subclass may read acc1
+        self.puts_off = puts_off
         self.split_metrics = metrics or {}
 
     def count(self, batch: Any) -> int:
@@ -52,13 +52,11 @@ class Classify:
         return self.measure(logits, labels)
 
     def measure(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
-        accuracy: dict[str, Any]
         if self.puts_off and logits.requires_grad:
-            accuracy = {"accuracy": Later(_training_accuracy, logits.detach(), labels)}
+            acc1, acc5 = put_off(_accuracy, logits, labels, results=2)
         else:
-            acc1, acc5 = topk_hits(logits, labels, (1, 5), may_be_nan=not logits.requires_grad)
-            accuracy = {"acc1": acc1, "acc5": acc5}
-        return {"loss": self.loss(logits, labels), **accuracy}
+            acc1, acc5 = _accuracy(logits, labels)
+        return {"loss": self.loss(logits, labels), "acc1": acc1, "acc5": acc5}
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return means
@@ -96,15 +94,9 @@ class Classify:
             plot_confusion(counts, self.classes, folder / "confusion.png")
 
 
-def _training_accuracy(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """A NaN ends the run before it could be logged as a hit. Without ties, no sort is needed."""
-    if logits.is_cpu and len(labels) > 1024 and labels.ndim == 1 and labels.min() >= 0:
-        own = logits.gather(1, labels[:, None])
-        higher = (logits > own).sum(1)
-        if torch.equal((logits >= own).sum(1), higher + 1):
-            return {"acc1": 100 * (higher < 1), "acc5": 100 * (higher < 5)}
-    acc1, acc5 = topk_hits(logits, labels, (1, 5), may_be_nan=False)
-    return {"acc1": acc1, "acc5": acc5}
+def _accuracy(logits: Tensor, labels: Tensor) -> list[Tensor]:
+    """In a training step, a NaN ends the run before it could be logged as a hit."""
+    return topk_hits(logits, labels, (1, 5), may_be_nan=not logits.requires_grad)
 
 
 def _as_labels(targets: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
     backends: list[Any] = [torch.backends.cudnn, *[torch.backends.cuda.matmul] * allowed]
     before = {}
     for backend in backends:
-        with suppress(RuntimeError):  # the script has set an fp32_precision, which then stands
+        with suppress(RuntimeError):  # the script's own fp32_precision conflicts, and stands
             before[backend], backend.allow_tf32 = backend.allow_tf32, allowed
     try:
         yield

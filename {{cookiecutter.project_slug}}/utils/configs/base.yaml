@@ -15,7 +15,7 @@ best:
 # The rest may change when a run is continued.
 device: auto # or cpu, mps, cuda, cuda:N
 deterministic: true # false is faster on a GPU, and gives up exact resume there
-tf32: false # true makes fp32 matrix products much quicker on recent NVIDIA cards, and less precise
+tf32: false # true makes fp32 products and convolutions quicker on NVIDIA cards, and less precise
 log_every: 50
 profile: false # write a torch.profiler trace of a few steps
 stop_at_step: null # save and stop there, as SIGTERM would

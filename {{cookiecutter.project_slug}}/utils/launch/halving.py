@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +70,7 @@ class Halving(Sweeper):
             alive = self._alive(dropped)
             self._launch(alive, share)
             if killed := [job for job in alive if self._was_killed(job)]:
-                say(f"Jobs {', '.join(killed)} were killed. Each gets one more try in this round.")
+                say(f"Jobs {', '.join(killed)} left no result. Each gets one more try.")
                 self._launch(killed, share)
             dropped.append(self._losers(alive, share))
             write_json(file, {"dropped": dropped})
@@ -87,10 +88,12 @@ class Halving(Sweeper):
             raise JobEnded("interrupted")
 
     def _was_killed(self, job: str) -> bool:
-        """Unlike a job that was asked to stop, it had no time to record its end."""
-        folder = run_of(self.folder / job)
-        run = RunRecord.read(folder) if (folder / RUN_FILE).exists() else None
-        return bool(run and run.data["status"] == "running" and run.status == "interrupted")
+        """Unlike a job that was asked to stop, it had no time to record its end, or its start."""
+        if not ((folder := run_of(self.folder / job)) / RUN_FILE).exists():
+            return True
+        while (run := RunRecord.read(folder)).may_be_live_elsewhere and not signals.received:
+            time.sleep(1)  # on another node, only the end of its heartbeat shows that it is dead
+        return run._claims_to_run and run.status != "running"
 
     def _losers(self, jobs: list[str], share: float) -> list[str]:
         """The repeats of a setting stand or fall together, by their mean."""
@@ -108,12 +111,12 @@ class Halving(Sweeper):
 
     def _merit(self, job: str, share: float) -> float:
         """Its best validation up to this round's pause, however far it has gone since."""
-        if not ((folder := run_of(self.folder / job)) / RUN_FILE).exists():
+        if self._was_killed(job):
             return -math.inf
-        run = RunRecord.read(folder)
+        run = RunRecord.read(run_of(self.folder / job))
         metric, sign = run.data["best"]["metric"], 1 if run.data["best"]["mode"] == "max" else -1
         require(metric, "halving needs a score; set best.metric")
-        if run.status == "failed" or self._was_killed(job):
+        if run.status == "failed":
             return -math.inf
         merit, due = -math.inf, round(share * run.data.get("total_steps", math.inf), 6)
         due = run.data.get("paused", {}).get(str(float(share)), due)  # with several loops

@@ -13,12 +13,6 @@ def pause_collector() -> None:
     gc.disable()
 
 
-def _thaw_for_triton() -> None:
-    """Python's last search for garbage takes half a second, but without it triton reports leaks."""
-    if "triton" in sys.modules:
-        gc.unfreeze()
-
-
 def prepare_for_job() -> None:
     if gc.isenabled():
         gc.collect()  # an earlier job's memory is not this one's
@@ -27,7 +21,7 @@ def prepare_for_job() -> None:
     else:
         gc.freeze()  # what the imports made is here to stay
         gc.enable()
-        atexit.register(_thaw_for_triton)
+        atexit.register(gc.unfreeze)  # or a file that the script left open would lose its text
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
         # By default glibc hands a step's activations back to the system, and the next step takes

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..meters import MetricLogger, SmoothedValue, total_and_count
-from ._later import Backlog
-from ._later import Later as Later
+from ._later import Backlog, Later, now
+from ._later import put_off as put_off
 
 SLOTS = 2048  # values between two reads, at most
 _MOST_BACKLOGS = 4  # one for each function and shape of batch
@@ -32,24 +32,26 @@ class StepMeters(MetricLogger):
         self.step = 0  # the one in progress
 
     def update(self, n: float | None = None, **values: Any) -> None:
+        later = {name: value for name, value in values.items() if type(value) is Later}
+        waiting = later if later and self._can_wait(later, n) else ()
         for name, value in values.items():
-            if type(value) is Later:
-                self._put_off(value, n)
-            elif value is not None:
-                self._add(name, value, n)
+            if value is not None and name not in waiting:
+                self._add(name, now(value), n)
 
-    def _put_off(self, later: Later, n: float | None) -> None:
-        if n == 0:  # a filler's examples do not count
-            return
-        key = later.function, *[(one.shape, one.dtype) for one in later.tensors]
-        if key in self._waiting and self._backlogs[key].add(later):
-            return
-        # The first of a row is worked out at once, which gives its metrics their place in the row.
+    def _can_wait(self, later: dict[str, Later], n: float | None) -> bool:
+        """The first of a row never does, which gives its metrics their place in the row."""
+        work, *others = {one.work for one in later.values()}
+        if others or n not in (None, work.tensors[0].shape[0]):  # as for a filler, which counts 0
+            return False
+        places = {name: one.place for name, one in later.items()}
+        key = work.function, *places.items(), *[(one.shape, one.dtype) for one in work.tensors]
+        if key in self._waiting and self._backlogs[key].add(work):
+            return True
         self._catch_up()
-        self.update(None, **later.function(*later.tensors))
         if key not in self._backlogs and len(self._backlogs) < _MOST_BACKLOGS:
-            self._backlogs[key] = Backlog(later)
+            self._backlogs[key] = Backlog(work, places)
         self._waiting = [key] if key in self._backlogs else []
+        return False
 
     def _catch_up(self) -> None:
         waiting, self._waiting = self._waiting, []
