@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -24,12 +25,19 @@ from models.mlp import MLP
 rows = torch.tensor(np.loadtxt("readers/digits.csv.gz", delimiter=","), dtype=torch.float32)
 images, labels, model = rows[:, :64] / 16, rows[:, 64].long(), MLP([64], 10)
 optimizer = torch.optim.AdamW(model.parameters(), 3e-3, fused=True)
+print("parameters are trainable")
 for _ in range(20):
     for batch in torch.randperm(1437).split(64):
         torch.nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
         optimizer.step()
         optimizer.zero_grad()
+print("epoch 20 \\nresults in")
 """
+STAGES = {  # each ends with the line that holds this text
+    "before the first step": "parameters are trainable",
+    "training, with validation and saves": "epoch 20 ",
+    "the test and the pictures": "results in",
+}
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -38,16 +46,26 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def stage_seconds(arguments: list[str]) -> dict[str, float]:
+    began = time.perf_counter()
+    command = [sys.executable, "-u", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        lines = [(time.perf_counter(), line) for line in process.stdout or ()]
+    ends = [next(moment for moment, line in lines if text in line) for text in STAGES.values()]
+    moments = [began, *ends, time.perf_counter()]
+    seconds = [end - start for start, end in pairwise(moments)]
+    return dict(zip([*STAGES, "exit", "in all"], [*seconds, sum(seconds)], strict=True))
+
+
 def startup(root: Path) -> None:
     """Side by side on a thread each, to meet the same machine. The first pair compiles bytecode."""
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"), ThreadPoolExecutor(2) as pool:
         for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONHASHSEED"):
             os.environ.pop(name, None)
-        commands = ["-c", BARE], ["train.py"]
-        pairs = [[*pool.map(lambda words: seconds_to_run(*words), commands)] for _ in range(16)]
-    first, *later = [ours - bare for bare, ours in pairs]
-    print(f"bare script: {spread([bare for bare, _ in pairs])} s")
-    print(f"train.py takes longer by {median_interval(later, 2)} s, and at first by {first:.2f} s")
+        _, *pairs = ([*pool.map(stage_seconds, (["-c", BARE], ["train.py"]))] for _ in range(16))
+    print(f"bare script: {spread([bare['in all'] for bare, _ in pairs])} s; train.py takes longer")
+    for stage in pairs[0][0]:
+        print(f"  {stage}: {median_interval([b[stage] - a[stage] for a, b in pairs], 2)} s")
 
 
 def saving(root: Path) -> None:
