@@ -39,8 +39,8 @@ def test_the_projects_own_test_catches_a_metric_with_state(project):
         "tasks/classify.py", old, "        return means | {'seen': vars(self).pop('seen')}\n"
     )
     counter = "vars(self).setdefault('counter', iter(range(999)))"  # a plain number is restored
-    count = f"        self.seen = next({counter})\n        accuracy: dict"
-    project.edit("tasks/classify.py", "        accuracy: dict", count)
+    old = '        return {"loss": '
+    project.edit("tasks/classify.py", old, f"        self.seen = next({counter})\n{old}")
     env = {"TRAIN_ARGS": "train.py", "PATH": os.environ["PATH"]}
     result = project.run("-m", "pytest", env=env, status=1)
     assert "passed to run.track()" in result.out

@@ -323,7 +323,8 @@ def test_a_watched_page_follows_the_runs_and_keeps_the_readers_place(page, book)
     with (live / "metrics.jsonl").open("a") as file:
         print(json.dumps({"step": 102, "split": "train", "loss": 0.5}), file=file)
     page.until(lambda: page.plot("data[0].x.at(-1)") == 102)
-    assert "running, loss 0.5, 0:01:15 left 102 of 200" in page.find("#runs").text
+    # The watcher may have read the progress before it was written, and the row after.
+    page.until(lambda: "running, loss 0.5, 0:01:15 left 102 of 200" in page.find("#runs").text)
     assert page.ask("return [scrollY, document.activeElement.id]") == [400, "filter"]
     assert len(page.texts("details[open]")) == 1 and page.texts("#following") == ["following live"]
     watcher.signal_group(signal.SIGINT).wait()
