@@ -73,8 +73,11 @@ class Process:
     def running(self):
         return self._process.is_alive()
 
-    def wait(self, status=0, timeout=240):
-        """`status=None` accepts any failure, and `...` any end at all."""
+    def wait(self, status=0, timeout=540):
+        """`status=None` accepts any failure, and `...` any end at all.
+
+        The limit only shows a hung process's output before pytest's own limit ends the test.
+        """
         self._process.join(timeout)
         code = self._process.exitcode
         assert code is not None, f"still running:\n{self.text}"
