@@ -50,7 +50,8 @@ class Process:
         self._log = os.path.join(self._folder.name, "log")
         for suffix in (".out", ".err"):
             Path(self._log + suffix).touch()
-        env = {**os.environ, **(env or {})}
+        # A pytest in there would otherwise spend minutes deleting the folders of earlier suites.
+        env = {**os.environ, "PYTEST_DEBUG_TEMPROOT": self._folder.name, **(env or {})}
         arguments = ([str(word) for word in argv], cwd, env, self._log, BYTECODE.name)
         self._process = CONTEXT.Process(target=quick_start.child, args=arguments)
         self._process.start()
@@ -73,11 +74,8 @@ class Process:
     def running(self):
         return self._process.is_alive()
 
-    def wait(self, status=0, timeout=540):
-        """`status=None` accepts any failure, and `...` any end at all.
-
-        The limit only shows a hung process's output before pytest's own limit ends the test.
-        """
+    def wait(self, status=0, timeout=240):
+        """`status=None` accepts any failure, and `...` any end at all."""
         self._process.join(timeout)
         code = self._process.exitcode
         assert code is not None, f"still running:\n{self.text}"
