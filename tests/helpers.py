@@ -27,6 +27,8 @@ import quick_start
 REPO = Path(__file__).resolve().parent.parent
 TEMPLATE = REPO / "{{cookiecutter.project_slug}}"
 BYTECODE = tempfile.TemporaryDirectory()
+# A pytest inside a test would otherwise spend minutes deleting the folders of earlier suites.
+INNER_TEMP = tempfile.TemporaryDirectory()
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["torch", "torch._dynamo", "torch._inductor.config", "torch.utils.data", "pandas", "pytest"]
@@ -50,8 +52,7 @@ class Process:
         self._log = os.path.join(self._folder.name, "log")
         for suffix in (".out", ".err"):
             Path(self._log + suffix).touch()
-        # A pytest in there would otherwise spend minutes deleting the folders of earlier suites.
-        env = {**os.environ, "PYTEST_DEBUG_TEMPROOT": self._folder.name, **(env or {})}
+        env = {**os.environ, "PYTEST_DEBUG_TEMPROOT": INNER_TEMP.name, **(env or {})}
         arguments = ([str(word) for word in argv], cwd, env, self._log, BYTECODE.name)
         self._process = CONTEXT.Process(target=quick_start.child, args=arguments)
         self._process.start()
