@@ -1,9 +1,10 @@
 """Secrets stay out of a run's folder."""
 
+import pytest
 import yaml
 
 from helpers import assert_same_run, fit
-from utils.records.redact import is_secret
+from utils.records.redact import is_secret, without_credentials
 
 NOISY = "experiment=noisy"
 
@@ -59,3 +60,19 @@ def test_keys_yaml_decides_what_is_withheld(lab):
     fit(lab, "b", "api_token=xy12")
     stored = ["xy12" in (lab / f"outputs/{run}/config.yaml").read_text() for run in "ab"]
     assert stored == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("url", "bare"),
+    [
+        ("https://me:p@ss@example.org/a.git", "https://example.org/a.git"),
+        ("https://only-a-token@example.org/a.git", "https://example.org/a.git"),
+        ("https://example.org/a?private_token=x&ref=v1#b", "https://example.org/a?ref=v1#b"),
+        ("git+https://example.org/a@v1?token=x", "git+https://example.org/a@v1"),
+        ("ssh://git:pw@example.org/a.git", "ssh://git@example.org/a.git"),
+        ("git@example.org:me/a.git", "git@example.org:me/a.git"),
+        ("/home/me@lab/template", "/home/me@lab/template"),
+    ],
+)
+def test_a_url_loses_its_credentials_and_nothing_else(url, bare):
+    assert without_credentials(url) == bare

@@ -27,7 +27,18 @@ TOKEN_KEY = re.compile(r"[_-]token$")
 TOKEN_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.:/+=-]{12,}")
 URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
 YAML_ENTRY = re.compile(r"""([\w.-]+)(:[ \t]+)("[^"\n]*"|'[^'\n]*'|[^\s{\[#|>][^\s,}]*)""")
+URL_PARAMETER = re.compile(r"(?i)(token|key|secret|password|pwd|auth|sig|signature|credential)=")
 _moved: dict[str, str] = {}  # secret -> its variable
+
+
+def without_credentials(url: str) -> str:
+    """The URL without its login and its token parameters. SSH needs its user, who is no secret."""
+    url = re.sub(r"^((?:git\+)?ssh://[^/:@]*):[^/]*@", r"\1@", url)
+    url = re.sub(r"^((?!ssh:|git\+ssh:)[\w+.-]+://)[^/]*@|^[^/:]*:[^/]*@", r"\1", url)
+    url, hash_sign, fragment = url.partition("#")
+    address, _, query = url.partition("?")
+    kept = "&".join(pair for pair in query.split("&") if not URL_PARAMETER.search(pair))
+    return (f"{address}?{kept}" if kept else address) + hash_sign + fragment
 
 
 def is_secret(key: str, value: object) -> bool:
