@@ -102,6 +102,7 @@ class RecordRun(Callback):
             config.hydra.run.dir = escape(distributed.on_main(choose_folder))
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        from .run.file_watch import note_new_files
         from .training import distributed
 
         signals.catch()
@@ -110,7 +111,9 @@ class RecordRun(Callback):
             if signals.received and distributed.get_world_size() == 1:
                 raise signals.Stopped(signals.pending())
             with logs.held():
-                _opened.append(distributed.on_main(lambda: self._open(config)))
+                folder = distributed.on_main(lambda: self._open(config))
+            note_new_files(folder.path if folder.is_training else None)
+            _opened.append(folder)
         except (Exception, signals.Stopped) as error:
             _opened.append(error)
 

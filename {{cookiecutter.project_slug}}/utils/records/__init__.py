@@ -8,6 +8,7 @@ snapshot      source/, from the files that code_files picks, with what git knows
 inputs        the files that a config names, and their fingerprints
 _listings     the files of those folders, to name one that has changed
 changes       what differs from those today
+written       which of a folder's files the run wrote, and which a user put there
 mending       puts back lost links and files
 _pristine     which of the machinery's files are as the template wrote them
 _origin       what makes two runs repeats of each other, besides their settings

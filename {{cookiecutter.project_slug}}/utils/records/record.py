@@ -35,6 +35,7 @@ SPARE_RUN_FILE = ".run.json.spare"
 SPARE_MANIFEST = "_snapshot.json"
 PROGRESS_FILE = ".progress"  # a live run's step, loss and time left
 REUSED_FILE = "reused.json"  # in a sweep's job: the finished run that stands for it
+DELETING_FILE = ".deleting"  # the name of run.json or sweep.json while `delete` is at work
 HALVING_FILE = "halving.json"  # in a sweep: the jobs that each round dropped
 PAUSE_AT = "PAUSE_AT"  # environment variable: the share of the run after which a job pauses
 BEAT_SECONDS = 10  # a live run touches its lock file so often
@@ -320,6 +321,11 @@ class RunRecord:
                     continue
                 if isinstance(row, dict) and "step" in row and "split" in row:
                     yield row
+
+
+def is_run_or_sweep(folder: Path) -> bool:
+    marks = (RUN_FILE, SPARE_RUN_FILE, SWEEP_FILE, REUSED_FILE, DELETING_FILE)
+    return any(os.path.isfile(folder / name) for name in marks)
 
 
 def default_outputs() -> Path:

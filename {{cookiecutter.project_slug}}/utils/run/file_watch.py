@@ -1,4 +1,4 @@
-"""The files that a run opens: which named ones it writes, and what it takes from a model hub."""
+"""The files that a run opens: which ones it writes, and what it takes from a model hub."""
 
 import os
 import re
@@ -10,8 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..base.files import ROOT
 from ..records.inputs import NAMED_PATH, fingerprint
+from ..records.written import is_machinery_file, note_written
 
 _opened: dict[str, set[str]] = {}  # a watched path -> "read" and "write", as far as seen
 _updatable: dict[str, dict[str, Any]] = {}  # its files that may be written, as they were at first
@@ -20,6 +23,34 @@ read_in_project: set[str] = set()  # the names of files, since the job began
 _PROJECT = f"{ROOT}{os.sep}"
 hub_revisions: dict[str, str] = {}  # by repository
 HUB_FILE = re.compile(r"(?:models|datasets)--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
+_own_folder: list[str] = []  # the run's, as it was named and with its links resolved
+
+
+def note_new_files(folder: Path | None) -> None:
+    """From now on, keep a list of what this process and its workers create in the run's folder."""
+    _own_folder[:] = [os.path.abspath(folder), os.path.realpath(folder)] if folder else []
+    _start_listening()
+
+
+def _note_creation(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in ("os.mkdir", "torch.save") or (event == "open" and arguments[2] & os.O_CREAT):
+        target = arguments[0]
+    elif event in ("os.rename", "os.link", "os.symlink"):
+        target = arguments[1]
+    else:
+        return
+    if not isinstance(target, str | os.PathLike) or os.path.lexists(target):
+        return  # a file that was there before the script wrote to it is not the script's
+    path = Path(os.path.abspath(target))
+    for folder in filter(path.is_relative_to, set(_own_folder)):
+        created = [path]
+        if event == "os.rename":
+            source = Path(os.fsdecode(arguments[0]))
+            created += [path / inner.relative_to(source) for inner in source.rglob("*")]
+        for name in (one.relative_to(folder).as_posix() for one in created):
+            if not is_machinery_file(name) and name not in ("checkpoints", "media", ".hydra"):
+                with suppress(OSError):  # the script's own write will say that the disk is full
+                    note_written(Path(folder), name)
 
 
 def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
@@ -53,6 +84,14 @@ def _stamp(name: str) -> tuple[int, int] | None:
 @cache
 def _start_listening() -> None:
     sys.addaudithook(_note_open)
+    sys.addaudithook(_note_creation)
+    open_writer = torch.serialization._open_zipfile_writer
+
+    def announce_and_open(name_or_buffer: Any) -> Any:
+        sys.audit("torch.save", name_or_buffer)  # which opens its file where Python cannot see it
+        return open_writer(name_or_buffer)
+
+    torch.serialization._open_zipfile_writer = announce_and_open
 
 
 class FileWatch:
