@@ -15,6 +15,8 @@ ANSWERS = json.loads(r'''{{ cookiecutter | tojson }}''')  # fmt: skip
 STRAYS = """outputs multirun wandb build .venv .env uv.lock *.egg-info **/.*_cache **/__pycache__
     **/.hypothesis **/.DS_Store **/*.pyc"""
 STARTER = ANSWERS["starter"]
+VERSION = 2  # the newest in CHANGELOG.md
+BESIDE_THE_MACHINERY = ["runs.py", "eval.py", "predict.py", "tests/test_resume.py"]
 # What only some kinds of work need. The `full` starter keeps all of it.
 PARTS = {
     "tables": """readers/table*.py configs/data/table.yaml tasks/regress.py
@@ -32,7 +34,7 @@ PARTS = {
         configs/task/classify.yaml readers/orders.py configs/order docs/recipes.md""",
     "tables images language": """configs/* models readers tasks parts.py eval.py predict.py
         slurm.sbatch docs/data.md docs/training.md docs/using-a-run.md""",
-    "": "examples runbook.py",
+    "": "examples",
 }
 # For each starter, what to write in the place of some text in its configs.
 DEFAULTS = {
@@ -88,7 +90,8 @@ def write(name: str | Path, text: str) -> None:
 def keep_what_applies(file: Path) -> None:
     """A mark on a line of its own covers the section under the heading above it."""
     kept: list[str] = []
-    dropped, is_code = "", False  # the # signs of the section that is being left out
+    dropped = ""  # the # signs of the section that is being left out
+    is_code = False
     for line in file.read_text("utf-8").splitlines():
         is_code ^= line.startswith("```")
         heading = None if is_code else re.match(r"(#+) ", line)
@@ -118,9 +121,11 @@ def unlink_what_is_gone(page: Path) -> None:
 
 
 def made_up_table() -> str:
-    draw, lines = random.Random(0), ["area,rooms,town,price,sold"]
+    draw = random.Random(0)
+    lines = ["area,rooms,town,price,sold"]
     for _ in range(600):
-        area, town = draw.randint(30, 160), draw.choice(["north", "centre", "coast"])
+        area = draw.randint(30, 160)
+        town = draw.choice(["north", "centre", "coast"])
         worth = area * {"north": 2000, "centre": 4000, "coast": 3000}[town]
         price = round(worth * draw.uniform(0.6, 1.4))
         sold = "yes" if price < worth * draw.gauss(1, 0.05) else "no"
@@ -154,26 +159,31 @@ def fit_to_the_starter() -> None:
         write("sample.txt", "\n".join(page.read_text("utf-8") for page in pages))
 
 
-def list_the_machinery() -> None:
-    """So that `runs.py update` can tell an edited file; see utils/records/_pristine.py."""
+def template_origin() -> str | None:
+    """Every run's snapshot holds this, so it must have no password or token in it."""
+    origin = ANSWERS.get("_template", "")
+    if re.match(r"[\w+]{2,}:|[\w.-]+@", origin):
+        return re.sub(r"(https?://)[^/]*@", r"\1", origin).partition("?")[0]
+    folder = Path(os.environ.get("PWD", ""), origin).resolve()  # where the command was given
+    return str(folder) if (folder / "cookiecutter.json").exists() else None
+
+
+def write_template_record() -> None:
+    """So that `runs.py update` can tell which files are the template's, and which are edited."""
     files = {}
-    for file in [*Path("utils").rglob("*"), Path("runs.py"), Path("runbook.py")]:
+    for file in [*Path("utils").rglob("*"), *map(Path, BESIDE_THE_MACHINERY)]:
         if file.is_file():
             data = file.read_bytes()
             text = data.replace(b"\r\n", b"\n")
             blob = hashlib.sha1(b"blob %d\0%b" % (len(text), text), usedforsecurity=False)
             files[file.as_posix()] = [[hashlib.sha256(data).hexdigest()[:12], blob.hexdigest()]]
-    origin = ANSWERS.get("_template", "")
-    if not re.match(r"[\w+]{2,}:|[\w.-]+@", origin):  # a path, from where the command was given
-        folder = Path(os.environ.get("PWD", ""), origin).resolve()
-        origin = str(folder) if (folder / "cookiecutter.json").exists() else None
-    listed = json.dumps({"origin": origin, "files": files}, indent=1, sort_keys=True)
-    write("utils/records/_template.json", listed + "\n")
+    record = {"origin": template_origin(), "version": VERSION, "files": files}
+    write("utils/records/_template.json", json.dumps(record, indent=1, sort_keys=True) + "\n")
 
 
 fill_pyproject()
 remove(STRAYS)
 fit_to_the_starter()
-list_the_machinery()
+write_template_record()
 folder = f'"{os.getcwd()}"' if os.name == "nt" else shlex.quote(os.getcwd())
 print(f"\nNext:\n  cd {folder}\n  pip install -e .\n  python train.py    # or: uv run train.py")

@@ -68,7 +68,8 @@ def template(tmp_path):
     copy = tmp_path / "template"
     for folder in (TEMPLATE, REPO / "hooks"):
         shutil.copytree(folder, copy / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(REPO / "cookiecutter.json", copy)
+    for name in ("cookiecutter.json", "CHANGELOG.md"):
+        shutil.copy(REPO / name, copy)
     return copy
 
 

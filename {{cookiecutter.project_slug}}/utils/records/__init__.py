@@ -10,6 +10,7 @@ _listings     the files of those folders, to name one that has changed
 changes       what differs from those today
 written       which of a folder's files the run wrote, and which a user put there
 mending       puts back lost links and files
+migrate       what earlier releases stored differently
 _pristine     which of the machinery's files are as the template wrote them
 _origin       what makes two runs repeats of each other, besides their settings
 _annotations  tags, notes and verdicts

@@ -9,12 +9,11 @@ from typing import Any
 
 from ..base.errors import require
 from ._listings import what_changed
-from .inputs import fingerprint, input_paths
+from .inputs import input_paths
+from .migrate import is_earlier_fingerprint
 from .provenance import changed_packages
 from .record import RunRecord
 from .settings import key_with_role
-
-EMPTY = hashlib.sha256().hexdigest()[:16]  # what earlier releases recorded for another run's folder
 
 
 def file_digest(file: str | Path) -> str | None:
@@ -44,17 +43,9 @@ def changed_inputs(run: RunRecord, inputs: Mapping[str, str]) -> list[str]:
     """The keys whose files differ. One that was not there at the start is not an input."""
     recorded = run.sound_attempt["inputs"]
     own = {key_with_role("first weights"), "items"}  # read only at step 0, and only once loaded
-    keys = [k for k in recorded if k not in own and recorded[k] not in (inputs.get(k), EMPTY)]
+    keys = [key for key in recorded if key not in own and recorded[key] != inputs.get(key)]
     paths = input_paths(run.config, Path(run.sound_attempt["cwd"])) if keys else {}
-
-    def is_as_recorded(key: str) -> bool:
-        """Earlier releases counted a database's lock file as data."""
-        is_there = key in paths and paths[key].is_dir()
-        if not is_there or fingerprint(paths[key], with_locks=True) != recorded[key]:
-            return False
-        return fingerprint(paths[key]) == inputs.get(key)
-
-    return [key for key in keys if not is_as_recorded(key)]
+    return [k for k in keys if not is_earlier_fingerprint(recorded[k], inputs.get(k), paths.get(k))]
 
 
 def _with_files(run: RunRecord, keys: list[str]) -> list[str]:

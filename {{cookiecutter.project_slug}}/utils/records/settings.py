@@ -98,14 +98,7 @@ USUAL = {"epochs": Setting(resume="grows"), "workers": Setting(resume="free")}
 @cache
 def table() -> dict[str, Setting]:
     """The entries above, and the project's own from configs/keys.yaml."""
-    own = _read_keys(CONFIGS / "keys.yaml")
-    primary = CONFIGS / "train.yaml"
-    if primary.exists() and not any(entry.only_with for entry in own.values()):
-        released = _read_keys(Path(__file__).with_name("_released_keys.yaml"))
-        text = primary.read_text(detect_encoding(primary), errors="replace")
-        if any(entry.only_with and entry.only_with in text for entry in released.values()):
-            own |= released
-    return USUAL | STARTED | own | CORE
+    return USUAL | STARTED | _read_keys(CONFIGS / "keys.yaml") | CORE
 
 
 def _read_keys(file: Path) -> dict[str, Setting]:

@@ -131,6 +131,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub = command("update", _updating.update)
     kinds = "a path, a git URL or gh:ORG/NAME; by default, where the machinery came from"
     sub.add_argument("template", nargs="?", metavar="TEMPLATE", help=kinds)
+    sub.add_argument("--yes", action="store_true", help="do not ask")
     sub.add_argument("--dry-run", action="store_true", help="say what would change, and stop")
     sub.add_argument("--project", type=Path, metavar="DIR", help="update that one, and not this")
     return parser
@@ -145,7 +146,9 @@ def _split_off_flags(words: list[str]) -> tuple[list[str], list[str]]:
         "--processes",
         *(["--step"] if "fork" in words[:1] else []),
     ]
-    ours, theirs, is_theirs = list[str](), list[str](), False
+    ours: list[str] = []
+    theirs: list[str] = []
+    is_theirs = False
     for place, word in enumerate(words):
         if word == "--":
             return ours, theirs + words[place + 1 :]
@@ -158,7 +161,8 @@ def _split_off_flags(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def main() -> None:
-    words, flags = sys.argv[1:], list[str]()
+    words = sys.argv[1:]
+    flags: list[str] = []
     with plain_errors():
         if words[:1] == ["start"] and words[1:] not in (["-h"], ["--help"]):
             return _starting.start(words[1:])

@@ -1,17 +1,15 @@
 """`runs.py install`: the machinery, as runkit/, in a repository that was not made from this one."""
 
-import json
 import os
+import re
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 
 from ..base.errors import require
 from ..base.files import PACKAGE, ROOT, writing
 from ..base.text import printable, shell_line
 from ..launch._foreign import THREE_LINES
-from ..records._pristine import LIST, marks_of
-from ..records.record import read_json
+from ..records._pristine import RECORD, format_template_record, marks_of, read_template_record
 
 NAME = "runkit"  # most repositories have a utils of their own
 STAGE = ".runkit_cache"  # where a new folder is put together; no snapshot takes it in
@@ -20,38 +18,31 @@ NEEDS = """charset-normalizer>=3.3 hydra-core>=1.3.2,<1.4 jinja2>=3.1 matplotlib
     torch>=2.6"""
 # A host's own rules, such as run/ or *.json, would keep part of it out of git and the snapshots.
 UNIGNORE = b"!*\n__pycache__/\n"
+Files = dict[str, bytes]  # by their names within the project
 
 
-def files_in(root: Path, folder: str) -> dict[str, bytes]:
-    """By their names within `root`."""
+def files_in(root: Path, folder: str) -> Files:
     paths = (path for path in sorted((root / folder).rglob("*")) if path.is_file())
     names = (path.relative_to(root) for path in paths if "__pycache__" not in path.parts[-2:])
     return {name.as_posix(): (root / name).read_bytes() for name in names}
 
 
-def renamed(files: Mapping[str, bytes], old: str, new: str) -> dict[str, bytes]:
-    """The machinery imports itself relatively, so only runs.py has its name in it."""
-    return {
-        new + name.removeprefix(old) if name.startswith(f"{old}/") else name: (
-            data.replace(f"from {old}.".encode(), f"from {new}.".encode())
-            if name == "runs.py"
-            else data
-        )
-        for name, data in files.items()
-    }
+def renamed(files: Files, package: str) -> Files:
+    """With utils/ as `package`. It imports itself relatively, so only runs.py has its name."""
+    moved = {_renamed_path(name, package): data for name, data in files.items()}
+    moved["runs.py"] = files["runs.py"].replace(b"from utils.", f"from {package}.".encode())
+    return moved
 
 
-def listed(origin: str | None, marks: Mapping[str, list[list[str]]]) -> bytes:
-    return json.dumps({"origin": origin, "files": marks}, indent=1, sort_keys=True).encode() + b"\n"
+def _renamed_path(name: str, package: str) -> str:
+    return re.sub(r"^utils/", f"{package}/", name)
 
 
-def stage(root: Path, files: Mapping[str, bytes]) -> Path:
-    shutil.rmtree(root / STAGE, ignore_errors=True)  # from a command that was killed
-    with writing(root / STAGE):
+def write_files(folder: Path, files: Files) -> None:
+    with writing(folder):
         for name, data in files.items():
-            (root / STAGE / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / STAGE / name).write_bytes(data)
-    return root / STAGE
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
 
 
 def install(repository: Path) -> None:
@@ -64,14 +55,16 @@ def install(repository: Path) -> None:
         "if it is ours, run `python runs.py update` there.",
     )
     own = files_in(ROOT, PACKAGE) | {"runs.py": (ROOT / "runs.py").read_bytes()}
-    files = renamed(own, PACKAGE, NAME)
-    known = read_json(ROOT / PACKAGE / LIST) if f"{PACKAGE}/{LIST}" in own else {"files": {}}
-    marks = {name.replace(PACKAGE, NAME, 1): marks for name, marks in known["files"].items()}
-    marks = {name: marks[name] for name in files if name in marks}
-    files[f"{NAME}/{LIST}"] = listed(
-        known.get("origin"), marks | {"runs.py": [marks_of(files["runs.py"])]}
-    )
-    staged = stage(repository, files | {f"{NAME}/.gitignore": UNIGNORE})
+    files = renamed(own, NAME)
+    record = read_template_record(ROOT)
+    known = {_renamed_path(name, NAME): marks for name, marks in record["files"].items()}
+    marks = {name: known[name] for name in files if name in known}
+    marks["runs.py"] = [marks_of(files["runs.py"])]
+    files[f"{NAME}/{RECORD}"] = format_template_record(record["origin"], record["version"], marks)
+    files[f"{NAME}/.gitignore"] = UNIGNORE
+    staged = repository / STAGE
+    shutil.rmtree(staged, ignore_errors=True)  # from a command that was killed
+    write_files(staged, files)
     with writing(repository):
         for name in (NAME, "runs.py"):
             (staged / name).rename(repository / name)
