@@ -10,9 +10,8 @@ from utils.errors import UserError
 
 from readers.data import Holdout
 from utils.records.intervals import half_width, unpaired_half_width
-from utils.records.ranking import best_first, group_runs, lead, verdict
+from utils.records.ranking import best_first, group_runs, lead, verdict, verdicts
 from utils.records.summary import Summary
-from utils.runbook.listing import verdicts
 from utils.runbook.tables import fitted, paper_table
 
 
@@ -93,9 +92,19 @@ def test_each_data_set_has_its_own_winner():
     assert winner.startswith("n data=table data.path=hard.csv: Winner") and winner.endswith("lr=c")
 
 
+def pasted(groups, form):
+    """The table's lines, without the spaces that align its columns."""
+    return [" ".join(line.split()) for line in paper_table(groups, form, []).splitlines()]
+
+
+def test_text_that_looks_like_a_number_is_pasted_as_it_is():
+    lines = pasted(ranked(runs("007", [2.5]), runs("1e3", [1.0])), "markdown")
+    assert lines[2:4] == ["| 007 | 1 | 2.500 | 0.0 |", "| 1e3 | 1 | 1.000 | 0.0 |"]
+
+
 def test_tables_to_paste():
     groups = ranked(runs("[a_b] 5% & |x| \\", [90.123, 90.456, 90.789]), runs("c", [1, None, 1.2]))
-    latex, markdown = (paper_table(groups, form, []).splitlines() for form in ("latex", "markdown"))
+    latex, markdown = (pasted(groups, form) for form in ("latex", "markdown"))
     name = r"{[}a\_b] 5\% \& \textbar{}x\textbar{} \textbackslash{}"
     assert latex[5] == name + r" & 3 & 90.5 $\pm$ 0.8 & 0.0 $\pm$ 0.0 \\"
     assert markdown[2].startswith(r"| \[a\_b\] 5% \& \|x\| \\ | 3 | 90.5 ± 0.8 |")

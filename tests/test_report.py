@@ -15,9 +15,6 @@ from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 
 from helpers import assert_same_run, need, record
-from utils.records.ranking import group_runs
-from utils.records.summary import summarize
-from utils.runbook.charts import curves_of, point_of
 
 NAME = "<img src=x onerror=alert(1)></script><b>$x^$ %{y}"
 CRASH = 'scheduler.step() or run.step and {}["labels"]'
@@ -332,13 +329,6 @@ def test_a_watched_page_follows_the_runs_and_keeps_the_readers_place(page, book)
     assert not (book / "live.html.js").exists()
     page.driver.refresh()
     page.until(lambda: page.ask("return scrollY") == 400)
-
-
-def test_curves_and_scores_for_a_chart_of_ones_own(book):
-    (group,) = group_runs([summarize(book / f"outputs/sweep/fast{number}") for number in (0, 1)])
-    assert point_of(group)["scores"] == [90, 92]
-    steps, low, mean, high = curves_of(group, 10)["curves"]["acc1"]["val"]["band"]
-    assert (steps[-1], low[-1], mean[-1], high[-1]) == (200, 89.75, 90.75, 91.75)
 
 
 def test_the_language_model_writes_samples_that_change_nothing(project):

@@ -30,7 +30,7 @@ from ..records import (
 )
 from ..records.inputs import fingerprints, input_paths
 from ..records.logs import say
-from ..records.ranking import closing_table
+from ..records.ranking_rows import closing_table
 from ..records.record import script_of
 from ..records.redact import scrub
 from ..records.settings import LENGTH, about

@@ -19,6 +19,7 @@ redact        keeps secrets out of all of these
 logs          train.log and the screen
 summary       runs side by side
 ranking       settings by their mean over seeds and folds, with the statistics in intervals
+ranking_rows  a ranking as the rows of a table
 """
 
 from .inputs import is_path_key, may_be_path

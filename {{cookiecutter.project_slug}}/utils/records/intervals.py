@@ -2,8 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-from statistics import fmean, variance
+from statistics import fmean, stdev, variance
+
+from ..base.text import format_estimate
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What some scores say of their mean. It takes one for a mean, and two for the rest."""
+
+    mean: float | None = None
+    std: float | None = None
+    margin: float | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Estimate":
+        if len(values) < 2:
+            return cls(fmean(values) if values else None)
+        return cls(fmean(values), stdev(values), half_width(values))
+
+    def __str__(self) -> str:
+        return format_estimate(self.mean, self.margin)
 
 
 def half_width(values: Sequence[float], level: float = 0.95) -> float | None:
@@ -29,16 +50,21 @@ def unpaired_half_width(
 @cache
 def t_limit(freedom: float, level: float = 0.95) -> float:
     """The t that is not exceeded, either way, in that share of cases."""
-    low, high = 1.9, 64.0
+    low = 1.9
+    high = 64.0
     while high - low > 1e-9:
         middle = (low + high) / 2
-        low, high = (middle, high) if _chance_within(middle, freedom) < level else (low, middle)
+        if _chance_within(middle, freedom) < level:
+            low = middle
+        else:
+            high = middle
     return low
 
 
 def _chance_within(t: float, freedom: float) -> float:
     """With t = sqrt(freedom) * tan(angle), the density is a power of the angle's cosine."""
-    end, slices = math.atan(t / math.sqrt(freedom)), 1000
+    end = math.atan(t / math.sqrt(freedom))
+    slices = 1000
     height = fmean(math.cos(end * (i + 0.5) / slices) ** (freedom - 1) for i in range(slices))
     ratio = math.exp(math.lgamma(freedom / 2) - math.lgamma((freedom + 1) / 2))
     return end * height / (ratio * math.sqrt(math.pi) / 2)

@@ -11,10 +11,10 @@ from statistics import fmean
 from typing import Any
 
 from ..base.errors import UserError
-from ..base.text import format_estimate, format_table, format_value, printable, short_path
-from .intervals import half_width, unpaired_half_width
-from .record import SWEEP_FILE, read_record, run_folders, run_of
-from .settings import about, identity, repeats
+from ..base.text import format_estimate, format_value, short_path
+from .intervals import Estimate, half_width, unpaired_half_width
+from .record import SWEEP_FILE, read_record, run_folders
+from .settings import about, identity, key_with_role, repeats
 from .summary import (
     Summary,
     differing_settings,
@@ -49,21 +49,18 @@ class Group:
     def sign(self) -> int:
         return 1 if self.runs[0].mode == "max" else -1
 
-    def scores(self, name: str = "score") -> list[float]:
-        """`score` is the validation's; or give `test`, or a further split."""
-        values = (run.others.get(name, vars(run).get(name)) for run in self.counted.values())
+    def scores(self, split: str = "val") -> list[float]:
+        values = (run.by_split.get(split) for run in self.counted.values())
         return [value for value in values if isinstance(value, int | float)]
 
-    def mean(self, name: str = "score") -> float | None:
-        return fmean(values) if (values := self.scores(name)) else None
-
-    def estimate(self, name: str = "score") -> str:
-        return format_estimate(self.mean(name), half_width(self.scores(name)))
+    def mean(self) -> float | None:
+        return fmean(values) if (values := self.scores()) else None
 
     @property
     def gaps(self) -> dict[str, list[str]]:
         """By status, the repeats that do not count."""
-        counted, gaps = self.counted, defaultdict(list)
+        counted = self.counted
+        gaps = defaultdict(list)
         statuses = [
             (_repeat_of(run), "run again" if run.status == "finished" else run.status)
             for run in self.runs
@@ -78,11 +75,6 @@ class Group:
     def inexact(self) -> list[Summary]:
         """Those that count, although a resume made them differ from a straight run."""
         return [run for run in self.counted.values() if run.inexact]
-
-    @property
-    def size(self) -> int | str:
-        count = len(self.counted)
-        return f"{count} ({len(self.inexact)} inexact)" if self.inexact else count
 
     @property
     def notes(self) -> str:
@@ -165,8 +157,10 @@ def _find_what_is_missing(groups: Sequence[Group]) -> None:
         return {(_setting_of(run), _repeat_of(run)) for run in jobs}
 
     for group in groups:
-        first, present = group.runs[0], {_repeat_of(run) for run in group.runs}
-        sweep, usual = Path(first.path).parent, zip(repeats(), _repeat_of(first), strict=True)
+        first = group.runs[0]
+        present = {_repeat_of(run) for run in group.runs}
+        sweep = Path(first.path).parent
+        usual = zip(repeats(), _repeat_of(first), strict=True)
         planned = itertools.product(*(grids(sweep).get(key, [value]) for key, value in usual))
         absent = (one for one in planned if one not in present)
         group.missing = [one for one in absent if (_setting_of(first), one) not in jobs_of(sweep)]
@@ -188,7 +182,8 @@ def best_first(groups: Sequence[Group]) -> list[Group]:
 
 def lead(best: Group, second: Group, level: float = 0.95) -> tuple[float, float | None, str]:
     """How far the best is ahead, the half width of its interval, and the method."""
-    ours, theirs = best.counted, second.counted
+    ours = best.counted
+    theirs = second.counted
     pairs: list[Any] = [(ours[one].score, theirs[one].score) for one in ours if one in theirs]
     differences = [best.sign * (a - b) for a, b in pairs if None not in (a, b)]
     if len(differences) > 1:
@@ -204,7 +199,7 @@ def verdict(ranked: Sequence[Group]) -> list[str]:
     best = ranked[0]
     one = short_path(Path(best.runs[0].path))
     who = one if len(best.runs) == 1 else f"the mean of {len(best.counted)} runs"
-    score = f"val {best.metric} {best.estimate()}"
+    score = f"val {best.metric} {Estimate.of(best.scores())}"
     lines = [f"Winner: {who}  {score}  {format_settings(best.settings)}".rstrip()]
     if best.gaps:
         lines.append(f"Its mean leaves out some repeats ({best.notes}).")
@@ -235,45 +230,25 @@ def rivals(groups: Sequence[Group]) -> list[Group]:
     return [group for group in scored if group.metric == scored[0].metric]
 
 
-def closing_table(folders: Sequence[Path], sweep: Path | None = None) -> tuple[str, bool]:
-    """A sweep's ranking with its verdict, and whether every job came to its end."""
-    runs = [summarize(folder) for folder in dict.fromkeys(folders)]
-    sweep = sweep or (folders[0].parent if folders else Path())
-    job_of = {str(run_of(job)): job.name for job in sweep.glob("*/")}  # some may be reused
-    groups = best_first(group_runs(runs))
-    ranked = rivals(groups)
-    has_repeats = any(len(group.runs) + len(group.missing) > 1 for group in groups)
-    val = f"val {ranked[0].metric if ranked else ''}" + (" ± 95%" if has_repeats else "")
-    table: list[Sequence[object]] = [("rank", "job", "status", val, "test", "settings")]
-    for place, group in enumerate(groups, start=1):
-        jobs = ",".join(
-            sorted(
-                (job_of.get(run.path, Path(run.path).name) for run in group.runs), key=_job_order
-            )
-        )
+def contests(groups: Sequence[Group]) -> dict[tuple[str, str | None], list[Group]]:
+    """The groups whose scores compare: by their experiment with its data set, and their metric."""
+    found = defaultdict(list)
+    for group in groups:
         first = group.runs[0]
-        status = first.marked_status
-        if first.status == "dropped":
-            so_far = [run.score for run in group.runs if run.score is not None]
-            status += f" at step {first.step}, on {format_value(fmean(so_far) if so_far else None)}"
-        elif has_repeats:
-            status = "; ".join(filter(None, [f"n={group.size}", group.notes]))
-        scores = (group.estimate(), group.estimate("test")) if group in ranked else (None, None)
-        rank = place if group in ranked else None
-        table.append((rank, jobs, status, *scores, format_settings(group.settings)))
-    broken = (run for run in runs if run.status == "damaged")
-    table += [(None, Path(run.path).name, "damaged", None, None, "see train.log") for run in broken]
-    statuses = {run.status for run in runs}
-    no_winner = (
-        "No job has a score to rank it by." if "finished" in statuses else "No job finished."
-    )
-    lines = verdict(ranked) if ranked else [no_winner]
-    planned = len(list(itertools.product(*grid_of(sweep).values()))) if runs else 0
-    if planned > len(folders):
-        lines.append(f"{planned - len(folders)} of {planned} jobs have not started.")
-    is_over = "finished" in statuses and statuses <= {"finished", "dropped"}
-    return "\n".join([format_table(table), *map(printable, lines)]), is_over
+        inputs = [key for key in first.inputs if key.startswith("data")]
+        keys = ["data", *inputs, key_with_role("names the data")]
+        data = {key: first.settings[key] for key in keys if key in first.settings}
+        title = f"{first.settings['name']} {format_settings(data)}".rstrip()
+        found[title, group.metric].append(group)
+    return found
 
 
-def _job_order(name: str) -> tuple[int, str]:
-    return len(name), name
+def verdicts(groups: Sequence[Group]) -> list[str]:
+    """For each contest that has several settings with a score."""
+    scored = contests([group for group in best_first(groups) if group.mean() is not None])
+    lines = []
+    for (title, _), ranked in scored.items():
+        if len(ranked) > 1:  # grouped anew, for the settings that differ among these alone
+            first, *more = verdict(best_first(group_runs([run for g in ranked for run in g.runs])))
+            lines += [f"{title}: {first}" if len(scored) > 1 else first, *more]
+    return lines

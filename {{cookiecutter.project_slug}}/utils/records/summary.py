@@ -52,6 +52,10 @@ class Summary:
         return {name: value for name, value in vars(self).items() if name[0] != "_"}
 
     @property
+    def by_split(self) -> dict[str, float | None]:
+        return {"val": self.score, "test": self.test, **self.others}
+
+    @property
     def marked_status(self) -> str:
         marks = {"inexact": self.inexact, "not reproduced": self.verdict == "different"}
         return ", ".join([self.status, *(mark for mark, holds in marks.items() if holds)])
@@ -59,21 +63,25 @@ class Summary:
     @property
     def rank(self) -> tuple[bool, bool, str, float]:
         """Sorts finished runs first, and the best of them first."""
-        score = float("inf") if self.score is None else self.score * (1, -1)[self.mode == "max"]
+        sign = -1 if self.mode == "max" else 1
+        score = float("inf") if self.score is None else sign * self.score
         return self.status != "finished", self.score is None, self.metric or "", score
 
 
 def summarize(folder: Path) -> Summary:
     try:
         run = RunRecord.read(folder)
-        attempts, best = run.data["attempts"], run.data["best"]
+        attempts = run.data["attempts"]
+        best = run.data["best"]
         settings = run.attempt["choices"] | run.settings | absent(run.config)
         settings.setdefault("script", script_of(run.attempt))
         forks = [attempt for attempt in attempts if "fork" in attempt]
         settings |= _fork_settings(forks)
         splits = {split: row.get(best["metric"]) for split, row in run.data["metrics"].items()}
-        test, _ = splits.pop("test", None), splits.pop("val", None)
-        origin, said = origin_of(run), annotations(folder)
+        test = splits.pop("test", None)
+        splits.pop("val", None)
+        origin = origin_of(run)
+        said = annotations(folder)
         status = "dropped" if run.was_dropped else run.status
         live = progress_of(folder) if status == "running" else {}
         seconds = [attempt["seconds"] for attempt in attempts]
@@ -140,7 +148,8 @@ def describe_inexact(run: RunRecord) -> list[str]:
 
 def describe_scores(run: RunRecord) -> dict[str, str]:
     """By split. Scores that are not those of the kept checkpoint say which step they are from."""
-    kept, steps = run.data["best"].get("step") or run.data["step"], run.data.get("scored_at", {})
+    kept = run.data["best"].get("step") or run.data["step"]
+    steps = run.data.get("scored_at", {})
     lines = {}
     for split, scores in run.data["metrics"].items():
         lines[split] = format_scores(scores)
@@ -159,8 +168,8 @@ def differing_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
     holders: dict[tuple[str, str], int] = defaultdict(int)  # those of them that have a key
     for run in runs:
         options = {key: repr(value) for key, value in run.settings.items()}
-        for key in options:
-            option, text = options.get(key.partition(".")[0], "None"), options[key]
+        for key, text in options.items():
+            option = options.get(key.partition(".")[0], "None")
             # model=cnn implies its _target_, so that counts only among runs with one option.
             values[key, option if key.endswith("_") else ""].add(text)
             members[key, text] += 1
@@ -172,13 +181,14 @@ def differing_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
     return [{key: value for key, value in run.settings.items() if key in varying} for run in runs]
 
 
-def format_settings(settings: dict[str, Any]) -> str:
-    def show(value: Any) -> str:
-        if isinstance(value, str | float):
-            return format_value(value)
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+def format_setting(value: Any) -> str:
+    if isinstance(value, str | float):
+        return format_value(value)
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
 
-    return " ".join(f"{key}={show(value)}" for key, value in settings.items())
+
+def format_settings(settings: dict[str, Any]) -> str:
+    return " ".join(f"{key}={format_setting(value)}" for key, value in settings.items())
 
 
 def mixed_data(runs: Sequence[Summary]) -> list[str]:

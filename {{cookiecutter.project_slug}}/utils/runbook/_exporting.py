@@ -17,11 +17,11 @@ from ..launch.replay import verified_source
 from ..records import RUN_FILE, Attempt, RunRecord, default_outputs
 from ..records._pristine import COMMANDS, known_marks, own_among
 from ..records.checkpoint_file import read_checkpoint
-from ..records.ranking import best_first, group_runs
+from ..records.ranking import best_first, group_runs, verdicts
 from ..records.record import read_manifest, script_of
 from ..records.redact import scrub
 from ..records.snapshot import Snapshot
-from .listing import select, verdicts
+from .listing import select
 from .tables import paper_table
 
 TEXTS = (

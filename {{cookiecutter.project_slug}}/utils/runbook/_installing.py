@@ -15,7 +15,7 @@ NAME = "runkit"  # most repositories have a utils of their own
 STAGE = ".runkit_cache"  # where a new folder is put together; no snapshot takes it in
 NEEDS = """charset-normalizer>=3.3 hydra-core>=1.3.2,<1.4 jinja2>=3.1 matplotlib>=3.7 numpy>=1.24
     nvidia-ml-py>=12 pathspec>=0.12 pillow>=10.1 plotly>=5.20 psutil>=5.9 pyyaml>=6 rich>=13
-    torch>=2.6"""
+    tabulate>=0.9 torch>=2.6"""
 # A host's own rules, such as run/ or *.json, would keep part of it out of git and the snapshots.
 UNIGNORE = b"!*\n__pycache__/\n"
 Files = dict[str, bytes]  # by their names within the project

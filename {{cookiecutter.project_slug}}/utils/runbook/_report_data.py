@@ -1,6 +1,6 @@
 """All that the report's page knows, as plain values. The page chooses among them."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,13 @@ from typing import Any
 from ..base.text import format_duration, short_path
 from ..records import RunRecord
 from ..records.intervals import t_limit
-from ..records.ranking import Group, best_first, group_runs, rivals, verdict
+from ..records.ranking import Group, best_first, contests, group_runs, rivals, verdict, verdicts
 from ..records.settings import about, repeats
-from ..records.summary import Summary, format_settings
+from ..records.summary import Summary, format_setting
 from ._filters import fields_of
 from ._report_details import details_of
 from ._report_trouble import trouble_of
-from .charts import _curves_of_run
-from .listing import _contest_of, verdicts
+from .charts import curves_of_run
 
 POINTS = 60_000  # of each metric and split, shared out over the runs
 
@@ -24,19 +23,23 @@ def page_data(summaries: Sequence[Summary]) -> dict[str, Any]:
     """A group is the runs of one setting. A contest is the groups whose scores compare."""
     ranked = sorted(summaries, key=lambda run: (run.status == "damaged", run.rank))
     records = {r.path: RunRecord.read(Path(r.path)) for r in ranked if r.status != "damaged"}
-    names, details = _names(ranked), details_of(ranked, records)
+    names = _names(ranked)
+    details = details_of(ranked, records)
     runs = {
         run.path: _facts(run, records.get(run.path), names) | details[run.path] for run in ranked
     }
     groups = best_first(group_runs(summaries))
-    contests = _contests(groups)
+    titled = {
+        f"{title}, by val {metric}" if metric else title: members
+        for (title, metric), members in contests(groups).items()
+    }
     points = max(100, min(2000, POINTS // max(1, len(runs))))
-    for title, members in contests.items():
+    for title, members in titled.items():
         for group in members:
             last_step = max(run.step or 0 for run in group.runs)
             counted = [run.path for run in group.counted.values()]
             for run in group.runs:
-                runs[run.path] |= _curves_of_run(records[run.path], last_step, points) | {
+                runs[run.path] |= curves_of_run(records[run.path], last_step, points) | {
                     "contest": title,
                     "group": group.runs[0].path,
                     "counts": run.path in counted,
@@ -46,7 +49,7 @@ def page_data(summaries: Sequence[Summary]) -> dict[str, Any]:
     keys = {key for run in ranked for key in run.settings}
     return {
         "runs": list(runs.values()),
-        "verdicts": {title: _verdict(members) for title, members in contests.items()},
+        "verdicts": {title: _verdict(members) for title, members in titled.items()},
         "tLimits": {n: t_limit(n - 1) for n in range(2, most_repeats + 1)},
         "repeatKeys": repeats(),
         "freeKeys": sorted(key for key in keys if about(key).resume == "free"),
@@ -81,7 +84,7 @@ def _facts(run: Summary, record: RunRecord | None, names: dict[Path, str]) -> di
         "timeLeft": run.seconds_left and format_duration(run.seconds_left),
         "metric": run.metric,
         "mode": run.mode,
-        "scores": {"val": run.score, "test": run.test} | run.others,
+        "scores": run.by_split,
         "origin": run.origin,
         "tags": run.tags,
         "notes": run.notes,
@@ -103,15 +106,7 @@ def _facts(run: Summary, record: RunRecord | None, names: dict[Path, str]) -> di
 
 def _as_text(value: Any) -> str:
     """Numbers keep all their digits, so that two settings never look alike."""
-    return repr(value) if type(value) is float else format_settings({"": value})[1:]
-
-
-def _contests(groups: Sequence[Group]) -> dict[str, list[Group]]:
-    contests = defaultdict(list)
-    for group in groups:
-        metric = f", by val {group.metric}" if group.metric else ""
-        contests[_contest_of(group.runs[0]) + metric].append(group)
-    return contests
+    return repr(value) if type(value) is float else format_setting(value)
 
 
 def _verdict(groups: Sequence[Group]) -> list[str]:

@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,13 +21,13 @@ from ..base.text import (
     short_path,
 )
 from ..records import REPRODUCTIONS, SWEEP_FILE, default_outputs, run_folders
-from ..records.intervals import half_width
-from ..records.ranking import Group, best_first, group_runs, verdict
+from ..records.intervals import Estimate
+from ..records.ranking import Group, best_first, group_runs, verdicts
+from ..records.ranking_rows import RankingRow, ranking_rows
 from ..records.record import find_folder
-from ..records.settings import key_with_role
 from ..records.summary import Summary, differing_settings, format_settings, summarize
 from ._filters import check_key, fields_of, matching
-from .tables import fitted, paper_table, splits_of
+from .tables import fitted, paper_table
 
 
 def select(places: Sequence[str], filters: Sequence[str] = ()) -> list[Summary]:
@@ -61,7 +60,8 @@ def run_table(runs: Sequence[Summary]) -> list[list[object]]:
     titles = ["run", "status", "step", "metric", "val", "test", *others, "started", "time", "size"]
     table: list[list[object]] = [[*titles, "settings"]]
     for run, settings in zip(runs, _telling_settings(runs), strict=True):
-        path, started = Path(run.path), run.started and run.started[5:16].replace("T", " ")
+        path = Path(run.path)
+        started = run.started and run.started[5:16].replace("T", " ")
         time = None if run.seconds is None else format_duration(run.seconds)
         text = run.problem if run.status == "damaged" else _remarks(run, settings)
         scores = [run.metric, run.score, run.test, *map(run.others.get, others)]
@@ -114,56 +114,40 @@ def format_runs(runs: Sequence[Summary]) -> str:
     return fitted([["name", *header], *rows], spare=["time", "metric", "run"])
 
 
-def _as_json(group: Group) -> dict[str, Any]:
-    row: dict[str, Any] = {"n": len(group.counted), "metric": group.metric}
-    for name, prefix in (("score", ""), ("test", "test_")):
-        values = group.scores(name)
-        row[f"{prefix}mean"] = group.mean(name)
-        row[f"{prefix}std"] = statistics.stdev(values) if len(values) > 1 else None
-    row |= {"ci95": half_width(group.scores()), "test_ci95": half_width(group.scores("test"))}
-    others = {split: group.mean(split) for split in group.runs[0].others}
-    paths = [run.path for run in group.runs if run.status == "finished"]
-    row["inexact"] = len(group.inexact)
-    return row | {"gaps": group.notes, "others": others, "settings": group.settings, "paths": paths}
-
-
-def verdicts(groups: Sequence[Group]) -> list[str]:
-    """For each experiment and data set that has several settings with a score."""
-    contests = defaultdict(list)
-    for group in best_first(groups):
-        if group.mean() is not None:
-            contests[_contest_of(group.runs[0]), group.metric].append(group)
-    lines = []
-    for (title, _), ranked in contests.items():
-        if ranked[1:]:  # grouped anew, for the settings that differ among these alone
-            first, *more = verdict(best_first(group_runs([run for g in ranked for run in g.runs])))
-            lines += [f"{title}: {first}" if len(contests) > 1 else first, *more]
-    return lines
-
-
-def _contest_of(run: Summary) -> str:
-    keys = [
-        "data",
-        *(key for key in run.inputs if key.startswith("data")),
-        key_with_role("names the data"),
-    ]
-    data = {key: run.settings[key] for key in keys if key in run.settings}
-    return f"{run.settings['name']} {format_settings(data)}".rstrip()
+def _as_json(row: RankingRow, group: Group) -> dict[str, Any]:
+    others = dict(row.scores)
+    val = others.pop("val", Estimate())
+    test = others.pop("test", Estimate())
+    return {
+        "n": row.n,
+        "metric": row.metric,
+        "mean": val.mean,
+        "std": val.std,
+        "test_mean": test.mean,
+        "test_std": test.std,
+        "ci95": val.margin,
+        "test_ci95": test.margin,
+        "inexact": row.inexact,
+        "gaps": row.gaps,
+        "others": {split: one.mean for split, one in others.items() if one.mean is not None},
+        "settings": row.settings,
+        "paths": [run.path for run in group.runs if run.status == "finished"],
+    }
 
 
 def _format_groups(groups: Sequence[Group]) -> str:
-    splits = splits_of(groups)
-    has_gaps = any(group.gaps for group in groups)
-    titles = [f"{title} ± 95%" for title in splits]
+    rows = ranking_rows(groups)
+    has_gaps = any(row.gaps for row in rows)
+    titles = [f"{split} ± 95%" for split in rows[0].scores]
     if has_gaps:
         titles.append("not counted")
     table: list[list[object]] = [["n", "metric", *titles, "settings"]]
-    for group, telling in zip(groups, _telling_settings([g.runs[0] for g in groups]), strict=True):
-        scores = [group.estimate(name) for name in splits.values()]
+    for row, telling in zip(rows, _telling_settings([g.runs[0] for g in groups]), strict=True):
+        cells: list[object] = [row.size, row.metric, *row.scores.values()]
         if has_gaps:
-            scores.append(group.notes)
-        settings = {k: group.settings[k] for k in [*telling, "origin"] if k in group.settings}
-        table.append([group.size, group.metric, *scores, format_settings(settings)])
+            cells.append(row.gaps)
+        settings = {key: row.settings[key] for key in [*telling, "origin"] if key in row.settings}
+        table.append([*cells, format_settings(settings)])
     return fitted(table, spare=[])
 
 
@@ -176,12 +160,14 @@ def _is_worth_a_row(group: Group) -> bool:
 def _list_groups(runs: list[Summary], sort: str | None, reverse: bool, form: str | None) -> None:
     groups = group_runs([run for g in group_runs(runs) if _is_worth_a_row(g) for run in g.runs])
     if sort in (None, "score"):
-        groups = best_first(groups)[:: -1 if reverse else 1]
+        groups = best_first(groups)
+        if reverse:
+            groups.reverse()
     notes = verdicts(groups)
     if rest := len(runs) - sum(len(group.runs) for group in groups):
         notes.append(f"{rest} unfinished or damaged run(s) are in no row; see `runs.py list`.")
     if form in ("json", "csv"):
-        _print_rows([_as_json(group) for group in groups], form)
+        _print_rows(list(map(_as_json, ranking_rows(groups), groups)), form)
     elif not groups:
         print("no finished runs")
     elif form:

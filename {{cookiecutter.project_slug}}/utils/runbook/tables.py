@@ -4,15 +4,14 @@ import re
 import shutil
 import statistics
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.cells import cell_len
 
 from ..base.text import decimals_for, format_table, printable, shorten
-from ..records.intervals import half_width
 from ..records.ranking import Group
-from ..records.summary import format_settings
+from ..records.ranking_rows import RankingRow, ranking_rows
+from ..records.summary import format_setting
 
 LATEX = {"\\": "textbackslash", "^": "textasciicircum", "~": "textasciitilde", "|": "textbar"}
 LATEX |= {"<": "textless", ">": "textgreater"}
@@ -32,56 +31,50 @@ def fitted(table: Sequence[Sequence[object]], spare: Sequence[str]) -> str:
     return "\n".join(shorten(line, width) for line in format_table(table).split("\n"))
 
 
-def splits_of(groups: Sequence[Group]) -> dict[str, str]:
-    """The title of each score that any of them has, with its name in `Group.scores`."""
-    others = {split: split for group in groups for run in group.runs for split in run.others}
-    titles = {"val": "score", "test": "test"} | others
-    return {title: name for title, name in titles.items() if any(g.scores(name) for g in groups)}
-
-
 def paper_table(groups: Sequence[Group], form: str, notes: Sequence[str]) -> str:
     """A column for each setting that differs, then n, and each split's mean with its interval."""
-    escape = _latex if form == "latex" else _markdown
-    keys = list(dict.fromkeys(key for group in groups for key in group.settings))
-    metrics = {group.metric for group in groups if group.metric}
-    columns = {key: [_setting(group, key) for group in groups] for key in keys}
+    from tabulate import tabulate  # here, so that `update` runs where it is not yet installed
+
+    rows = ranking_rows(groups)
+    keys = dict.fromkeys(key for row in rows for key in row.settings)
+    metrics = {row.metric for row in rows if row.metric}
+    names = {key: [_setting(row, key) for row in rows] for key in keys}
     if len(metrics) > 1:
-        columns["metric"] = [group.metric or "-" for group in groups]
-    named = len(columns)
-    columns["n"] = [str(g.size) + (f" ({g.notes})" if g.notes else "") for g in groups]
-    for title, name in splits_of(groups).items():
-        columns[" ".join([title, *metrics] if len(metrics) == 1 else [title])] = _scores(
-            groups, name
-        )
-    rows = [list(map(escape, row)) for row in [columns, *zip(*columns.values(), strict=True)]]
+        names["metric"] = [row.metric or "-" for row in rows]
+    figures = {"n": [f"{row.size} ({row.gaps})" if row.gaps else row.size for row in rows]}
+    for split in rows[0].scores:
+        title = " ".join([split, *metrics]) if len(metrics) == 1 else split
+        figures[title] = _scores(rows, split)
+    escape = _latex if form == "latex" else _markdown
+    table = tabulate(
+        zip(*(map(escape, cells) for cells in [*names.values(), *figures.values()]), strict=True),
+        headers=[escape(title) for title in [*names, *figures]],
+        tablefmt="latex_raw" if form == "latex" else "pipe",
+        colalign=["left"] * len(names) + ["right"] * len(figures),
+        disable_numparse=True,
+    )
     notes = ["Means over n runs, with 95% Student intervals.", *notes]
-    if form == "markdown":
-        rule = ["---"] * named + ["---:"] * (len(columns) - named)
-        lines = [f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]]]
-        return "\n".join([*lines, "", *map(escape, notes)])
-    lines = [" & ".join(row) + r" \\" for row in rows]
-    start = rf"\begin{{tabular}}{{{'l' * named}{'r' * (len(columns) - named)}}}"
-    body = [start, r"\hline", lines[0], r"\hline", *lines[1:], r"\hline", r"\end{tabular}"]
-    return "\n".join([*(f"% {_one_line(note)}" for note in notes), *body])
+    if form == "latex":
+        return "\n".join([*(f"% {_one_line(note)}" for note in notes), table])
+    return "\n".join([table, "", *map(escape, notes)])
 
 
-def _setting(group: Group, key: str) -> str:
-    return format_settings({"": group.settings[key]})[1:] if key in group.settings else "-"
+def _setting(row: RankingRow, key: str) -> str:
+    return format_setting(row.settings[key]) if key in row.settings else "-"
 
 
-def _scores(groups: Sequence[Group], name: str) -> list[str]:
+def _scores(rows: Sequence[RankingRow], split: str) -> list[str]:
     """One metric's figures get the same decimals: two digits of its typical interval."""
-    margins: dict[str | None, list[float]] = defaultdict(list)
-    sizes: dict[str | None, list[float]] = defaultdict(list)
-    for group in (group for group in groups if group.scores(name)):
-        margins[group.metric] += filter(None, [half_width(group.scores(name))])
-        sizes[group.metric] += filter(None, [abs(group.scores(name)[0]) / 100])
-    typical = {m: statistics.median(margins[m] or sizes[m] or [1]) for m in sizes}
+    decimals = {}
+    for metric in {row.metric for row in rows}:
+        scores = [row.scores[split] for row in rows if row.metric == metric]
+        margins = [score.margin for score in scores if score.margin]
+        hundredths = [abs(score.mean) / 100 for score in scores if score.mean]
+        decimals[metric] = decimals_for(statistics.median(margins or hundredths or [1]))
     cells = []
-    for group in groups:
-        decimals = decimals_for(typical.get(group.metric, 1))
-        figures = (group.mean(name), half_width(group.scores(name)))
-        cells.append(" ± ".join(f"{x:.{decimals}f}" for x in figures if x is not None) or "-")
+    for row in rows:
+        figures = [x for x in (row.scores[split].mean, row.scores[split].margin) if x is not None]
+        cells.append(" ± ".join(f"{x:.{decimals[row.metric]}f}" for x in figures) or "-")
     return cells
 
 
