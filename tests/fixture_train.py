@@ -9,28 +9,28 @@ import hydra
 import torch
 from omegaconf import DictConfig
 from torch import nn
-from utils.batches import Batches, MicroBatch
-from utils.build import build
-from utils.model import (
+
+from readers.complete import as_data
+from readers.data import Data, Holdout
+from tasks.scores import SplitScores
+from tasks.task import LossShares, Task
+from utils.batching.batches import Batches, MicroBatch
+from utils.batching.streams import batches_for
+from utils.checkpoint import load_checkpoint
+from utils.device import autocast
+from utils.job import execute
+from utils.records import weights_file
+from utils.run import Run
+from utils.training.build import build
+from utils.training.model import (
     gradient_norm,
     load_matching_weights,
     parameter_groups,
     report_num_trainable_parameters,
     set_parameter_requires_grad,
 )
-from utils.parallel import evaluating, parallelize, sync_on_last
-from utils.seed import seed_everything, seed_host
-from utils.streams import batches_for
-
-from readers.complete import as_data
-from readers.data import Data, Holdout
-from tasks.scores import SplitScores
-from tasks.task import LossShares, Task
-from utils.checkpoint import load_checkpoint
-from utils.device import autocast
-from utils.job import execute
-from utils.records import weights_file
-from utils.run import Run
+from utils.training.parallel import evaluating, parallelize, sync_on_last
+from utils.training.seed import seed_everything, seed_host
 
 
 def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) -> Data:

@@ -14,9 +14,10 @@ from unittest import mock
 
 import torch
 from omegaconf import OmegaConf
-from utils.files import ROOT, try_lock
 
-from utils import checkpoint, signals
+from utils import checkpoint
+from utils.base import signals
+from utils.base.files import ROOT, try_lock
 from utils.records.checkpoint_file import differing_entries, read_checkpoint
 from utils.run import Run
 from utils.run.live_folder import RunFolder

@@ -8,10 +8,10 @@ from collections import deque, namedtuple
 import hydra
 import numpy as np
 import torch
-from utils.distributed import get_rank
 
 from faults import reach
 from utils.job import execute
+from utils.training.distributed import get_rank
 
 Move = namedtuple("Move", "place size")
 

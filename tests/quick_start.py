@@ -140,7 +140,6 @@ class Interpreter:
             is_own = any(str(p).startswith("/") and not p.startswith(LIBRARIES) for p in places)
             if is_own and name != "__main__" and not name.startswith(("torch", "_remote_module")):
                 del sys.modules[name]
-        sys.modules.pop("hydra_plugins.halving", None)
         sys.path[:] = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *self.path]
         sys.meta_path[:], warnings.filters[:] = self.finders, self.filters
         sys.path_importer_cache.clear()

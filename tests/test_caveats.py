@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import Dataset, Subset, TensorDataset
-from utils.errors import UserError
 
 from helpers import record, write_images
 from readers import digits, folder, table
 from readers.complete import as_data
 from readers.data import Holdout
 from readers.images import from_arrays
+from utils.base.errors import UserError
 
 RANDOM = np.random.RandomState(0)
 POINTS, COINS = RANDOM.randn(40, 3).round(3), RANDOM.randint(2, size=40)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from utils.errors import UserError
 
 from helpers import assert_same_state, record
 from readers import jsonl
@@ -15,6 +14,7 @@ from readers.complete import as_data
 from readers.data import PADDING, Holdout
 from tasks.language import Language
 from tasks.scores import SplitScores
+from utils.base.errors import UserError
 
 GPT2 = "distilbert/distilgpt2"
 # With the marks by which transformers itself tells the assistant's tokens.

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from utils.errors import UserError
 
 from helpers import flip_byte
 from utils import checkpoint
+from utils.base.errors import UserError
 from utils.checkpoint import (
     DamagedCheckpoint,
     auto_load_model,

@@ -11,9 +11,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from utils.errors import UserError
 
 from helpers import free_port, need, write_images
+from utils.base.errors import UserError
 from utils.batching.batches import _Parcel
 from utils.device import (
     GPUMemoryMonitor,
@@ -160,7 +160,7 @@ def test_on_windows_a_window_is_no_job(with_cards):
 
 
 def test_two_ranks_on_one_card_are_refused(with_cards):
-    code = "from utils import distributed; distributed.join(); check_own_cards(get_device())"
+    code = "from utils.training.distributed import join; join(); check_own_cards(get_device())"
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     ranks = [with_cards(code + " " * n, "1", RANK=str(n), **env) for n in (0, 1)]
     assert all("two processes are on one GPU" in rank.wait(None).err for rank in ranks)

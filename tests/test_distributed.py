@@ -99,9 +99,9 @@ def test_meters_by_name_and_one_gradient_sync_a_step(project):
         """
         import torch
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-        from utils import distributed
+        from utils.training import distributed
         from utils.meters import MetricLogger
-        from utils.parallel import parallelize, sync_on_last
+        from utils.training.parallel import parallelize, sync_on_last
 
         distributed.join()
         logger = MetricLogger()

@@ -3,9 +3,9 @@
 import textwrap
 
 import pytest
-from utils.errors import UserError
 
 from in_process import attempt, differences
+from utils.base.errors import UserError
 
 HEAD = """
 import itertools, math, random

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 from torch import nn
-from utils.frozen import FrozenParameters
 
 from helpers import assert_same_state, load, record
+from utils.training.frozen import FrozenParameters
 
 
 def test_a_frozen_tensor_that_changes_is_saved():

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from utils.errors import UserError
 
 from helpers import load, rows
 from runs import load_run
+from utils.base.errors import UserError
 
 
 def test_load_run_takes_each_runs_own_code_and_leaves_the_caller_alone(project):
@@ -20,7 +20,7 @@ def test_load_run_takes_each_runs_own_code_and_leaves_the_caller_alone(project):
 
     def surroundings():
         generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1:3]
-        return repr(generators), sys.path[:], sys.modules["utils.seed"], "train" in sys.modules
+        return repr(generators), sys.path[:], sys.modules["utils.device"], "train" in sys.modules
 
     before = surroundings()
     relu, tanh = load_run(project / "relu"), load_run(project / "tanh")

@@ -4,10 +4,10 @@ import textwrap
 
 import pytest
 import torch
-from utils.errors import UserError
 
 from helpers import assert_same_state, load
 from in_process import attempt, differences
+from utils.base.errors import UserError
 
 HEAD = """
 import sys

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
-from utils.errors import UserError
 
 from helpers import load, rows
 from readers.complete import as_data
 from readers.data import Data, Holdout
 from tasks.language import Language
 from tasks.task import LossShares
+from utils.base.errors import UserError
 
 CPU = torch.device("cpu")
 UNREDUCED = nn.CrossEntropyLoss(reduction="none")

@@ -4,8 +4,8 @@ import time
 import tracemalloc
 
 from PIL import Image
-from utils.plots import plot_memory
 
+from utils.base.plots import plot_memory
 from utils.memory_recorder import MemoryRecorder
 
 

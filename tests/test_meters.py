@@ -6,12 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
-from utils.distributed import get_rank, is_dist_avail_and_initialized, is_main_process
 
 from tasks.classify import Classify
 from utils import meters
 from utils.meters import AverageMeter, MetricLogger, ProgressMeter, SmoothedValue, accuracy
 from utils.run.step_meters import StepMeters, put_off
+from utils.training.distributed import get_rank, is_dist_avail_and_initialized, is_main_process
 
 
 def test_average_meter_line_and_tensors():

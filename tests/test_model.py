@@ -3,15 +3,15 @@ import logging
 import pytest
 import torch
 from torch import nn
-from utils.errors import UserError
-from utils.model import (
+
+from models.cnn import CNN
+from utils.base.errors import UserError
+from utils.training.model import (
     get_model_obj,
     load_matching_weights,
     report_num_trainable_parameters,
     set_parameter_requires_grad,
 )
-
-from models.cnn import CNN
 
 
 def test_freezing_holds_batchnorm_statistics_until_thawed():

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from utils.errors import UserError
-from utils.muon import Muon, orthogonalize
 
 from helpers import assert_same_run
+from utils.base.errors import UserError
+from utils.training.muon import Muon, orthogonalize
 
 SETTINGS = {"lr": 0.1, "betas": (0.9, 0.99), "weight_decay": 0.1}
 

@@ -11,7 +11,7 @@ import hydra
 import torch
 
 from faults import reach
-from utils.distributed import get_rank
+from utils.training.distributed import get_rank
 from utils.job import execute
 
 

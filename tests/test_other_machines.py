@@ -10,7 +10,8 @@ import psutil
 import torch
 
 from helpers import assert_same_run, load, record, torchrun
-from utils import checkpoint, files
+from utils import checkpoint
+from utils.base import files
 from utils.memory_recorder import MemoryRecorder
 from utils.records import RunRecord
 
@@ -92,7 +93,7 @@ import json, torch, torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from models.gpt import GPT
 from utils.device import autocast
-from utils.parallel import parallelize, sync_on_last
+from utils.training.parallel import parallelize, sync_on_last
 
 dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
 model, cpu, kept = GPT(16, layers=8, width=32), torch.device("cpu"), []

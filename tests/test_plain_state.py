@@ -10,12 +10,12 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from PIL import Image
-from utils.build import build
-from utils.errors import UserError
 
+from utils.base.errors import UserError
 from utils.launch.config import direction
 from utils.run.media import as_png
 from utils.run.plain import Tracked
+from utils.training.build import build
 
 CPU = torch.device("cpu")
 

@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 from scipy import stats
-from utils.errors import UserError
 
 from readers.data import Holdout
+from utils.base.errors import UserError
 from utils.records.intervals import half_width, unpaired_half_width
 from utils.records.ranking import best_first, group_runs, lead, verdict, verdicts
 from utils.records.summary import Summary

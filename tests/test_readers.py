@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torch.utils.data import ChainDataset, TensorDataset
-from utils.errors import UserError
 
 from helpers import write_images
 from readers import folder, idx, text
@@ -16,6 +15,7 @@ from readers.complete import as_data
 from readers.data import PADDING, Data, Holdout
 from readers.images import load_image
 from tasks.classify import Classify
+from utils.base.errors import UserError
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -289,7 +289,10 @@ def test_a_finished_run_stays_or_is_extended(noisy):
 
 @pytest.mark.parametrize(
     "scheduler",
-    ["torch.optim.lr_scheduler.OneCycleLR, max_lr: 0.03", "utils.schedules.warmup_and_decay"],
+    [
+        "torch.optim.lr_scheduler.OneCycleLR, max_lr: 0.03",
+        "utils.training.schedules.warmup_and_decay",
+    ],
 )
 def test_an_extension_follows_the_longer_schedule(noisy, scheduler):
     noisy.write("configs/scheduler/own.yaml", f"{{_target_: {scheduler}}}")

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from utils.errors import UserError
 
 from helpers import Project, record
+from utils.base.errors import UserError
 from utils.records.snapshot import read_snapshot, tampering
 
 KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nhunter2"

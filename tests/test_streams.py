@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset, RandomSampler, TensorDataset
-from utils.batches import Batches
-from utils.errors import UserError
-from utils.orders import shuffled
-from utils.streams import StreamBatches
 
 from helpers import assert_same_state, record, torchrun
 from readers import orders, tokens
 from readers.complete import as_data
 from readers.data import Holdout
+from utils.base.errors import UserError
+from utils.batching.batches import Batches
+from utils.batching.orders import shuffled
+from utils.batching.streams import StreamBatches
 
 CPU = torch.device("cpu")
 

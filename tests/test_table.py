@@ -4,10 +4,10 @@ import re
 import pandas as pd
 import pytest
 import torch
-from utils.errors import UserError
 
 from readers import table, table_file
 from readers.data import Holdout
+from utils.base.errors import UserError
 
 LINES = ["Größe,mass,town,kind"] + [
     f"{i}.5,{1000 + 137 * (i % 11)},{['Köln', 'Bern', ''][i % 3]},{['a', 'None'][i % 2]}"

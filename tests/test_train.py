@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from PIL import Image
 from torch import nn
-from utils.errors import UserError
-from utils.model import parameter_groups
-from utils.seed import seed_host
 
 from helpers import Project, assert_same_run, load, need, record, rows
+from utils.base.errors import UserError
 from utils.launch.overrides import literal, parse_override, quote_override
+from utils.training.model import parameter_groups
+from utils.training.seed import seed_host
 
 
 def test_the_default_run(project):
@@ -284,7 +284,7 @@ def test_no_tensor_is_kept_from_each_step(project):
 
 
 def test_a_splits_workers_end_with_it_without_the_garbage_collector():
-    from utils.batches import Batches
+    from utils.batching.batches import Batches
 
     before = set(multiprocessing.active_children())
     batches = Batches(range(4), len, torch.device("cpu"), batch_size=2, workers=1)

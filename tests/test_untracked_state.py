@@ -5,9 +5,9 @@ import textwrap
 
 import pytest
 import torch
-from utils.errors import UserError
 
 from in_process import attempt, differences
+from utils.base.errors import UserError
 
 SCRIPT = """
 import collections, copy, itertools, logging, random, time
@@ -237,7 +237,7 @@ def test_the_witness_catches_what_no_variable_shows(tmp_path):
 
 
 def test_an_optimizer_keeps_state_that_is_finer_than_its_weights():
-    from utils.parallel import load_full_state
+    from utils.training.parallel import load_full_state
 
     weight = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
     old, new = (torch.optim.SGD([weight], 0.1) for _ in range(2))
@@ -247,7 +247,7 @@ def test_an_optimizer_keeps_state_that_is_finer_than_its_weights():
 
 
 def test_a_checksum_tells_a_permutation_and_a_last_bit():
-    from utils.tensors import checksum
+    from utils.training.tensors import checksum
 
     order, weights = torch.arange(50_000), torch.ones(50_000, dtype=torch.bfloat16)
     assert checksum(order) != checksum(order.flip(0))
@@ -255,7 +255,7 @@ def test_a_checksum_tells_a_permutation_and_a_last_bit():
 
 
 def test_a_dataset_with_a_generator_of_its_own_is_named(caplog):
-    from utils.batches import Batches
+    from utils.batching.batches import Batches
 
     class Own(torch.utils.data.Dataset):
         def __init__(self, draws):

@@ -67,7 +67,5 @@ def train(cfg: DictConfig, run: Run) -> None:
         run.report(split, evaluate(cfg, model, task, run.watch(batches[split]), device))
 
 
-main = train  # its earlier name
-
 if __name__ == "__main__":
     train()

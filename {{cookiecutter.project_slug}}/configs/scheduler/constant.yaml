@@ -1,3 +1,3 @@
-_target_: utils.schedules.warmup_and_decay
+_target_: utils.training.schedules.warmup_and_decay
 shape: constant
 warmup: 0.0

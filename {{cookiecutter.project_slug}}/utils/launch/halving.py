@@ -25,9 +25,8 @@ from .overrides import grid_of
 
 
 def register() -> None:
-    """Hydra takes a sweeper only from a module under hydra_plugins, so this one goes by that."""
-    Halving.__module__ = "hydra_plugins.halving"
-    Plugins.instance().register(Halving)
+    """Hydra takes a sweeper only by a name under hydra_plugins, so this one is listed there."""
+    Plugins.instance().class_name_to_class[HalvingConf._target_] = Halving
     ConfigStore.instance().store(group="hydra/sweeper", name="halving", node=HalvingConf)
 
 

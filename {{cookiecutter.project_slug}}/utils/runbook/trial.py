@@ -33,7 +33,5 @@ def train(cfg: DictConfig, run: Run) -> None:
         time.sleep(0.02)  # so that the kill comes before the end
 
 
-main = train  # its earlier name
-
 if __name__ == "__main__":
     train()

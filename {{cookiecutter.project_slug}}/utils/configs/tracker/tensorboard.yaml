@@ -1,1 +1,1 @@
-_target_: utils.trackers.TensorBoard
+_target_: utils.training.trackers.TensorBoard

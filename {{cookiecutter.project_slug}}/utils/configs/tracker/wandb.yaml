@@ -1,3 +1,3 @@
-_target_: utils.trackers.WandB # the other keys go to wandb.init
+_target_: utils.training.trackers.WandB # the other keys go to wandb.init
 project: ${name}
 mode: null # offline needs no account
