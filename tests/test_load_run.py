@@ -20,7 +20,7 @@ def test_load_run_takes_each_runs_own_code_and_leaves_the_caller_alone(project):
 
     def surroundings():
         generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1:3]
-        return repr(generators), sys.path[:], sys.modules["utils.device"], "train" in sys.modules
+        return repr(generators), sys.path[:], sys.modules["utils"], "train" in sys.modules
 
     before = surroundings()
     relu, tanh = load_run(project / "relu"), load_run(project / "tanh")

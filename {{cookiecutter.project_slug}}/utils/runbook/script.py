@@ -12,7 +12,7 @@ For predict.py, the task needs `predict(model, inputs)`, and the info needs `rea
 task needs `sample(model, count, device)`. `load_run` needs only `build_model`.
 """
 
-import importlib
+import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -68,7 +68,8 @@ def trained_model(
         module = split_off_module(first)[1]
         named: dict[str, Any] = {"module": module} if module else {}
         named |= {"data_info": info} if "names" in info else {}
-        tools = importlib.import_module(f"{PACKAGE}.model")  # the path that every snapshot has
+        home = "training.model" if importlib.util.find_spec(f"{PACKAGE}.training") else "model"
+        tools = importlib.import_module(f"{PACKAGE}.{home}")  # the snapshot's, of any release
         tools.load_matching_weights(model, load_checkpoint(weights_file(first)), **named)
     restore(saved, model=model)
     return model, task
