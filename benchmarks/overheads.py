@@ -74,6 +74,10 @@ def saving(root: Path) -> None:
 
     state = {"step": 1, "model": {str(i): torch.randn(2**21) for i in range(64)}}  # 512 MiB
     write = partial(save_checkpoint, directory=root / "outputs/saved")
+
+    def save(saver: BackgroundSaver) -> None:
+        saver.submit(saver.copy(state), write)
+
     plain, first, later = (list[float]() for _ in range(3))
     for _ in range(5):
         plain.append(timed(lambda: torch.save(state, root / "plain.pt")))
@@ -81,7 +85,7 @@ def saving(root: Path) -> None:
         saver.reserve(state)  # as a run does, in the background, after its first step
         saver.wait()
         for times in (first, later):
-            times.append(timed(partial(saver.save, state, write)))
+            times.append(timed(partial(save, saver)))
             saver.wait()
     print(f"torch.save of 512 MiB blocks for {spread(plain)} s")
     for name, times in (("a run's first save", first), ("later saves", later)):

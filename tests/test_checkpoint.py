@@ -189,13 +189,13 @@ def test_the_saver_writes_a_copy_and_reuses_its_memory():
         seen.append((copy["a"].tolist(), copy["history"], copy["a"].data_ptr()))
 
     for _ in range(2):
-        saver.save({"a": weight, "tied": weight.detach(), "history": history}, write)
+        saver.submit(saver.copy({"a": weight, "tied": weight.detach(), "history": history}), write)
         weight += 1
         history.append(1)
         release.set()
     saver.wait()
     assert [entry[:2] for entry in seen] == [([0, 0, 0], [0]), ([1, 1, 1], [0, 1])]
     assert seen[0][2] == seen[1][2]
-    saver.save({}, refuse)
+    saver.submit({}, refuse)
     with pytest.raises(PermissionError):
-        saver.save({}, write)
+        saver.submit({}, write)

@@ -10,13 +10,14 @@ from torch import nn
 from readers.complete import as_data
 from readers.data import Data, Holdout
 from tasks.scores import SplitScores
-from tasks.task import Task
+from tasks.task import Task, check_splitting
 from utils.batching.batches import Batches, MicroBatch
 from utils.batching.streams import batches_for
 from utils.checkpoint import load_checkpoint
 from utils.device import autocast
 from utils.records.record import split_off_module, weights_file
 from utils.run import Run
+from utils.run.best import check_metric
 from utils.training.build import build
 from utils.training.distributed import get_world_size
 from utils.training.model import (
@@ -42,7 +43,7 @@ def build_model(
     """Both take what they need from `info`: input_shape, num_outputs, classes and so on."""
     seed_everything(device, cfg.seed, "init")
     model = build(cfg, "model", **info).to(device).train()
-    return model, build(cfg, "task", **info, device=device, reduction="none", puts_off=True)
+    return model, build(cfg, "task", **info, device=device, reduction="none")
 
 
 def make_batches(
@@ -64,6 +65,8 @@ def make_batches(
             collate=data.collate,
             order=order if split == "train" else None,
             overfit=cfg.overfit,
+            epochs=cfg.epochs,
+            max_steps=cfg.max_steps,
         )
         for split, dataset in data.splits.items()
     }
@@ -75,13 +78,26 @@ def evaluate(
     task: Task,
     batches: Iterable[MicroBatch],
     device: torch.device,
-    is_trial: bool = False,
 ) -> dict[str, float]:
     scores = SplitScores(task)
     with evaluating(model), autocast(device, cfg.precision):
         for batch, targets, _ in batches:
             scores.update(targets, task.forward(model, batch))
-    return scores.compute(is_trial)
+    return scores.compute()
+
+
+def try_one_batch(
+    cfg: DictConfig, model: nn.Module, task: Task, batches: Batches, device: torch.device
+) -> None:
+    """A mistake in the settings then shows before any training, and lazy layers get their sizes."""
+    batch, targets, _ = next(iter(batches))
+    seed_everything(device, cfg.seed, "setup")  # for those layers, and whatever is built later
+    with evaluating(model), autocast(device, cfg.precision):
+        metrics = task.forward(model, batch)
+    check_splitting(task, metrics["loss"], cfg.accumulate)
+    scores = SplitScores(task)
+    scores.update(targets, metrics)
+    check_metric(cfg.best.metric, scores.compute(is_trial=True))
 
 
 def save_sample(cfg: DictConfig, run: Run, model: nn.Module, task: Task) -> None:

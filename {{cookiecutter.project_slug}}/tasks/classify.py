@@ -15,14 +15,12 @@ from utils.base.files import write_text
 from utils.base.plots import plot_confusion
 from utils.base.text import format_csv
 from utils.meters import topk_hits
-from utils.run.step_meters import put_off
 
 MAX_PICTURED = 1000  # classes in a confusion matrix
 
 
 class Classify:
     split_metrics: Mapping[str, Any] = {}
-    puts_off = False
 
     def __init__(
         self,
@@ -30,11 +28,9 @@ class Classify:
         classes: Sequence[str],
         device: torch.device,
         metrics: Mapping[str, Any] | None = None,
-        puts_off: bool = False,  # in training, work out the accuracy for many steps at once
     ) -> None:
         self.loss = fixed_loss(loss, device)
         self.classes = classes
-        self.puts_off = puts_off
         self.split_metrics = metrics or {}
 
     def count(self, batch: Any) -> int:
@@ -52,10 +48,8 @@ class Classify:
         return self.measure(logits, labels)
 
     def measure(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
-        if self.puts_off and logits.requires_grad:
-            acc1, acc5 = put_off(_accuracy, logits, labels, results=2)
-        else:
-            acc1, acc5 = _accuracy(logits, labels)
+        # In a training step, a NaN ends the run before it could be logged as a hit.
+        acc1, acc5 = topk_hits(logits, labels, (1, 5), may_be_nan=not logits.requires_grad)
         return {"loss": self.loss(logits, labels), "acc1": acc1, "acc5": acc5}
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
@@ -92,11 +86,6 @@ class Classify:
         if size <= MAX_PICTURED:
             counts = np.bincount(true * size + guessed, minlength=size**2).reshape(size, size)
             plot_confusion(counts, self.classes, folder / "confusion.png")
-
-
-def _accuracy(logits: Tensor, labels: Tensor) -> list[Tensor]:
-    """In a training step, a NaN ends the run before it could be logged as a hit."""
-    return topk_hits(logits, labels, (1, 5), may_be_nan=not logits.requires_grad)
 
 
 def _as_labels(targets: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """What train.py asks of a task. Any class with these methods will do."""
 
 import logging
-from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -29,33 +28,26 @@ class Task(Protocol):
         """The scores to report, given the mean of each metric."""
 
 
-class LossShares:
-    """For backward(): what each value of a micro-batch's loss counts for in the step's mean."""
+def summed(loss: Tensor, targets: int) -> Tensor:
+    """The loss of all targets together, whether the task gave one value for each or their mean."""
+    return loss.sum() if loss.ndim else loss * targets
 
-    def __init__(self, task: Task, accumulate: int) -> None:
-        is_split = accumulate * get_world_size() > 1
-        spans_batch = getattr(task, "spans_batch", None)
-        require(
-            not (is_split and spans_batch),
-            f"the loss of {type(task).__name__} spans the batch, and would be another loss on a "
-            "part of it; use accumulate=1 and one process",
+
+def check_splitting(task: Task, loss: Tensor, accumulate: int) -> None:
+    """Only a sum over examples stays the same when a batch is split into parts."""
+    if accumulate * get_world_size() == 1:
+        return
+    spans_batch = getattr(task, "spans_batch", None)
+    require(
+        not spans_batch,
+        f"the loss of {type(task).__name__} spans the batch, and would be another loss on a "
+        "part of it; use accumulate=1 and one process",
+    )
+    if spans_batch is None and not loss.ndim:
+        log.warning(
+            "the loss is one number, and is taken for a mean over its part of the batch. Give "
+            "the task `spans_batch = False` if it is, and True if it compares examples."
         )
-        self._is_in_doubt = is_split and spans_batch is None
-
-    def __call__(self, loss: Tensor, targets: int, weight: float) -> Tensor:
-        if not loss.ndim and self._is_in_doubt:
-            self._is_in_doubt = False
-            log.warning(
-                "the loss is one number, and is taken for a mean over its part of the batch. Give "
-                "the task `spans_batch = False` if it is, and True if it compares examples."
-            )
-        share = weight if loss.ndim else weight * targets
-        return _constant(loss.shape, share, loss.dtype, loss.device)
-
-
-@lru_cache(maxsize=4)
-def _constant(shape: torch.Size, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((), value, dtype=dtype, device=device).expand(shape)
 
 
 def call(model: nn.Module, inputs: Any) -> Tensor:

@@ -20,6 +20,7 @@ STOP_SIGNALS = [
     if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as under nohup
 ]
 received: list[int] = []  # never cleared: a sweep's worker must not start another job
+has_unsaved_work = False  # while it has none, a run may stop in the middle of an evaluation
 _previous: dict[int, Any] = {}
 _is_urgent = False
 

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from ..base import signals
 from ..base.errors import UserError, require
+from ..base.text import with_progress
 from ..device import move_to_device
 from ..training import distributed
 from ..training._generators import generator_state, is_private, set_generator_state, state_digest
@@ -55,6 +56,8 @@ class Batches:
     collate: Callable[[list[Any]], Any] | None = None
     order: Any = None  # a sampler, in place of the shuffle
     overfit: bool = False  # every training step gets the first one's batch
+    epochs: int = 1  # how long `run.steps` goes on with it,
+    max_steps: int | None = None  # unless this is given
 
     def __post_init__(self) -> None:
         self.ranks = distributed.get_world_size()
@@ -64,6 +67,15 @@ class Batches:
         self.examples, self.per_epoch = self._measure()
         if self.workers and self.shuffle:
             draws_on_its_own(self.dataset, self.workers)
+
+    @property
+    def total_steps(self) -> int:
+        require(self.max_steps or self.per_epoch, "a stream has no epochs; set max_steps")
+        return self.max_steps or self.epochs * self.per_epoch
+
+    @property
+    def examples_per_step(self) -> float:
+        return self.examples / self.per_epoch if self.per_epoch else self.batch_size
 
     def _measure(self) -> tuple[int, int]:
         """The examples and the steps of an epoch."""
@@ -193,9 +205,9 @@ class Batches:
         require(not failures, "another rank failed to load its batch; see train.log")
         return fetched, counts, total
 
-    def steps(self, start: int, stop: int) -> Steps:
-        """Each step's micro-batches, across epochs, from one set of workers."""
-        steps = range(start, stop)
+    def starting_at(self, step: int) -> Steps:
+        """Each remaining step's micro-batches, across epochs, from one set of workers."""
+        steps = range(step, self.total_steps)
         if self.overfit:
             first = next(iter(self._load(range(1))))
             return self._deliver(steps, (copy.deepcopy(first) for _ in steps))
@@ -206,8 +218,18 @@ class Batches:
         epoch = range(self.per_epoch)
         if self._epoch_loader is None or not self.workers:
             self._epoch_loader = self._load(epoch)
-        for micro_batches in self._deliver(epoch, self._epoch_loader):
+        delivered = self._deliver(epoch, self._epoch_loader)
+        for micro_batches in with_progress(delivered, "scoring", self.per_epoch):
+            stop_if_asked()
             yield from micro_batches
+
+
+def stop_if_asked() -> None:
+    """For an evaluation, so that a stop need not wait for its end. All ranks stop together."""
+    if not signals.has_unsaved_work:
+        (signum,) = distributed.reduce([signals.pending()], "MAX")
+        if signum:
+            raise signals.Stopped(signum)
 
 
 def draws_on_its_own(dataset: Any, workers: int) -> bool:

@@ -22,11 +22,13 @@ from ..base.text import with_progress
 from ..training import distributed
 from ..training.seed import seed_host
 from ..training.tensors import as_bytes
-from .batches import Batches, MicroBatch, one_thread, stack_items
+from .batches import Batches, MicroBatch, one_thread, stack_items, stop_if_asked
 
 log = logging.getLogger(__name__)
 ANCHOR_EVERY = 50  # steps between calls of state_dict(), which can be slow
 MAX_SCORED_BATCHES = 100_000
+# A place is its anchor's step, pass and state, and the checksum of what was read from there on.
+START: dict[str, Any] = {"step": 0, "pass": 0, "state": None, "checksum": None}
 
 
 def is_stream(dataset: Any) -> bool:
@@ -63,17 +65,17 @@ class StreamBatches(Batches):
         require(self.order is None, "a stream has an order of its own; leave out order=")
         super().__post_init__()
         self._first_state = _state_of(self.dataset)
-        # The anchor's step, pass and state, and the checksum of what was read from there on.
-        self._place: dict[str, Any] = {"step": 0, "pass": 0, "state": None, "checksum": None}
+        # By the steps done. A resume may take its last step again, so the one before is kept too.
+        self._places = {0: START}
 
     def _measure(self) -> tuple[int, int]:
         return 0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return self._place
+        return {"places": self._places}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._place = state
+        self._places = state["places"]
 
     def _micro_batches(self, items: list[Any]) -> list[tuple[Any, bool]]:
         collate = self.collate or stack_items
@@ -94,19 +96,24 @@ class StreamBatches(Batches):
             return fetched
 
         taken = super()._take(map(unwrap, loaded))
+        if not news:  # it is being scored
+            return taken
         if "step" in news:
             require(
                 len(set(distributed.gather(news["checksum"]))) == 1,
                 "the ranks read different items. Give each the whole stream, unsharded and with "
                 "the same seed; it is shared out for you.",
             )
-        self._place = self._place | news
+        done = news.pop("done")
+        before = self._places.get(done - 1, START)
+        self._places = {done - 1: before, done: before | news}
         return taken
 
     def __iter__(self) -> Iterator[MicroBatch]:
         """One pass, for scoring."""
         _wind(self.dataset, self._first_state)
-        items, self.examples = iter(self.dataset), 0
+        items = iter(self.dataset)
+        self.examples = 0
         for step in count():
             require(step < MAX_SCORED_BATCHES, "a stream to score seems endless; give it an end")
             with one_thread():
@@ -117,6 +124,7 @@ class StreamBatches(Batches):
                     return
                 fetched = self._micro_batches(batch)
             self.examples += len(batch)
+            stop_if_asked()
             yield from next(self._deliver([step], [fetched]))
 
 
@@ -138,12 +146,14 @@ class _Reader(IterableDataset):
                     place = {"step": step, "pass": self.passes, "state": _state_of(self.stream)}
                 with one_thread():
                     micro_batches = self.batches._micro_batches(self._read(step))
-                yield {"micro_batches": micro_batches, "place": place | {"checksum": self.checksum}}
+                place |= {"done": step + 1, "checksum": self.checksum}
+                yield {"micro_batches": micro_batches, "place": place}
         except UserError as error:  # raised in a worker, it would come back with a traceback
             yield error
 
     def _find_place(self) -> None:
-        place, start = self.batches.state_dict(), self.steps.start
+        start = self.steps.start
+        place = self.batches._places.get(start, START)
         if start and place["state"] is not None:
             self._start_pass(place["pass"], place["state"])
             self._skip(range(place["step"], start))

@@ -44,7 +44,7 @@ def mend(run: RunRecord) -> None:
             file = run.checkpoint(which)
             if file and file.name != f"{which}.pt":
                 point_at(file, f"{which}.pt")
-        if "steps_per_epoch" in run.data and not _has_data_json(run):
+        if run.has_data_info and not _has_data_json(run):
             write_json(run.path / "data.json", fitted_info(run, run.checkpoint_steps()[-1]))
 
 

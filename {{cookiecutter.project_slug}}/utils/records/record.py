@@ -255,6 +255,11 @@ class RunRecord:
         return not self.data["attempts"] or (failed_early and not self.data.get("saved_step"))
 
     @property
+    def has_data_info(self) -> bool:
+        """Whether its script called `run.record_data`, as train.py does."""
+        return "baselines" in self.data or "steps_per_epoch" in self.data
+
+    @property
     def has_loop(self) -> bool:
         """Whether its script has come to a loop of ours. Without one there is no checkpoint."""
         return "total_steps" in self.data or self.data["step"] > 0

@@ -1,7 +1,8 @@
 """The one clock under every loop. Between two steps it logs, saves and stops.
 
 A loop is a row of epochs, and an epoch is either one step or a row of batches. A resume runs the
-script again with its output muted, until it reaches the place that the checkpoint was saved at.
+script again with its output muted, until it reaches the place that the checkpoint was saved at. If
+that lies inside an epoch, the epoch's start has run twice, so the checkpoint is loaded once more.
 """
 
 import logging
@@ -29,8 +30,8 @@ from .profiling import profiled
 
 log = logging.getLogger(__name__)
 REPLAY_STRAYED = (
-    "the resumed script did not come back to the batches that it was stopped in. The code at the "
-    "top of an epoch runs again on the saved weights, so move any `break` to the epoch's end."
+    "the resumed script left its loop before it came back to the place where it was stopped. The "
+    "start of that epoch or step runs again on the saved weights, so move any `break` to its end."
 )
 
 
@@ -67,12 +68,16 @@ class Clock:
         self.is_logging = False  # whether the step in progress ends in a training row
         self.has_had_batches = False  # in this epoch
         self.latest_pass: Callable[[], Any] = lambda: None  # through a loader, if it still exists
-        self.cleanup, self.breaking_off = ExitStack(), _BreakingOff(self)
-        self._folder, self._device, self._rank = folder, device, distributed.get_rank()
+        self.cleanup = ExitStack()
+        self.breaking_off = _BreakingOff(self)
+        self._folder = folder
+        self._device = device
+        self._rank = distributed.get_rank()
         self._ticks: Iterator[int] = count()  # one is taken at each step, for the profiler
         self._wants_profile = cfg.profile and not self._rank
         # These are read once, since a lookup in cfg is slow enough to show in a step.
-        self._seed, self._stop_at = cfg.seed, cfg.stop_at_step or 0
+        self._seed = cfg.seed
+        self._stop_at = cfg.stop_at_step or 0
         self._pause_at = float(os.environ.get(PAUSE_AT, "inf"))  # a share of the loop
 
     @property
@@ -83,7 +88,9 @@ class Clock:
         """Track these objects from here on. A resume restores them now."""
         signals.stop_at_once(False)
         self.end_loop()
+        signals.has_unsaved_work = True
         self.store.track(owners)
+        self.board.count_epochs(0, 0)
         if self.mode is Mode.REPLAYING:
             self.store.catch_up(length)
         else:
@@ -108,7 +115,8 @@ class Clock:
 
     def begin_epoch(self) -> None:
         """A resume inside the epoch runs its top again, at the step that it began at."""
-        self.place.step, self.has_had_batches = self.place.epoch_began, False
+        self.place.step = self.place.epoch_began
+        self.has_had_batches = False
         self.latest_pass = lambda: None
         self.store.audit.note_the_epoch()
         self.reseed("round", self.place.step)
@@ -119,7 +127,8 @@ class Clock:
         self.store.audit.note_the_top()
         if self.mode is Mode.REPLAYING:
             self.store.load_again()
-        self.mode, self.has_had_batches = Mode.BETWEEN_STEPS, True
+        self.mode = Mode.BETWEEN_STEPS
+        self.has_had_batches = True
 
     def set_batches(self, batches: int, readers: int | None) -> None:
         """Now that it is known how many an epoch has, so is the step at which the loop ends."""
@@ -127,7 +136,9 @@ class Clock:
         if place.readers not in (None, readers):
             change = f"a stream's order depends on its workers: {place.readers} -> {readers}"
             self._folder.note_change(change)
-        is_news, place.batches, place.readers = place.batches is None, batches, readers
+        is_news = place.batches is None
+        place.batches = batches
+        place.readers = readers
         place.set_length(place.length)
         if is_news:
             self.board.start_loop()
@@ -155,20 +166,38 @@ class Clock:
             self.write_row()
         self.board.progress.step_done(self.place.step)
 
+    def end_step_early(self) -> None:
+        """From here to the end of the loop's body, a copy of the state stands ready to be saved."""
+        self.raise_if_broken()
+        if self.mode is Mode.REPLAYING:
+            self._arrive_in_the_step()
+        elif self.mode is Mode.IN_A_STEP:
+            self.is_logging = True
+            self.end_step()
+            self.store.hold()
+        signals.has_unsaved_work = False
+        self.reseed("scoring", self.place.step)
+
+    def _arrive_in_the_step(self) -> None:
+        """A resume has taken the saved step a second time, only to come to what follows it."""
+        self.store.load_again()
+        self.mode = Mode.BETWEEN_STEPS
+
     def write_row(self, even_if_empty: bool = True) -> None:
         self.store.check_finite()
         self.board.write_training_row(even_if_empty)
 
     def end_epoch(self) -> None:
         if self.mode is Mode.ENDED:  # the script has come back to a loop that it had left
-            self.mode, self.store.is_in_a_loop, self.place.was_left = (
-                Mode.BETWEEN_STEPS,
-                True,
-                False,
-            )
+            self.mode = Mode.BETWEEN_STEPS
+            self.store.is_in_a_loop = signals.has_unsaved_work = True
+            self.place.was_left = False
             return
         if self.mode is Mode.IN_A_STEP:
             self.end_step()
+        elif self.mode is Mode.REPLAYING and self.place.batches is None:
+            self._arrive_in_the_step()
+        signals.has_unsaved_work = True
         self.raise_if_broken()
         require(self.mode is not Mode.REPLAYING, REPLAY_STRAYED)
         self.place.end_epoch()
@@ -193,7 +222,8 @@ class Clock:
 
     def _is_due_to_pause(self) -> bool:
         """Successive halving pauses a job at the first validation after its share of the loop."""
-        place, best = self.place, self.board.best
+        place = self.place
+        best = self.board.best
         if self._pause_at > 1 or best.latest_step != place.step or not best.latest_scores:
             return False
         require(place.total_steps, "halving needs a loop of known length; give it a number")
@@ -211,6 +241,7 @@ class Clock:
             self.end_step()
         require(self.mode is not Mode.REPLAYING or self.store.is_loop_over, REPLAY_STRAYED)
         self.store.end_loop(by_break)
+        signals.has_unsaved_work = False
         self.board.end_loop()
         if not self.place.was_left:  # after a `break` the generators run on, and are saved
             self.reseed_the_end()
@@ -219,7 +250,8 @@ class Clock:
 
     def break_off(self, failure: BaseException) -> None:
         """Whatever the script does from here on, the run cannot count as finished."""
-        self.mode, self.failure = Mode.BROKEN, self.failure or failure
+        self.mode = Mode.BROKEN
+        self.failure = self.failure or failure
 
     def raise_if_broken(self) -> None:
         if self.mode is Mode.BROKEN:

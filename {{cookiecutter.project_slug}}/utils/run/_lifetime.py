@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from bdb import BdbQuit
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import torch
 
@@ -29,16 +29,19 @@ log = logging.getLogger(__name__)
 
 class Lifetime:
     def __init__(self, folder: RunFolder, device: torch.device, clock: Clock, seed: int) -> None:
-        self._folder, self._device, self._clock, self._seed = folder, device, clock, seed
+        self._folder = folder
+        self._device = device
+        self._clock = clock
+        self._seed = seed
         self._memory: MemoryRecorder | None = None
-        self.examples_per_step = 0.0
 
     def mark(self, label: str) -> None:
         if self._memory:
             self._memory.record(label)
 
     def begin(self) -> None:
-        folder, cleanup = self._folder, self._clock.cleanup
+        folder = self._folder
+        cleanup = self._clock.cleanup
         check_own_cards(self._device)
         folder.note_devices(distributed.gather(describe_device(self._device)))
         if distributed.is_main_process():
@@ -51,8 +54,10 @@ class Lifetime:
         seed_everything(self._device, self._seed, "start")  # the same on every rank
 
     def _progress(self) -> dict[str, float | None]:
-        place, board = self._clock.place, self._clock.board
-        pace, left = board.progress.step_time.avg, place.total_steps - place.step
+        place = self._clock.place
+        board = self._clock.board
+        pace = board.progress.step_time.avg
+        left = place.total_steps - place.step
         return finite(
             {
                 "step": place.step,
@@ -64,32 +69,42 @@ class Lifetime:
 
     def end(self, error: BaseException | None) -> bool:
         """Returns whether `error` was only the script's way to end, as sys.exit(0) is."""
-        clock, folder = self._clock, self._folder
         signals.stop_at_once(False)
-        if is_exit := isinstance(error, SystemExit) and not error.code:
-            error = None
-            if isinstance(clock.failure, LeftByAnError):
-                clock.mode, clock.failure = clock.failure.mode, None
         if isinstance(error, KeyboardInterrupt | BdbQuit):  # which waits for nothing
             self._close()
             return False
-        with ExitStack() as last:
-            journal, was_stopped = (
-                clock.board.journal,
-                isinstance(clock.failure or error, signals.Stopped),
-            )
-            last.callback(lambda: journal.close(folder.data["status"] == "finished", was_stopped))
-            with ExitStack() as closing:
-                closing.callback(self._draw)
-                closing.callback(self._close)
-                if error is None and clock.failure is None:
-                    self._finish()
-                else:
-                    self._keep_the_work(error)
-            if error is None:
-                clock.board.progress.log_speed(self.examples_per_step)
-                folder.update(status="finished", **clock.board.outcome())
+        is_exit = isinstance(error, SystemExit) and not error.code
+        if is_exit:
+            self._take_the_exit_for_a_break()
+            error = None
+        was_stopped = isinstance(self._clock.failure or error, signals.Stopped)
+        try:
+            self._conclude(error)
+        finally:
+            has_finished = self._folder.data["status"] == "finished"
+            self._clock.board.journal.close(has_finished, was_stopped)
         return is_exit
+
+    def _take_the_exit_for_a_break(self) -> None:
+        """To the loop, a sys.exit(0) inside it looked like any error."""
+        clock = self._clock
+        if isinstance(clock.failure, LeftByAnError):
+            clock.mode = clock.failure.mode
+            clock.failure = None
+
+    def _conclude(self, error: BaseException | None) -> None:
+        board = self._clock.board
+        try:
+            if error is None and self._clock.failure is None:
+                self._finish()
+            else:
+                self._keep_the_work(error)
+        finally:
+            self._close()
+            self._draw()
+        if error is None:
+            board.progress.log_speed(board.examples_per_step)
+            self._folder.update(status="finished", **board.outcome())
 
     def _finish(self) -> None:
         clock = self._clock
@@ -107,16 +122,21 @@ class Lifetime:
         clock = self._clock
         is_own = clock.failure is not None and not isinstance(clock.failure, LeftByAnError)
         first = clock.failure if is_own or error is None else error
-        with suppress(*[] if isinstance(first, signals.Stopped) else [UserError]):
+        try:
             if not isinstance(first, Diverged):
                 clock.store.write_held()
             clock.store.state.saver.wait()
+        except UserError:
+            if isinstance(first, signals.Stopped):  # a stop that could not save is a failure
+                raise
         if first is not None and first is not error:
             raise first
 
     def _close(self) -> None:
         clock = self._clock
-        signals.workers_needed().value, _frames.bottom = False, None
+        signals.workers_needed().value = False
+        signals.has_unsaved_work = False
+        _frames.bottom = None
         is_lost = clock.store.audit.saves_only_between_epochs and clock.place.is_inside_an_epoch
         self._folder.note_step(clock.place.epoch_began if is_lost else clock.place.step)
         clock.store.code.look()

@@ -3,16 +3,30 @@
 import math
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sized
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator, Sized
+from contextlib import closing, suppress
 from itertools import count, islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from ..base.errors import UserError, require
 from . import _frames
 from ._clock import Clock, Mode
 
 T = TypeVar("T")
+
+
+@runtime_checkable
+class Source(Protocol):
+    """Data for `run.steps` that can start at any step, and seeds the generators for each."""
+
+    per_epoch: int  # steps, or 0 if it has no epochs
+    examples_per_step: float
+
+    @property
+    def total_steps(self) -> int: ...
+
+    def starting_at(self, step: int) -> Generator[Any, None, None]:
+        """The items of the remaining steps. If one rank fails to make an item, then all do."""
 
 
 def numbered(total: Any, call: str) -> tuple[Iterable[Any], float]:
@@ -29,14 +43,30 @@ def numbered(total: Any, call: str) -> tuple[Iterable[Any], float]:
     return range(1, operator.index(total) + 1), operator.index(total)
 
 
-def each_step(clock: Clock, labels: Iterable[T]) -> Iterator[T]:
+def each_step(clock: Clock, items: Iterable[Any] | Source) -> Iterator[Any]:
     place = clock.place
+    is_source = isinstance(items, Source)
+    if isinstance(items, Source):
+        clock.board.count_epochs(items.per_epoch, items.examples_per_step)
     if not clock.start_loop():
         return
-    for label in clock.board.progress.timed(islice(labels, place.epoch, None)):
-        clock.begin_step(is_last=place.step + 1 == place.total_steps)
-        yield label
+    for item in clock.board.progress.timed(_remaining(clock, items)):
+        if clock.mode is not Mode.REPLAYING:
+            clock.begin_step(is_last=place.step + 1 == place.total_steps, seed=not is_source)
+        yield item
         clock.end_epoch()
+
+
+def _remaining(clock: Clock, items: Iterable[Any] | Source) -> Iterator[Any]:
+    done = clock.place.epoch
+    if not isinstance(items, Source):
+        yield from islice(items, done, None)
+        return
+    try:
+        yield from clock.cleanup.enter_context(closing(items.starting_at(done)))
+    except Exception:
+        clock.store.hold()  # the state is whole between two steps, so the error loses no training
+        raise
 
 
 def each_epoch(clock: Clock, labels: Iterable[T], loaders: Iterable[Any]) -> Iterator[T]:
@@ -71,13 +101,16 @@ class Epochs(Generic[T]):
     """What the script's `for` goes through. It tells the clock of a `break` or an error."""
 
     def __init__(self, clock: Clock, epochs: Iterator[T], length: float) -> None:
-        self._clock, self._epochs, self._length = clock, epochs, length
+        self._clock = clock
+        self._epochs = epochs
+        self._length = length
         self._state = clock.store.state
         self.is_in_use = False
 
     def __len__(self) -> int:
         """What remains, for a progress bar. An unknown length gives TypeError, as bars expect."""
-        return operator.index(self._length - self._clock.place.epoch) if self._length else 0  # type: ignore[arg-type]
+        left: Any = self._length - self._clock.place.epoch if self._length else 0
+        return operator.index(left)
 
     def __bool__(self) -> bool:
         return True
@@ -102,7 +135,8 @@ class Epochs(Generic[T]):
 
     def _for_one_reader(self, asked_at: object, is_bare: bool) -> Iterator[T]:
         """Python closes this generator the moment that the script's `for` is left."""
-        clock, reader = self._clock, _frames.Reader()
+        clock = self._clock
+        reader = _frames.Reader()
         require(  # list() asks for the iterator and reads it within a single instruction
             asked_at != (id(sys._getframe(1)), sys._getframe(1).f_lasti),
             "the loop's steps would all be taken before any was trained. Go through them with a "

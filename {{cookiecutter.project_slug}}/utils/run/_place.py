@@ -9,7 +9,7 @@ from typing import Any
 class Place:
     step: int = 0  # the steps that are done, over all loops
     starts: list[int] = field(default_factory=list)  # the step at which each loop began
-    length: float = 0  # this loop's epochs, or its steps if it is in rounds; inf if unknown
+    length: float = 0  # this loop's epochs; inf if unknown. In `run.steps`, each step is an epoch
     total_steps: int = 0  # the step at which this loop will end; 0 if unknown
     epoch: int = 0  # the epochs of this loop that are done
     epoch_began: int = 0  # the step at which the next epoch begins, or this one began
@@ -24,12 +24,19 @@ class Place:
 
     @property
     def is_inside_an_epoch(self) -> bool:
-        return self.batches is not None and self.step > self.epoch_began
+        """In `run.steps`, that is between `run.end_step` and the end of the loop's body."""
+        return self.step > self.epoch_began
+
+    @property
+    def epochs_begun(self) -> int:
+        return self.epoch + 1 if self.is_inside_an_epoch else self.epoch
 
     def begin_loop(self, length: float) -> None:
         self.starts = [*self.starts, self.step]
-        self.epoch, self.epoch_began = 0, self.step
-        self.batches, self.readers, self.was_left = None, None, False
+        self.epoch = 0
+        self.epoch_began = self.step
+        self.batches = self.readers = None
+        self.was_left = False
         self.set_length(length)
 
     def set_length(self, length: float) -> None:
@@ -38,11 +45,9 @@ class Place:
         self.total_steps = 0 if math.isinf(steps) else self.loop_began + int(steps)
 
     def end_epoch(self) -> None:
-        self.epoch, self.epoch_began, self.was_left = self.epoch + 1, self.step, False
+        self.epoch += 1
+        self.epoch_began = self.step
+        self.was_left = False
 
     def load(self, saved: dict[str, Any]) -> None:
-        """From a checkpoint's own entries. One from before places were saved had a single loop."""
-        step, total = saved["step"], saved["total_steps"]
-        began = saved["best"]["latest_step"] if "data" in saved else step  # rounds save `data`
-        single = Place(step, [0], total, total, step, began, None, bool(saved.get("left_within")))
-        vars(self).update(saved.get("place") or vars(single))
+        vars(self).update(saved)

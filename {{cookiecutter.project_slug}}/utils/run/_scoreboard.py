@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from ..base.errors import UserError, did_you_mean, require
+from ..base.errors import UserError, require
 from ..checkpoint import State
 from ..records.metrics_file import finite
 from ..records.record import Row, Scores
 from ..training import distributed
 from ._place import Place
-from .best import Best, Reports
+from .best import Best, Reports, check_metric
 from .divergence import ADVICE, Diverged
 from .journal import Journal
 from .live_folder import RunFolder
@@ -28,17 +28,28 @@ class Scoreboard:
     def __init__(
         self, cfg: DictConfig, folder: RunFolder, device: torch.device, place: Place, bar: bool
     ) -> None:
-        self.place, self.journal = place, Journal(cfg, folder)
+        self.place = place
+        self.journal = Journal(cfg, folder)
         self.meters = StepMeters(device)
-        self.best, self._reports = Best(cfg.best.metric, cfg.best.mode), Reports()
-        self.progress = Progress(place.step, 0, 0, show_bar=False)
-        # A kind of loop may replace these two, to add to its rows.
-        self.summarize: Callable[[Scores], Scores] = dict
+        self.best = Best(cfg.best.metric, cfg.best.mode)
+        self.progress = Progress(place.step, 0, show_bar=False)
+        self.summarize: Callable[[Scores], Scores] = dict  # from logged means to a training row
         self.epoch_at: Callable[[int], int | None] = lambda step: None
-        self.steps_per_epoch = 0  # only a loop in rounds has this
+        self.steps_per_epoch = 0  # as a source of steps gives it
+        self.examples_per_step = 0.0
         self.latest_loss: float | None = None
+        self._reports = Reports()
         self._show_bar = bar and distributed.is_main_process()
         self._log_every = self._row_every = cfg.log_every
+
+    def count_epochs(self, steps_per_epoch: int, examples_per_step: float) -> None:
+        """Unless they are 0, each row names its epoch, and the speed is given in examples."""
+        began = self.place.loop_began
+        self.steps_per_epoch = steps_per_epoch
+        self.examples_per_step = examples_per_step
+        self.epoch_at = lambda step: (
+            math.ceil((step - began) / steps_per_epoch) if steps_per_epoch else None
+        )
 
     def start_loop(self) -> None:
         """Call this again whenever the loop's length becomes known."""
@@ -47,14 +58,12 @@ class Scoreboard:
         is_short = 0 < steps <= self._log_every and place.batches is None
         self._row_every = max(1, steps // SHORT_LOOP_ROWS) if is_short else self._log_every
         self.progress.close()
-        self.progress = Progress(
-            place.step, place.total_steps, self.steps_per_epoch, self._show_bar
-        )
+        self.progress = Progress(place.step, place.total_steps, self._show_bar)
 
     def end_loop(self) -> None:
         self.progress.close()
         self.summarize = dict
-        if not self.steps_per_epoch:  # in rounds, the test's row has the best checkpoint's epoch
+        if not self.steps_per_epoch:  # or else the test's row gets the best checkpoint's epoch
             self.epoch_at = lambda step: None
 
     def begin_step(self, step: int) -> bool:
@@ -66,7 +75,8 @@ class Scoreboard:
         means = self.meters.averages()
         self.meters.meters.clear()
         if means or even_if_empty:
-            row = self._row("train", self.place.step, scores := self.summarize(means))
+            scores = self.summarize(means) if means else {}
+            row = self._row("train", self.place.step, scores)
             self.latest_loss = row.get("loss", self.latest_loss)
             if scores:
                 self.journal.add_row(row)
@@ -80,16 +90,12 @@ class Scoreboard:
             self._validate(step, numbers)
         self._reports.latest[split] = step, numbers
         self._reports.keep(self.best)
-        self.journal.add_row(row := self._row(split, step, numbers))
+        row = self._row(split, step, numbers)
+        self.journal.add_row(row)
         return row
 
-    def check_metric(self, scores: Scores) -> None:
-        if name := self.best.metric:
-            hint = did_you_mean(name, scores)
-            require(name in scores, f"best.metric={name} is not one of {', '.join(scores)}{hint}")
-
     def _validate(self, step: int, scores: Scores) -> None:
-        self.check_metric(scores)
+        check_metric(self.best.metric, scores)
         for name in ("loss", self.best.metric):
             if name in scores and not math.isfinite(scores[name]):
                 problem = f"the validation {name} is non-finite at step {step}"
@@ -133,8 +139,8 @@ class Scoreboard:
 
     def load_state_dict(self, saved: State) -> None:
         self.meters.meters.clear()
-        rank, ranks = distributed.get_rank(), distributed.get_world_size()
-        self.meters.load_state_dict(saved["meters"], rank, ranks)
+        ranks = distributed.get_world_size()
+        self.meters.load_state_dict(saved["meters"], distributed.get_rank(), ranks)
         self.best.load_state_dict(saved["best"])
         self._reports = Reports(**saved.get("reports", {}))
         self.journal.history.load_state_dict(saved["history"])

@@ -18,6 +18,7 @@ from omegaconf import DictConfig
 from ..base.errors import UserError, require
 from ..checkpoint import State
 from ..device import check_scaling
+from ..records import migrate
 from ..records.checkpoint_file import read_checkpoint
 from ..records.settings import key_with_role
 from ..training import distributed, schedules
@@ -39,52 +40,64 @@ class Store:
     def __init__(
         self, cfg: DictConfig, folder: RunFolder, device: torch.device, board: Scoreboard
     ) -> None:
-        self._cfg, self._folder, self._device = cfg, folder, device
-        self._board, self._place = board, board.place
-        self.audit, self.code = Audit(folder, device, board.place), CodeWatch(folder)
+        self._saving = cfg.checkpoint
+        self._folder = folder
+        self._device = device
+        self._board = board
+        self._place = board.place
+        self.audit = Audit(folder, device, board.place)
+        self.code = CodeWatch(folder)
         self.state = self._tracking({})
         self.extras: State = {}  # further entries for each checkpoint
         self.is_in_a_loop = False
         self.is_loop_over = False  # a resume has found that nothing is left of it
+        self._loops = 0  # those that this process has entered
+        self._patience = cfg.get(key_with_role("early stop"))
+        self._first_rates: dict[str, Any] = {}
+
         self._start = folder.attempt["start_step"]
         self._target = self._saved_place()
-        self._starts = self._target.starts
-        self._loops = 0  # those that this process has entered
-        self._changed = folder.attempt.get("fork", {}).get("changed")
-        self._adjust: Callable[[], None] = lambda: None
+        self._forked_settings = folder.attempt.get("fork", {}).get("changed")
         self._new_settings: NewSettings | None = None
-        self._first_rates: dict[str, Any] = {}
-        self._is_unsaved = self._is_owed = False
+        self._replays: list[Callable[..., None]] = []  # take schedules along a longer curve
+
+        self._is_unsaved = False
+        self._is_owed = False  # a save must come at the next chance
         self._saved_at = time.monotonic()
         self._when_saved: Callable[[], None] = lambda: None
-        self.early_stop = cfg.get(key_with_role("early stop"))  # validations without a better score
         self._every_steps = cfg.checkpoint.every_steps
         self._every_seconds = 60 * (cfg.checkpoint.every_minutes or float("inf"))
 
     def _tracking(self, owners: dict[str, Any]) -> TrackedState:
-        saving = self._cfg.checkpoint
-        frozen = saving.get("trainable_only")
-        return TrackedState(self._folder.path, saving.keep, owners, self._device, frozen)
+        frozen = self._saving.get("trainable_only")
+        return TrackedState(self._folder.path, self._saving.keep, owners, self._device, frozen)
 
     def _saved_place(self) -> Place:
         """Where a resume is heading."""
         if not self._start:
             return Place()
         saved = read_checkpoint(self._folder.step_file(self._start), hash_tensors=False)
-        return Place(**saved.get("run.place", {"starts": [0]}))
+        self._migrate(saved)
+        return Place(**saved["run.place"])
+
+    def _migrate(self, saved: State) -> None:
+        migrate.update_checkpoint(saved, "steps_per_epoch" in self._folder.data, self._patience)
 
     @property
     def has_later_loop(self) -> bool:
-        return self._loops < len(self._starts)
+        return self._loops < len(self._target.starts)
 
     def track(self, owners: dict[str, Any]) -> None:
-        place, best = self._place, self._board.best.step
+        place = self._place
         if self._loops:
             fix = "go through each loop before you ask for the next"
             require(place.step > place.loop_began, f"the loop before this took no step; {fix}")
-            place.kept = sorted({*self.state.kept, place.step, best or place.step} - {0})
-        self.state, self.extras = self._tracking(owners), {}
-        self._loops, self.is_in_a_loop, self.is_loop_over = self._loops + 1, True, False
+            best_step = self._board.best.step or place.step
+            place.kept = sorted({*self.state.kept, place.step, best_step} - {0})
+        self.state = self._tracking(owners)
+        self._loops += 1
+        self.is_in_a_loop = True
+        self.is_loop_over = False
         self._first_rates = rates_in(self.state.objects)
         check_scaling(self._device, self.state.objects.values())
         self._folder.note_hub_revisions()
@@ -92,82 +105,111 @@ class Store:
         self.code.look()
 
     def catch_up(self, length: float) -> None:
-        """Load the loop's last checkpoint if it had finished, and otherwise the newest."""
-        objects, place, best = self.state.objects, self._place, self._board.best
-        replays = [schedules.replayer(one) for one in objects.values()]
-        self._new_settings = NewSettings(objects, self._changed) if self._changed else None
-        step = self._starts[self._loops] if self.has_later_loop else self._start
-        saved = self._load(step, step == self._start and self._target.is_inside_an_epoch)
-        self._board.load_state_dict(saved)
+        """Load what a resume needs as the script comes to a loop of this length."""
+        objects = self.state.objects
+        self._replays = [schedules.replayer(one) for one in objects.values()]
+        if self._forked_settings:
+            self._new_settings = NewSettings(objects, self._forked_settings)
         if self.has_later_loop:
-            self.is_loop_over = True
-            require(
-                length == place.length,
-                f"loop {self._loops} of the script has ended, so its length cannot change from "
-                f"{place.length} to {length}. Fork the run there, with --step {place.step}.",
-            )
-            return
-        is_as_before = (
-            length == place.length and (saved.get("left_within") or [0, 0])[1] == self.early_stop
+            self._pass_a_finished_loop(length)
+        else:
+            self._continue_the_loop(length)
+
+    def _pass_a_finished_loop(self, length: float) -> None:
+        place = self._place
+        self._board.load_state_dict(self._load(self._target.starts[self._loops]))
+        self.is_loop_over = True
+        require(
+            length == place.length,
+            f"loop {self._loops} of the script has ended, so its length cannot change from "
+            f"{place.length} to {length}. Fork the run there, with --step {place.step}.",
         )
-        is_followed = len(self._folder.data.get("loops", ())) > self._loops  # in a fork's parent
-        self.is_loop_over = place.was_left and is_as_before and (is_followed or not self._changed)
-        was_extended = length != place.length and not self._new_settings
 
-        def adjust() -> None:
-            place.set_length(length)
-            place.was_left = self.is_loop_over
-            for replay in replays if was_extended else ():
-                replay(place.step - place.loop_began, place.epoch)
-
-        self._adjust = adjust
-        adjust()
-        if self._changed:
+    def _continue_the_loop(self, length: float) -> None:
+        saved = self._load(self._start, is_provisional=self._target.is_inside_an_epoch)
+        self._board.load_state_dict(saved)
+        self.is_loop_over = self._place.was_left and not self._is_asked_to_go_on(saved, length)
+        self._set_length(length)
+        if self._forked_settings:
             self._board.forget_the_scores()
-        if best.step is not None and not self.state.confirm_best(best.step):
+        best = self._board.best
+        if best.step is not None and not self.state.point_at_best(best.step):
             best.step = None
 
+    def _is_asked_to_go_on(self, saved: State, length: float) -> bool:
+        """A loop that a `break` has ended goes on only under other settings."""
+        _, patience = saved["left_within"]
+        if length != self._place.length or patience != self._patience:
+            return True
+        parent_went_on = len(self._folder.data.get("loops", ())) > self._loops
+        return bool(self._forked_settings) and not parent_went_on
+
+    def _set_length(self, length: float) -> None:
+        """After a load, which brings back the length and the schedules of the saved attempt."""
+        place = self._place
+        was_extended = length != place.length and not self._new_settings
+        place.set_length(length)
+        place.was_left = self.is_loop_over
+        if was_extended:
+            for replay in self._replays:
+                replay(place.step - place.loop_began, place.epoch)
+
     def _load(self, step: int, is_provisional: bool = False) -> State:
+        """A provisional load is followed by a replay of the start of an epoch, or of a step."""
         settings = self._new_settings
 
         def prepare(saved: State) -> None:
+            self._migrate(saved)
             self.audit.before_load(saved)
             if settings:
                 settings.put_into(saved)
 
+        # A replayed step would take a schedule past its end, which some refuse.
+        is_before_a_step = is_provisional and self._target.batches is None
+        spared = self.state.schedulers() if is_before_a_step else []
         try:
-            saved = self.state.load(step, prepare, is_provisional)
+            saved = self.state.load(step, prepare, is_provisional, spared)
         except UserError as error:
             raise UserError("\n".join([*self.audit.known_losses, str(error)])) from error
         self.audit.after_load()
-        self._place.load(saved)
+        self._place.load(saved["place"])
         self.state.kept = self._place.kept
-        if settings:
+        if settings and not is_before_a_step:
             settings.catch_up()
         return saved
 
     def meet_the_script(self) -> None:
-        self.audit.meet_the_script(self.is_loop_over, bool(self._changed))
+        self.audit.meet_the_script(self.is_loop_over, bool(self._forked_settings))
         self._saved_at = time.monotonic()
         if self._start and not self.has_later_loop and self._place.step == self._start:
             end = self._place.total_steps
             log.info(f"continuing from step {self._start}" + (f" of {end}" if end else ""))
 
     def load_again(self) -> None:
+        length = self._place.length
         self._load(self._start)
-        self._adjust()
+        self._set_length(length)
         self.audit.put_back_inside_an_epoch()
 
     def after_step(self) -> None:
-        self._is_unsaved, place = True, self._place
-        if place.step in (self._start + 1, place.loop_began + 1):
-            self.state.reserve()
-            self._board.journal.open()
-            facts = {"total_steps": place.total_steps, "loops": place.starts}
-            facts |= {"epoch_steps": place.batches} if self.audit.obstacle and place.batches else {}
-            if any(self._folder.data.get(key) != value for key, value in facts.items()):
-                self._folder.update(**facts)
+        self._is_unsaved = True
+        if self._place.step in (self._start + 1, self._place.loop_began + 1):
+            self._after_the_first_step()
         self.audit.after_step()
+
+    def _after_the_first_step(self) -> None:
+        place = self._place
+        self.state.reserve()
+        self._board.journal.open()
+        facts = {"total_steps": place.total_steps, "loops": place.starts}
+        if self.audit.obstacle and place.batches:
+            facts["epoch_steps"] = place.batches
+        if self._board.steps_per_epoch or self._board.examples_per_step:
+            facts["steps_per_epoch"] = self._board.steps_per_epoch
+            for one in self.state.objects.values():
+                schedules.warn_if_meant_for_epochs(one, place.step - place.loop_began)
+        if any(self._folder.data.get(key) != value for key, value in facts.items()):
+            self._folder.update(**facts)
 
     def after_epoch(self) -> None:
         self._is_unsaved = True
@@ -182,6 +224,23 @@ class Store:
             self._is_owed = True
         else:
             self.state.write_scored()
+
+    def settle_the_best(self) -> None:
+        """After a loop. If the best checkpoint is lost, the last one takes its place."""
+        best = self._board.best
+        if best.step is not None:
+            self.state.drop_a_stand_in(best.step)
+            if self.state.point_at_best(best.step):
+                return
+            best.step = None
+        if best.metric and best.latest_scores:
+            best.step = self._place.step
+            best.scores = best.latest_scores
+            self.state.point_at_best(best.step)
+
+    def load_the_best(self, step: int) -> None:
+        """From an earlier loop only the weights, since its optimizer would not fit."""
+        self.state.load_best(step, only_weights=step <= self._place.loop_began)
 
     def check_finite(self) -> None:
         """A value of any other name than `loss` may be NaN by design, if the weights are sound."""
@@ -205,7 +264,7 @@ class Store:
             return
         self.check_finite()
         place = self._place
-        limits = [place.total_steps, self.early_stop]  # raising one asks it to go on
+        limits = [place.total_steps, self._patience]  # raising one asks it to go on
         own = {"step": place.step, "total_steps": place.total_steps} | self._board.state_dict()
         own |= {"left_within": limits if place.was_left else None, "run.place": asdict(place)}
         self.state.kept = place.kept
@@ -215,7 +274,7 @@ class Store:
         self._when_saved = partial(self._folder.update, saved_step=place.step, **outcome)
 
     def write_held(self) -> None:
-        self.state.write_held(False, self._when_saved)
+        self.state.write_held(self._when_saved)
 
     def save(self) -> bool:
         """Where something stands in the way, this writes the state from the epoch's start."""
@@ -227,7 +286,8 @@ class Store:
             self.hold()
             self.write_held()
             self.audit.expect_a_witness()
-            self._is_unsaved, self._saved_at = False, time.monotonic()
+            self._is_unsaved = False
+            self._saved_at = time.monotonic()
         self._is_owed = False
         return True
 

@@ -1,7 +1,16 @@
 """Which validation was the best so far, and which scores a run shows for each split."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from ..base.errors import did_you_mean, require
+
+
+def check_metric(metric: str | None, names: Collection[str]) -> None:
+    if metric:
+        hint = did_you_mean(metric, names)
+        require(metric in names, f"best.metric={metric} is not one of {', '.join(names)}{hint}")
 
 
 @dataclass
@@ -16,13 +25,16 @@ class Best:
 
     def update(self, step: int, scores: dict[str, float]) -> None:
         """A tie goes to the lower loss, since a small split soon scores 100%, then to the first."""
-        self.latest_step, self.latest_scores = step, scores
+        self.latest_step = step
+        self.latest_scores = scores
         if self.metric is None:
             return
-        new, old = self._merit(scores), None if self.step is None else self._merit(self.scores)
+        new = self._merit(scores)
+        old = None if self.step is None else self._merit(self.scores)
         self.stale = 0 if old is None or new[0] > old[0] else self.stale + 1
         if old is None or new > old:
-            self.step, self.scores = step, scores
+            self.step = step
+            self.scores = scores
 
     def _merit(self, scores: dict[str, float]) -> tuple[float, float]:
         return scores[str(self.metric)] * (1 if self.mode == "max" else -1), -scores.get("loss", 0)

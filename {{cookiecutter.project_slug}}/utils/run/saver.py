@@ -19,9 +19,6 @@ class BackgroundSaver:
         self._pending: Future[Any] | None = None
         self._buffers: list[Tensor] = []
 
-    def save(self, state: Any, write: Callable[[Any], object]) -> None:
-        self.submit(self.copy(state), write)
-
     def submit(self, copied: Any, write: Callable[[Any], object]) -> None:
         """Write the latest result of `copy`."""
         self.wait()

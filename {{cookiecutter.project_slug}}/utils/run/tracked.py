@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from .. import checkpoint
 from ..base.errors import require
-from ..base.files import checkpoint_steps, flush_to_disk
+from ..base.files import flush_to_disk
 from ..checkpoint import State
 from ..training import frozen
 from ..training.distributed import is_main_process, on_main
@@ -40,7 +41,9 @@ class TrackedState:
     ) -> None:
         reserved = sorted(owners.keys() & {"format", "step"})
         require(not reserved, f"a checkpoint needs the names {reserved} itself; choose others")
-        self.run_folder, self.keep, self.owners = run_folder, keep, owners
+        self.run_folder = run_folder
+        self.keep = keep
+        self.owners = owners
         self.directory = run_folder / "checkpoints"
         self.saver = BackgroundSaver()
         self._tracked = {name: Tracked(name, owner, device) for name, owner in owners.items()}
@@ -115,18 +118,24 @@ class TrackedState:
             and len(one.param_groups) != self._sizes.get(place)
         }
 
-    def restore(self, edit: Callable[[State], None] | None = None) -> State | None:
-        """Load the newest checkpoint into the tracked objects. Returns the run's own entries."""
-        steps = checkpoint_steps(self.directory)
-        return self.load(steps[-1], edit) if steps else None
+    def schedulers(self) -> list[str]:
+        return [name for name, owner in self.owners.items() if isinstance(owner, LRScheduler)]
 
     def load(
-        self, step: int, edit: Callable[[State], None] | None = None, is_provisional: bool = False
+        self,
+        step: int,
+        edit: Callable[[State], None],
+        is_provisional: bool,
+        spared: Collection[str],
     ) -> State:
-        """A provisional load is followed by the top of an epoch, which may add groups itself."""
+        """Load all but the `spared` objects, and return the run's own entries.
+
+        A provisional load is followed by the top of an epoch, which may add groups itself.
+        """
         state = checkpoint.load_checkpoint(checkpoint.checkpoint_path(self.directory, step))
         on_main(self._tidy)
-        self._load(state, self._tracked, edit, is_provisional)
+        chosen = {name: one for name, one in self._tracked.items() if name not in spared}
+        self._load(state, chosen, edit, is_provisional)
         return {n.removeprefix("run."): entry for n, entry in state.items() if n not in self.owners}
 
     def _load(
@@ -142,15 +151,10 @@ class TrackedState:
         if edit:
             edit(state)
         # Weights come first: an optimizer needs the shapes that a lazy module gets by its load.
-        checkpoint.restore_each(
-            state,
-            {
-                n: t
-                for n, t in chosen.items()
-                if n in self._with_weights and not self._has_optimizer(n)
-            },
-        )
-        groups, weights = state.get("run.groups", {}), self._weights()
+        first = {n for n in chosen if n in self._with_weights and not self._has_optimizer(n)}
+        checkpoint.restore_each(state, {n: one for n, one in chosen.items() if n in first})
+        groups = state.get("run.groups", {})
+        weights = self._weights()
         waiting = set()
         for place, one in self._present().items():
             if isinstance(one, torch.optim.Optimizer) and place[0] in chosen:
@@ -158,10 +162,8 @@ class TrackedState:
                     waiting.add(place[0])
                 else:
                     _regroup(one, groups.get(dotted(place)), self._sizes.get(place, 0), weights)
-        rest = {
-            n: t for n, t in chosen.items() if n not in self._with_weights or self._has_optimizer(n)
-        }
-        checkpoint.restore_each(state, {n: t for n, t in rest.items() if n not in waiting})
+        rest = {n: one for n, one in chosen.items() if n not in first | waiting}
+        checkpoint.restore_each(state, rest)
         if (gradients := state.get(self._own("gradients"))) is None:
             return
         for name, weight in self._weights().items():
@@ -188,31 +190,32 @@ class TrackedState:
         if self.keep:
             checkpoint.prune_checkpoints(self.directory, self.keep, self.kept)
 
-    def confirm_best(self, step: int, is_final: bool = False) -> bool:
-        """Point best.pt at that step's checkpoint. False if the file is lost.
+    def drop_a_stand_in(self, step: int) -> None:
+        """In a copy of a run, a later checkpoint may have been written over that step's file."""
 
-        In a copy of a run, another file may hold a pruned one's place; but not to the end.
-        """
-
-        def confirm() -> bool:
+        def drop() -> None:
             path = self._best_file(step)
-            link = self.directory / "best.pt"
-            found = _step_in(path)
-            if is_final and found not in (None, step):
+            if _step_in(path) not in (None, step):
                 path.unlink()
-            if found is None and not link.is_symlink() and _step_in(link) == step:
-                link.replace(path)  # a copy of the folder made the link a file of its own
-            if not path.exists():
-                log.warning(
-                    f"the best checkpoint, step {step}, is lost; choosing anew from here on"
-                )
-                if not link.exists():
-                    link.unlink(missing_ok=True)
-                return False
+
+        on_main(drop)
+
+    def point_at_best(self, step: int) -> bool:
+        """Point best.pt at that step's checkpoint. Returns False if the file is lost."""
+        return on_main(lambda: self._point_at_best(step))
+
+    def _point_at_best(self, step: int) -> bool:
+        path = self._best_file(step)
+        link = self.directory / "best.pt"
+        if _step_in(path) is None and not link.is_symlink() and _step_in(link) == step:
+            link.replace(path)  # a copy of the folder made the link a file of its own
+        if path.exists():
             self._make_best(path)
             return True
-
-        return on_main(confirm)
+        log.warning(f"the best checkpoint, step {step}, is lost; choosing anew from here on")
+        if not link.exists():
+            link.unlink(missing_ok=True)  # it points at nothing
+        return False
 
     def reserve(self) -> None:
         """Call after the first step: optimizers have state, and what cannot be saved shows."""
@@ -266,11 +269,13 @@ class TrackedState:
         checkpoint._write(scored, path)
         return path
 
-    def write_held(self, is_best: bool, when_saved: Callable[[], None]) -> None:
+    def write_held(self, when_saved: Callable[[], None]) -> None:
         """Needs no other rank. `when_saved` is called from the writing thread."""
         if self._held is None:
             return
-        (held, scored), self._held, kept = self._held, None, self.kept
+        held, scored = self._held
+        self._held = None
+        kept = self.kept
         self._scored = None if scored is self._scored else self._scored
 
         def write(copy: State) -> None:
@@ -280,7 +285,7 @@ class TrackedState:
                 raise Diverged(f"training diverged: {problem}. {ADVICE}")
             flush_to_disk(self.run_folder / "metrics.jsonl")  # the checkpoint counts on its rows
             best = self._file_for(scored, copy) if scored else None
-            checkpoint.save_checkpoint(copy, self.directory, is_best)
+            checkpoint.save_checkpoint(copy, self.directory)
             if best:
                 checkpoint.point_at(best, "best.pt")
             if self.keep:
@@ -288,11 +293,6 @@ class TrackedState:
             when_saved()
 
         self.saver.submit(held, write)
-
-    def save(self, extra: State, is_best: bool, when_saved: Callable[[], None]) -> None:
-        """Returns once the state is copied."""
-        self.hold(extra)
-        self.write_held(is_best, when_saved)
 
     def _newly_non_finite(self, state: State) -> str:
         masks = {
@@ -316,19 +316,15 @@ class TrackedState:
         tensors = {n: one for n, one in self.owners.items() if isinstance(one, Tensor)}
         for name, weight in (self._weights() | tensors).items():
             if not nn.parameter.is_lazy(weight):
-                owner, total = name.partition(".")[0], checksum(weight)
+                owner = name.partition(".")[0]
+                total = checksum(weight)
                 sums[owner] = 31 * sums[owner].to(total.device) + total if owner in sums else total
         return sums
 
     def wait(self) -> None:
         on_main(self.saver.wait)
 
-    def load_model(self, step: int) -> None:
-        state = checkpoint.load_checkpoint(self._best_file(step))
-        checkpoint.restore(state, model=self._tracked["model"])
-
-    def load_all(self, step: int, only_weights: bool = False) -> None:
-        """All that the best checkpoint has. Another loop's optimizer would not fit."""
+    def load_best(self, step: int, only_weights: bool) -> None:
         state = checkpoint.load_checkpoint(self._best_file(step))
         names = self._with_weights if only_weights else self.owners
         self._load(state, {name: self._tracked[name] for name in names if name in state})

@@ -7,7 +7,7 @@ build_model(cfg, info, device) -> (model, task)       `info` is the data's, as i
 make_batches(cfg, data, task, device) -> {split: Batches}
 evaluate(cfg, model, task, batches, device) -> {name: score}
 
-The script must also have given that info to `run.plan`, and tracked that model as `model`.
+The script must also have given that info to `run.record_data`, and tracked that model as `model`.
 For predict.py, the task needs `predict(model, inputs)`, and the info needs `read_inputs`; or the
 task needs `sample(model, count, device)`. `load_run` needs only `build_model`.
 """
@@ -50,7 +50,7 @@ def import_script(run: RunRecord, command: str, root: Path = ROOT) -> ModuleType
     sys.path.insert(0, str((root / name).parent))  # as when it was started
     script = importlib.import_module(".".join(name.with_suffix("").parts))
     check([one for one in NEEDS[command] if not hasattr(script, one)])
-    check([] if "steps_per_epoch" in run.data else ["run.plan"])
+    check([] if run.has_data_info else ["run.record_data"])
     return script
 
 

@@ -91,5 +91,5 @@ def warn_if_meant_for_epochs(scheduler: Any, steps_done: int) -> None:
     if name in USUALLY_BY_EPOCH and scheduler.last_epoch == steps_done:
         log.warning(
             f"{name} counts optimizer steps here. If its settings are in epochs, move "
-            "scheduler.step() to the end of the round."
+            "scheduler.step() into the validation's `if`."
         )
