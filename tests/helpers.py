@@ -111,7 +111,6 @@ class Process:
 class Project:
     def __init__(self, root):
         self.root = root
-        self._has_fixture = False
 
     def __truediv__(self, name):
         return self.root / name
@@ -149,11 +148,19 @@ class Project:
         (self.root / name).write_text(text.replace(old, new))
 
     def patch(self, old, new):
-        """Edits fixture_train.py in train.py's place, so that train.py is free to change."""
-        if not self._has_fixture:
-            shutil.copy(Path(__file__).with_name("fixture_train.py"), self / "train.py")
-            self._has_fixture = True
         self.edit("train.py", old, new)
+
+    def at_import(self, code):
+        """Adds lines to train.py, just after its first import."""
+        self.patch("import torch\n", f"{code}\nimport torch\n")
+
+    def with_own_hydra(self, line="return execute(train, cfg)"):
+        """Makes train.py call `hydra.main` itself, with this line as its job."""
+        imports = "from utils.launch import launch\nimport hydra\nfrom utils.job import execute"
+        self.patch("from utils import experiment", imports)
+        self.patch('@experiment("train")', "")
+        job = f'@hydra.main("configs", "train", version_base="1.3")\ndef main(cfg):\n    {line}\n'
+        self.patch('if __name__ == "__main__":\n    train()', f"{job}\nlaunch(main)")
 
     def with_faults(self):
         """Adds `experiment=noisy` (see faults.py) and walk.py (see own_loop.py)."""

@@ -61,8 +61,7 @@ def test_exact_resume_on_three_ranks(noisy, parallel):
 
 
 def test_a_restart_and_two_nodes_with_a_late_rank(noisy):
-    late = "import os, time\ntime.sleep(3 * (os.environ['RANK'] == '1'))\nimport hydra\n"
-    noisy.patch("import hydra\n", late)
+    noisy.at_import("import os, time\ntime.sleep(3 * (os.environ['RANK'] == '1'))")
     flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     agents = [torchrun(noisy, 1, NOISY, flags=[*flags, f"--node-rank={n}"]) for n in (0, 1)]
     assert "results in" not in agents[1].wait().out and "results in" in agents[0].wait().out

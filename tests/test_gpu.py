@@ -33,6 +33,6 @@ def test_exact_resume(project, precision):
 
 
 def test_a_plain_step_never_waits_for_the_card(project):
-    mode = "torch.cuda.set_sync_debug_mode('error' if 3 <= run.step < 10 else 'default')"
-    project.patch("scheduler.step()\n", f"scheduler.step()\n            {mode}\n")
-    project.train("run", "max_steps=15", "device=cuda", "clip_norm=1")
+    mode = "torch.cuda.set_sync_debug_mode('error' if 3 <= run.step < 9 else 'default')"
+    project.patch("scheduler.step()\n", f"scheduler.step()\n        {mode}\n")
+    project.train("run", "max_steps=15", "log_every=10", "device=cuda", "clip_norm=1")

@@ -44,11 +44,9 @@ def test_a_survivor_keeps_its_number(noisy):
 
 def test_under_submitit_it_outlives_a_job_that_is_killed(noisy):
     """On its local executor, since the tests' Slurm has no accounting to report a death."""
-    fatal = "if cfg.optimizer.lr > 1 and run.step: __import__('os').abort()"
-    noisy.patch(
-        "            scaler.update()\n", f"            scaler.update()\n            {fatal}\n"
-    )
-    noisy.patch("import hydra\n", "import hydra, submitit\nsubmitit.Job._results_timeout_s = 1\n")
+    fatal = "if cfg.optimizer.lr > 1 and run.step > 1: __import__('os').abort()"
+    noisy.patch("scaler.update()\n", f"scaler.update()\n        {fatal}\n")
+    noisy.at_import("import submitit\nsubmitit.Job._results_timeout_s = 1")
     args = [NOISY, "optimizer.lr=2,0.03,0", "launch=halving", "hydra.sweeper.rounds=[0.5]"]
     args += ["hydra/launcher=submitit_local", "hydra.sweep.dir=s"]
     result = noisy.run("train.py", "-m", *args, status=...)

@@ -141,10 +141,9 @@ def test_a_validation_after_the_update_needs_no_file_of_its_own(tmp_path):
     assert torch.equal(outcome.load("best")["m"]["weight"], torch.tensor([[4.0]]))
 
 
-def test_a_break_out_of_the_rounds_stands_after_a_kill(noisy):
+def test_a_break_out_of_train_py_stands_after_a_kill(noisy):
     noisy.train("stopped", "experiment=noisy", "stop_at_step=10", status=143)
-    ending = "\n\n    run.restore_best()"
-    noisy.patch(ending, "\n        if run.step == 10:\n            break" + ending)
+    noisy.patch("cfg.patience and run.best.stale >= cfg.patience", "run.step == 10")
     noisy.train("straight", "experiment=noisy")
     noisy.train("run", "experiment=noisy", env={"FAULT": "eval:6:SIGKILL"}, status=-9)
     assert load(noisy / "run")["left_within"]

@@ -9,7 +9,7 @@ from helpers import load, rows
 from readers.complete import as_data
 from readers.data import Data, Holdout
 from tasks.language import Language
-from tasks.task import LossShares
+from tasks.task import check_splitting, summed
 from utils.base.errors import UserError
 
 CPU = torch.device("cpu")
@@ -28,9 +28,10 @@ def test_a_scalar_loss_gives_the_same_step(project):
 
 def test_a_loss_that_spans_the_batch_is_not_split():
     task = type("Pairs", (), {"spans_batch": True})()
-    assert LossShares(task, 1)(torch.zeros(()), 4, 0.25) == 1
+    check_splitting(task, torch.zeros(()), 1)
+    assert summed(torch.tensor(0.5), 4) == summed(torch.full((4,), 0.5), 4) == 2
     with pytest.raises(UserError, match="Pairs spans the batch"):
-        LossShares(task, 2)
+        check_splitting(task, torch.zeros(()), 2)
 
 
 def test_labels_that_are_the_inputs_are_shifted():

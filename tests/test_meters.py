@@ -7,10 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tasks.classify import Classify
 from utils import meters
 from utils.meters import AverageMeter, MetricLogger, ProgressMeter, SmoothedValue, accuracy
-from utils.run.step_meters import StepMeters, put_off
 from utils.training.distributed import get_rank, is_dist_avail_and_initialized, is_main_process
 
 
@@ -133,59 +131,3 @@ def test_rank_is_known_before_the_group_exists(monkeypatch):
     assert is_main_process()
     monkeypatch.setenv("RANK", "1")
     assert (get_rank(), is_main_process(), is_dist_avail_and_initialized()) == (1, False, False)
-
-
-def plainly(meters, measured, size):
-    meters.update(size, **measured, more=1)
-
-
-def renamed_too(meters, measured, size):
-    meters.update(size, **measured)
-    meters.update(size, **{f"adv_{name}": value for name, value in measured.items()})
-
-
-def read_first(meters, measured, size):
-    best = torch.stack([measured["acc1"], measured["acc5"]]).max().item()
-    meters.update(size, **measured, error=100 - measured["acc1"], best=best)
-
-
-def by_other_meters(meters, measured, size):
-    (other := MetricLogger()).update(size, **measured)
-    meters.update(**other.averages())
-
-
-LABELS = {
-    "numbers": lambda size: torch.randint(9, (size,)),
-    "ignored": lambda size: torch.randint(9, (size,)).index_fill(0, torch.tensor(0), 255),
-    "from a teacher": lambda size: torch.rand(size, 9, requires_grad=True).softmax(1),
-}
-
-
-@pytest.mark.parametrize("labels", LABELS)
-@pytest.mark.parametrize("use", [plainly, renamed_too, read_first, by_other_meters])
-def test_accuracy_that_is_put_off_equals_that_of_each_step(use, labels):
-    torch.manual_seed(0)
-    ignored = 255 if labels == "ignored" else -100
-    loss = torch.nn.CrossEntropyLoss(reduction="none", ignore_index=ignored)
-    sizes, cpu = [7, *[40] * 150, 7, 40], torch.device("cpu")
-    batches = [(torch.randint(5, (n, 9)) / 5, LABELS[labels](n)) for n in sizes]
-    rows = []
-    for puts_off in (False, True):
-        task, meters = Classify(loss, "abcdefghi", cpu, puts_off=puts_off), StepMeters(cpu)
-        for number, batch in enumerate(batches):
-            measured = task.forward(torch.nn.Identity(), (batch[0].requires_grad_(), batch[1]))
-            use(meters, measured, len(batch[1]) * (number != 5))  # one is a filler
-        rows.append(list(meters.averages().items()))
-    assert rows[0] == rows[1]
-
-
-def test_what_is_put_off_is_worked_out_for_many_steps_at_once():
-    sizes, meters = [], StepMeters(torch.device("cpu"))
-
-    def doubled(values):
-        sizes.append(len(values))
-        return [2 * values]
-
-    for step in range(10):
-        meters.update(3, twice=put_off(doubled, torch.full((3,), step), results=1)[0])
-    assert meters.averages() == {"twice": 9} and sizes == [3, 27]

@@ -106,7 +106,7 @@ def test_a_script_in_a_subfolder_is_recorded_and_replayed(noisy, walked):
 
 def test_a_copy_of_train_py_is_resumed_with_its_own_loop(project):
     shutil.copy(project / "train.py", project / "other.py")
-    project.edit("other.py", 'scale(metrics["loss"])', 'scale(metrics["loss"] ** 2)')
+    project.edit("other.py", "scale(loss)", "scale(loss**2)")
     walk(project, "a", "max_steps=8", script="other.py")
     walk(project, "b", "max_steps=8", "stop_at_step=3", script="other.py", status=143)
     project.write("train.py", "broken(")
@@ -203,18 +203,32 @@ def test_the_pages_new_script_has_both_promises(project):
 
 
 @pytest.mark.parametrize("stop", ["train:15:SIGTERM", "eval:4:SIGTERM", "train:23:SIGKILL"])
-def test_code_around_a_rounds_steps_runs_once(noisy, stop):
-    noisy.patch("            scheduler.step()\n", "        scheduler.step()\n")
-    top = "        scheduler.step()\n        run.report('top', {'luck': torch.rand(())})\n"
-    noisy.patch(
-        "        for micro_batches in steps:",
-        top + "        for micro_batches in steps:",
-    )
+def test_code_before_and_after_the_end_of_a_step_takes_effect_once(noisy, stop):
+    noisy.patch("        scheduler.step()\n", "        steps.append(run.step)\n")
+    noisy.patch("    scaler = torch", "    steps = []\n    scaler = torch")
+    before = "scheduler.step()\n            run.report('before', {'luck': torch.rand(())})"
+    after = "scheduler.step()\n            run.report('after', {'steps': len(steps)})"
+    noisy.patch("run.end_step()", f"{before}\n            run.end_step()\n            {after}")
     noisy.train("a", "experiment=noisy")
     noisy.train("b", "experiment=noisy", env={"FAULT": stop}, status=None)
     noisy.train("b", "experiment=noisy")
     assert_same_run(noisy / "a", noisy / "b")
     assert load(noisy / "b")["scheduler"]["last_epoch"] == 8
+
+
+@pytest.mark.parametrize(("cut", "step"), [("eval:4:SIGTERM", 10), ("eval:8:raise", 20)])
+def test_a_validation_that_is_cut_short_loses_no_training(noisy, cut, step):
+    """OneCycleLR refuses to step past its end, which the resume must not make it do."""
+    one_cycle = "_target_: torch.optim.lr_scheduler.OneCycleLR\nmax_lr: 0.03"
+    noisy.write("configs/scheduler/cycle.yaml", one_cycle)
+    args = ["experiment=noisy", "scheduler=cycle", "accumulate=1", "holdout.val=0.2"]
+    args += ["eval_every=5", "max_steps=20"]
+    noisy.train("a", *args)
+    noisy.train("b", *args, env={"FAULT": cut}, status=None)
+    assert load(noisy / "b")["step"] == step
+    assert [row["step"] for row in rows(noisy / "b") if row["split"] == "val"][-1] == step - 5
+    noisy.train("b", *args)
+    assert_same_state(noisy / "a", noisy / "b")
 
 
 def test_other_splits_and_each_groups_rate_are_shown(noisy):
@@ -226,8 +240,8 @@ def test_other_splits_and_each_groups_rate_are_shown(noisy):
         f"    optimizer = torch.optim.SGD({groups}, 0.1)\n    build(",
     )
     noisy.patch(
-        '        run.report("val"',
-        '        run.report("ood", {"at": run.step})\n        run.report("val"',
+        'run.report("val"',
+        'run.report("ood", {"at": run.step})\n            run.report("val"',
     )
     summary = noisy.train("run", "experiment=noisy", "scheduler=constant").out.partition(
         "best checkpoint"
@@ -242,10 +256,8 @@ def test_a_setting_that_is_added_later(noisy, straight):
     for folder in ("a", "b"):
         noisy.train(folder, "experiment=noisy", "stop_at_step=7", status=143)
     noisy.edit("configs/train.yaml", "drop_last: false", "mixup: {share: 0.2}\ndrop_last: false")
-    noisy.patch(
-        '    seed_everything(device, cfg.seed, "init")',
-        '    assert cfg.mixup.share == 0.2\n    seed_everything(device, cfg.seed, "init")',
-    )
+    seeding = 'seed_everything(device, cfg.seed, "init")'
+    noisy.edit("parts.py", seeding, f"assert cfg.mixup.share == 0.2\n    {seeding}")
     noisy.run("eval.py", "a", "--current-code")
     assert "different experiment" in noisy.refuses(
         "train.py", "experiment=noisy", "hydra.run.dir=a", "mixup.share=0.3"

@@ -28,7 +28,8 @@ def test_it_fails_without_a_script_and_finds_one_that_uses_get_run(project):
 
 
 def test_it_catches_a_forgotten_scheduler_that_steps_once_an_epoch(project):
-    project.patch("            scheduler.step()\n", "        scheduler.step()\n")
+    project.patch("        scheduler.step()\n", "")
+    project.patch("run.end_step()", "scheduler.step()")
     project.patch("scheduler=scheduler, ", "")
     assert "passed to run.track()" in failure_of(project, "train.py")
 

@@ -99,7 +99,7 @@ EVENTS += [Life.change_or_restore_the_data, Life.copy_without_links, Life.evalua
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LIVES", 3))))
 def test_a_life(noisy, seed):
-    noisy.patch("import hydra\n", "import faults\nimport hydra\n")
+    noisy.at_import("import faults")
     noisy.write("t.csv", TABLE)
     life = Life(noisy, random.Random(seed))
     noisy.train(life.folder, *ARGS, "epochs=3", f"stop_at_step={PER_EPOCH + 1}", status=143)

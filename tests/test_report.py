@@ -17,7 +17,7 @@ from selenium.webdriver.common.keys import Keys
 from helpers import assert_same_run, need, record
 
 NAME = "<img src=x onerror=alert(1)></script><b>$x^$ %{y}"
-CRASH = 'scheduler.step() or run.step and {}["labels"]'
+CRASH = 'scheduler.step() or run.step > 1 and {}["labels"]'
 RATES = {"slow": "0.0001", "fair": "0.001", "fast": "0.01"}
 FILTERS = """
     val>=90 | val>90 | score>90 | acc1<=82 | name!=default | name=def* | name=?efault | name=[d]*

@@ -56,7 +56,7 @@ def test_sigkill_while_the_best_link_moves(noisy):
     "where", ["os.rename@run.json:1", "open@.source.tmp:9", "os.rename@config:1"]
 )
 def test_sigkill_while_the_folder_is_filled(noisy, straight, where):
-    noisy.patch("import hydra\n", "import faults\nimport hydra\n")
+    noisy.at_import("import faults")
     noisy.train("run", NOISY, env=fault(f"{where}:SIGKILL"), status=-9)
     noisy.train("run", NOISY)
     assert_same_run(straight, noisy / "run")
@@ -113,12 +113,12 @@ def test_a_second_ctrl_c_stops_at_once(noisy, straight):
 def test_a_signal_on_the_way_out_does_not_change_the_exit_status(noisy, env, status):
     farewell = "import os\nclass Late:\n    def __del__(self, kill=os.kill, pid=os.getpid()):\n"
     farewell += "        kill(pid, 15)\nos.late = Late()  # goes when the interpreter does\n"
-    noisy.patch("import hydra\n", farewell + "import hydra\n")
+    noisy.at_import(farewell)
     noisy.run("--exec", "python", "train.py", NOISY, "epochs=1", env=env, status=status)
 
 
 def test_ctrl_c_during_the_imports(project):
-    project.patch("import hydra\n", "import os\nos.kill(os.getpid(), 2)\nimport hydra\n")
+    project.at_import("import os\nos.kill(os.getpid(), 2)")
     assert project.run("train.py", status=130).text == ""
 
 

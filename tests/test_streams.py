@@ -58,7 +58,8 @@ class LosesItsBuffer(Stateful):
 
 
 def read(batches, start, stop):
-    return [[x for m in step for x in m.batch.tolist()] for step in batches.steps(start, stop)]
+    batches.max_steps = stop
+    return [[x for m in step for x in m.batch.tolist()] for step in batches.starting_at(start)]
 
 
 @pytest.mark.parametrize("kind", [Plain, Stateful, LosesItsBuffer])
@@ -68,13 +69,18 @@ def test_a_stream_goes_on_where_it_stopped(kind, stop, workers, caplog):
     expected = read(straight, 0, 130)
     assert sorted(int(x) for step in expected[:26] for x in step) == list(range(203))
     first = StreamBatches(kind(), len, CPU, 8, accumulate=3, workers=2 - workers)
-    steps = first.steps(0, 130)  # so a worker reads ahead
+    first.max_steps = 130
+    steps = first.starting_at(0)  # so a worker reads ahead
     for _ in range(stop):
         next(steps)
     second = StreamBatches(kind(), len, CPU, 8, workers=workers)
     second.load_state_dict(first.state_dict())
     assert read(second, stop, 130) == expected[stop:]
     assert second.state_dict() == straight.state_dict() and "does not give" not in caplog.text
+    again = StreamBatches(kind(), len, CPU, 8)  # as after a stop in a validation
+    again.load_state_dict(first.state_dict())
+    assert read(again, stop - 1, stop + 1) == expected[stop - 1 : stop + 1]
+    assert "does not give" not in caplog.text
     if stop == 117:
         assert (second.dataset.reads < 300) == (kind is Stateful)
 
@@ -103,8 +109,8 @@ class Stream(torch.utils.data.IterableDataset):
 def test_an_endless_stream_trains_on_several_ranks(project):
     project.write("stream.py", STREAM)
     project.write("configs/data/stream.yaml", "_target_: stream.Stream")
-    seen = "open(f'seen{run._rank}', 'a').write(f'{batch[\"id\"].tolist()}\\n')"
-    project.patch("run.meters.update(", f"{seen}; run.meters.update(")
+    seen = "open(f'seen{torch.distributed.get_rank()}', 'a').write(f'{batch[\"id\"].tolist()}\\n')"
+    project.patch("run.log(targets", f"{seen}; run.log(targets")
     assert "set max_steps" in project.refuses("train.py", "data=stream")
     args = ["data=stream", "max_steps=12", "batch_size=7"]
     torchrun(project, 2, *args, "hydra.run.dir=b", "stop_at_step=5").wait(None)
@@ -148,8 +154,8 @@ def test_weights_balance_the_classes_or_follow_the_config(tmp_path):
     np.save(tmp_path / "w.npy", labels.numpy())
     for weights, share in ((None, 0.5), ([1, 3], 0.25), (str(tmp_path / "w.npy"), 1)):
         order = orders.weighted(data, weights, data.info["classes"])
-        batches = Batches(data.train, len, CPU, 1600, order=order)
-        drawn = [step[0].batch[1].float().mean().item() for step in batches.steps(0, 2)]
+        batches = Batches(data.train, len, CPU, 1600, order=order, max_steps=2)
+        drawn = [step[0].batch[1].float().mean().item() for step in batches.starting_at(0)]
         assert drawn == pytest.approx([share, share], abs=0.04)
         assert not torch.equal(batches.indices(0), batches.indices(1))
     with pytest.raises(UserError, match="2 classes or 1,600 training examples"):

@@ -43,7 +43,7 @@ def test_a_sweep_is_frozen_and_ranked(project, launch):
 
 
 def test_the_freeze_comes_before_the_slow_imports(project):
-    project.patch("import hydra\n", "print('importing', __file__)\nimport hydra\n")
+    project.at_import("print('importing', __file__)")
     output = sweep(project, "max_steps=1").wait().out
     assert output.count("importing") == 1 and "s/source/train.py" in output
 
@@ -117,7 +117,7 @@ def test_ctrl_c_then_resume(noisy, straight):
 
 def test_latest_resumes_the_whole_sweep_with_moved_data_and_own_resolvers(project):
     register = "import omegaconf\nomegaconf.OmegaConf.register_new_resolver('three', lambda: 3)\n"
-    project.patch("import hydra\n", register + "import hydra\n")
+    project.at_import(register)
     table = "x,y\n" + "".join(f"{i},{i > 30}\n" for i in range(60))
     project.write("t.csv", table)
     args = ["data=table", "data.path=t.csv", "data.target=y", "max_steps=${three:}", "seed=0,1"]

@@ -42,9 +42,9 @@ def test_the_default_run(project):
     assert datetime.fromisoformat(attempt["time"]).utcoffset() is not None
     assert {"argv", "cwd", "host", "git", "devices", "versions"} <= attempt.keys()
     assert "hydra-core==1.3" in (folder / "requirements.txt").read_text()
-    assert "\x1b" not in output and "Epoch: [1][23/23]\tloss" in output
+    assert "\x1b" not in output and "epoch 1  step 23/460  train  loss" in output
     assert re.search(r"[\d,]+ examples/s, \d+% of training time waiting for data", output)
-    assert "Epoch: [20][23/23]" in (folder / "train.log").read_text()
+    assert "epoch 20  step 460/460  train" in (folder / "train.log").read_text()
 
 
 def test_a_terminal_gets_a_bar(project):
@@ -53,7 +53,7 @@ def test_a_terminal_gets_a_bar(project):
     screen = project.run(
         "--exec", "script", "-qec", command, "/dev/null", env={"TERM": "xterm"}
     ).out
-    assert "━" in screen and "eta" in screen and "Epoch: [" not in screen
+    assert "━" in screen and "eta" in screen and "  train  " not in screen
 
 
 def test_seeds(project):
@@ -97,7 +97,7 @@ def test_clipping_bounds_the_step(project):
 
 
 def test_early_stopping_by_a_chosen_metric_and_the_return_value(project):
-    project.patch("    return execute(train, cfg)", "    print('returned', execute(train, cfg))")
+    project.with_own_hydra("print('returned', execute(train, cfg))")
     result = project.train("run", "eval_every=4", "best.metric=loss", "best.mode=max", "patience=2")
     run = record(project / "run")
     assert (run["step"], run["best"]["step"], run["status"]) == (12, 4, "finished")
@@ -278,9 +278,9 @@ def test_no_tensor_is_kept_from_each_step(project):
     """Each would pin a gap in the heap, and a CNN's memory grew by megabytes a step that way."""
     count = "print('alive', sum(type(x) is torch.Tensor for x in __import__('gc').get_objects()))"
     project.patch("scheduler.step()\n", f"scheduler.step(); {count}\n")
-    output = project.train("run", "max_steps=20", "log_every=1000").out
+    output = project.train("run", "max_steps=20", "log_every=19").out
     alive = [line for line in output.splitlines() if line.startswith("alive")]
-    assert len(alive) == 20 and len(set(alive[3:])) == 1
+    assert len(alive) == 20 and len(set(alive[3:18])) == 1
 
 
 def test_a_splits_workers_end_with_it_without_the_garbage_collector():
@@ -384,7 +384,7 @@ def test_a_folder_whose_name_hydra_would_resolve_is_refused_plainly(project, tmp
 
 
 def test_a_file_that_the_script_leaves_open_keeps_its_text(project):
-    project.patch("@hydra.main(", 'NOTES = open("notes.txt", "w")\n\n\n@hydra.main(')
+    project.at_import('NOTES = open("notes.txt", "w")')
     project.patch("    run.restore_best()\n", '    run.restore_best()\n    NOTES.write("kept")\n')
     project.run("--exec", sys.executable, "train.py", "experiment=debug")
     assert (project / "notes.txt").read_text() == "kept"

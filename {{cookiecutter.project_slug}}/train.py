@@ -54,8 +54,9 @@ def train(cfg: DictConfig, run: Run) -> None:
     scaler = torch.GradScaler(device.type, enabled=precision == "fp16")
 
     # Whatever carries over from one step to the next must be listed here, or a resume loses it.
-    state = dict(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler)
-    for micro_batches in run.steps(batches["train"], **state):  # it logs and saves between steps
+    for micro_batches in run.steps(
+        batches["train"], model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler
+    ):
         for batch, targets, weight in sync_on_last(net, micro_batches):
             with autocast(device, precision):
                 metrics = task.forward(net, batch)

@@ -75,4 +75,4 @@ class _StandIn:
     def _do_nothing(self, /, *args: Any, **kwargs: Any) -> None:
         pass
 
-    log = report = save_image = save_text = mark = ignore = restore_best = _do_nothing
+    log = report = save_image = save_text = mark = ignore = end_step = restore_best = _do_nothing

@@ -2,10 +2,10 @@
 
 loop         all that a script calls on `run`
 _clock       the one clock: between steps it logs, saves and stops, at a _place
-_loops       steps and epochs, with _loader inside an epoch; _rounds is train.py's loop
+_loops       steps and epochs, with _loader inside an epoch
 _lifetime    the start and the end of an attempt
 _scoreboard  rows and reports, from step_meters, with the best among them
-_later       lets the meters work out a metric for many steps at once
+data_info    keeps what was fitted to the data
 journal      writes rows, text and media to the folder and the tracker
 progress     the bar and its lines; profiling traces a few steps
 divergence   notices what is not finite

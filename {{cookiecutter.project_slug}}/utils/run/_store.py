@@ -297,6 +297,8 @@ class Store:
             if place.step > place.epoch_began:
                 place.end_epoch()
             place.was_left = self._is_unsaved = True
+            if place.step < place.total_steps:
+                log.info(f"stopping early, at step {place.step} of {place.total_steps}")
         self.is_in_a_loop = False
         self.save()
         self.state.wait()
