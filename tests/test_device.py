@@ -207,7 +207,7 @@ def test_tf32_reaches_predictions_and_gives_way_to_the_scripts_own_precision(pro
     for command in (["eval.py", "run"], ["predict.py", "run", "new"]):
         assert set(re.findall(r"tf32 (\w+)", project.run(*command).out)) == {"tf32"}
     own = 'torch.backends.cuda.matmul.fp32_precision = "tf32"'
-    project.edit("train.py", "\nmain = train", f"\n{own}\nmain = train")
+    project.patch("import torch\n", f"import torch\n{own}\n")
     project.train("own", "max_steps=1", "tf32=true")
 
 

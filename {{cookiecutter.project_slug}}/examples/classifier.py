@@ -59,7 +59,8 @@ def main() -> None:
     torch.manual_seed(args.seed)
 
     rows = torch.from_numpy(np.loadtxt(args.data, delimiter=",", dtype=np.float32))
-    images, labels = rows[:, :64].reshape(-1, 1, 8, 8) / 16, rows[:, 64].long()
+    images = rows[:, :64].reshape(-1, 1, 8, 8) / 16
+    labels = rows[:, 64].long()
     data = Shifted(images[:1500], labels[:1500])
     loader = get_run().loader(DataLoader(data, args.batch, shuffle=True, num_workers=args.workers))
     held_out = DataLoader(TensorDataset(images[1500:], labels[1500:]), 100)

@@ -63,7 +63,8 @@ def _network(outputs: int) -> nn.Module:
 class Agent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.actor, self.critic = _network(2), _network(1)
+        self.actor = _network(2)
+        self.critic = _network(1)
 
     def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
         """Each action's log-probability, and the value, which can reach 100."""
@@ -86,7 +87,8 @@ def roll_out(cfg: DictConfig, agent: Agent, poles: CartPoles, device: torch.devi
     # An episode that only ran out of time would have gone on, so its last value still counts.
     following = torch.cat([values[1:], agent(poles.observe().to(device))[1][None]])
     surprises = (rewards + cfg.discount * following * (1 - fell) - values) * (1 - restarted)
-    advantages, fading = surprises.clone(), cfg.discount * cfg.smoothing
+    advantages = surprises.clone()
+    fading = cfg.discount * cfg.smoothing
     for t in reversed(range(cfg.rollout - 1)):
         advantages[t] += fading * advantages[t + 1] * (1 - restarted[t])
     kept = (observations, actions, log_probs, advantages, advantages + values)

@@ -31,11 +31,13 @@ class CNN(nn.Module):
                 self.body.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
                 if not remaining and min(height, width) > 2:  # pooling first makes the rest cheap
                     self.body.append(nn.MaxPool2d(2, ceil_mode=True))
-                    height, width = -(-height // 2), -(-width // 2)
+                    height = -(-height // 2)
+                    width = -(-width // 2)
                 # With the usual momentum, the statistics would lag through all of a short run.
                 self.body.extend([nn.BatchNorm2d(outputs, momentum=0.3), nn.ReLU(inplace=True)])
                 inputs = outputs
-        self.dropout, self.mirror = nn.Dropout(dropout), mirror
+        self.dropout = nn.Dropout(dropout)
+        self.mirror = mirror
         self.head = nn.Linear(inputs * height * width, num_outputs)
 
     def forward(self, images: Tensor) -> Tensor:

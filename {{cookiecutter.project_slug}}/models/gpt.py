@@ -10,7 +10,8 @@ from utils.base.errors import require
 def rotate(vectors: Tensor, angles: Tensor) -> Tensor:
     """Turn pairs of features by their position, so that attention sees distances."""
     first, second = vectors.chunk(2, dim=-1)
-    cos, sin = angles.cos().to(vectors.dtype), angles.sin().to(vectors.dtype)
+    cos = angles.cos().to(vectors.dtype)
+    sin = angles.sin().to(vectors.dtype)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 

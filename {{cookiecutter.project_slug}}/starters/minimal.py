@@ -22,7 +22,8 @@ from utils.training.parallel import evaluating, parallelize
 def make_data(size: int, seed: int) -> TensorDataset:
     """Noisy points on three spirals. The seed is the data's own, so every run gets the same."""
     generator = torch.Generator().manual_seed(seed)
-    labels, radius = torch.arange(size) % 3, 0.2 + torch.rand(size, generator=generator)
+    labels = torch.arange(size) % 3
+    radius = 0.2 + torch.rand(size, generator=generator)
     angle = 4 * radius + 2.1 * labels + 0.3 * torch.randn(size, generator=generator)
     return TensorDataset(radius[:, None] * torch.stack([angle.cos(), angle.sin()], 1), labels)
 
@@ -33,10 +34,12 @@ def make_model(width: int, dropout: float) -> nn.Module:
 
 
 def evaluate(model: nn.Module, data: TensorDataset, device: torch.device) -> dict[str, float]:
-    losses, hits = AverageMeter("loss"), AverageMeter("acc1")
+    losses = AverageMeter("loss")
+    hits = AverageMeter("acc1")
     with evaluating(model):
         for points, labels in DataLoader(data, 256):
-            logits, labels = model(points.to(device)), labels.to(device)
+            logits = model(points.to(device))
+            labels = labels.to(device)
             losses.update(nn.functional.cross_entropy(logits, labels), len(labels))
             hits.update(accuracy(logits, labels)[0], len(labels))
     return {"loss": losses.avg, "acc1": hits.avg}
@@ -44,7 +47,9 @@ def evaluate(model: nn.Module, data: TensorDataset, device: torch.device) -> dic
 
 @experiment("train")  # its settings are in configs/train.yaml
 def train(cfg: DictConfig, run: Run) -> None:
-    data, val, test = make_data(1500, seed=0), make_data(300, seed=1), make_data(300, seed=2)
+    data = make_data(1500, seed=0)
+    val = make_data(300, seed=1)
+    test = make_data(300, seed=2)
     # Under torchrun, each process takes its own share of the shuffled examples.
     share: DistributedSampler = DistributedSampler(
         data, get_world_size(), get_rank(), seed=cfg.seed

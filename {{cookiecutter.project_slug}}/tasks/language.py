@@ -36,11 +36,16 @@ class Language:
     ) -> None:
         require(temperature >= 0, f"task.temperature={temperature} must be 0 or more")
         self.loss = fixed_loss(loss, device)
-        self.alphabet, self.input_shape = alphabet, input_shape
-        self.length, self.temperature = length, temperature
-        self.shift_labels, self.end_token = shift_labels, end_token
-        self.tokenizer, self.write_outputs = tokenizer, write_outputs
-        self.tokenizer_revision, self.has_answers = tokenizer_revision, has_answers
+        self.alphabet = alphabet
+        self.input_shape = input_shape
+        self.length = length
+        self.temperature = temperature
+        self.shift_labels = shift_labels
+        self.end_token = end_token
+        self.tokenizer = tokenizer
+        self.write_outputs = write_outputs
+        self.tokenizer_revision = tokenizer_revision
+        self.has_answers = has_answers
 
     def count(self, batch: Any) -> int:
         labels = unpack(batch)[1].numpy()

@@ -25,7 +25,8 @@ class Regress:
     ) -> None:
         for_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
         require(not for_classes, "task.loss is for classes; use torch.nn.MSELoss or L1Loss")
-        self.loss, self.split_metrics = fixed_loss(loss, device), metrics or {}
+        self.loss = fixed_loss(loss, device)
+        self.split_metrics = metrics or {}
         # In float32, a large mean would round away the differences that are to be learnt.
         exact = torch.float32 if device.type == "mps" else torch.float64
         self.mean, self.std = torch.tensor([target_mean, target_std], dtype=exact, device=device)

@@ -16,7 +16,8 @@ class SplitScores:
     """For a task's `split_metrics`, its forward() gives `outputs`: the answers and the targets."""
 
     def __init__(self, task: Task) -> None:
-        self._task, self._metrics = task, getattr(task, "split_metrics", {})
+        self._task = task
+        self._metrics = getattr(task, "split_metrics", {})
         self._meters = MetricLogger(window_size=1)
         self._outputs: list[list[Tensor] | None] = []
 
@@ -41,13 +42,15 @@ class SplitScores:
 
 def _score(metric: Any, outputs: Tensor, targets: Tensor) -> float:
     """torchmetrics takes (outputs, targets). scikit-learn swaps those, and may want labels."""
-    function, options = getattr(metric, "func", metric), getattr(metric, "keywords", {})
+    function = getattr(metric, "func", metric)
+    options = getattr(metric, "keywords", {})
     library = function.__module__.partition(".")[0]
     has_classes = outputs.ndim > targets.ndim
     if library == "sklearn" and has_classes:
         wanted = list(inspect.signature(function).parameters)[1]
         if not wanted.startswith(("y_score", "y_prob")) and function.__name__ != "log_loss":
-            outputs, has_classes = outputs.argmax(1), False
+            outputs = outputs.argmax(1)
+            has_classes = False
     is_multiclass = getattr(metric, "num_classes", None) or "num_classes" in options
     if has_classes and outputs.shape[1] == 2 and not is_multiclass:
         outputs = outputs[:, 1] if library in ("sklearn", "torchmetrics") else outputs

@@ -46,16 +46,19 @@ class MemoryRecorder:
     ) -> None:
         self.path = Path(result_dir) / "memory.csv"
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.with_time, self.interval = with_time, interval
+        self.with_time = with_time
+        self.interval = interval
         self.peak = dict.fromkeys(SERIES, 0.0)
         self._started = time.monotonic() - self._open_record()
         self._monitor = GPUMemoryMonitor()
-        self._allocator_peak, self._process_peak = 0, _highest_so_far()
+        self._allocator_peak = 0
+        self._process_peak = _highest_so_far()
         self._current_card = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         if torch.cuda.is_initialized():  # an earlier job's peak is not ours
             torch.cuda.reset_peak_memory_stats(self._card())
         self._process = psutil.Process()
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         self._workers: dict[psutil.Process, int] = {}
         self._unwritten = dict.fromkeys(SERIES, 0.0)
         self._written_peak = self._written_at = self._next_listing = 0.0
@@ -81,8 +84,10 @@ class MemoryRecorder:
 
     def record(self, label: str) -> None:
         if os.getpid() != self._process.pid:  # forked: neither the thread nor the process is ours
-            self._process, self._lock = psutil.Process(), threading.Lock()
-            self._closed, self._unwritten = threading.Event(), dict.fromkeys(SERIES, 0.0)
+            self._process = psutil.Process()
+            self._lock = threading.Lock()
+            self._closed = threading.Event()
+            self._unwritten = dict.fromkeys(SERIES, 0.0)
             self._thread = self._start_watching()
         label = " ".join(str(label).split())
         with self._lock:
@@ -105,7 +110,8 @@ class MemoryRecorder:
 
     def _list_workers(self) -> None:
         """Note how much of each worker's memory is shared, so as not to count it again."""
-        self._workers, began = {}, time.thread_time()
+        self._workers = {}
+        began = time.thread_time()
         with suppress(*UNANSWERED):
             if hasattr(os, "waitid"):  # which raises at once if there is no child, and reaps none
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -120,8 +126,10 @@ class MemoryRecorder:
     def _sample(self) -> None:
         own = workers = allocated = card = 0.0
         with suppress(*UNANSWERED):
-            own, highest = self._process.memory_info().rss, _highest_so_far()
-            rose, self._process_peak = highest > self._process_peak, highest
+            own = self._process.memory_info().rss
+            highest = _highest_so_far()
+            rose = highest > self._process_peak
+            self._process_peak = highest
             own = highest if rose else own
         for worker, shared in self._workers.items():
             with suppress(*UNANSWERED):
@@ -129,7 +137,8 @@ class MemoryRecorder:
         if torch.cuda.is_initialized():
             device = self._card()
             highest = torch.cuda.max_memory_allocated(device)  # sees peaks between samples too
-            rose, self._allocator_peak = highest > self._allocator_peak, highest
+            rose = highest > self._allocator_peak
+            self._allocator_peak = highest
             allocated = highest if rose else torch.cuda.memory_allocated(device)
             card = (self._monitor.get_device_mem_info(device) or {}).get("used", 0) * 2**30
         sizes = (own, workers, allocated, card)

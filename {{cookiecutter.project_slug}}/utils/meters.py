@@ -38,7 +38,8 @@ class AverageMeter:
     """The latest value, and the average since the last reset."""
 
     def __init__(self, name: str, fmt: str = ":f") -> None:
-        self.name, self.fmt = name, fmt
+        self.name = name
+        self.fmt = fmt
         self.reset()
 
     def reset(self) -> None:
@@ -95,7 +96,8 @@ class SmoothedValue:
 
     def _share(self, parts: Sequence[tuple[float, float]]) -> None:
         totals, counts = zip(self._shared, *parts, strict=True)
-        self._shared, self.local = (sum(totals), sum(counts)), (0.0, 0)
+        self._shared = (sum(totals), sum(counts))
+        self.local = (0.0, 0)
 
     def _recent(self) -> list[float]:
         return [_mean(*entry) for entry in self._window] or [0.0]
@@ -137,7 +139,9 @@ class ProgressMeter:
     """Prints a position such as `Epoch: [3][  7/100]`, then the meters."""
 
     def __init__(self, num_batches: int | None, meters: Iterable[object], prefix: str = "") -> None:
-        self.num_batches, self.meters, self.prefix = num_batches, list(meters), prefix
+        self.num_batches = num_batches
+        self.meters = list(meters)
+        self.prefix = prefix
 
     def line(self, batch: int) -> str:
         total = "?" if self.num_batches is None else str(self.num_batches)
@@ -196,7 +200,8 @@ class MetricLogger:
         self, iterable: Iterable[T], print_freq: int, header: str | None = None
     ) -> Iterator[T]:
         total = len(iterable) if isinstance(iterable, Sized) else None
-        step_time, data_time = SmoothedValue(fmt="{avg:.4f}"), SmoothedValue(fmt="{avg:.4f}")
+        step_time = SmoothedValue(fmt="{avg:.4f}")
+        data_time = SmoothedValue(fmt="{avg:.4f}")
         started = last = time.perf_counter()
         for done, item in enumerate(iterable, start=1):
             data_time.update(time.perf_counter() - last)

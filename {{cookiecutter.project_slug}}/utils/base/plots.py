@@ -100,7 +100,8 @@ def plot_memory(rows: Iterable[tuple[float, str, dict[str, float]]], path: Path)
             sizes = _highest(points.pop()[1], sizes)
         elif len(points) == 2000:
             pairs = zip(points[::2], points[1::2], strict=True)
-            points, stride = [(b[0], _highest(a[1], b[1])) for a, b in pairs], stride * 2
+            points = [(b[0], _highest(a[1], b[1])) for a, b in pairs]
+            stride = stride * 2
         points.append((seconds, sizes))
         if label:
             marks = [*(marks[::2] if len(marks) > 400 else marks), (seconds, label)]
@@ -117,7 +118,8 @@ def plot_memory(rows: Iterable[tuple[float, str, dict[str, float]]], path: Path)
                 times = [seconds / scale for seconds, _ in points]
                 axes.step(times, series, where="pre", label=f"{name}, peak {max(series):,.0f} MiB")
         shown = marks if len(marks) <= 30 else [*marks[: -1 : len(marks) // 25], marks[-1]]
-        place, along = -1.0, axes.get_xaxis_transform()  # x in time, y in the axes' height
+        place = -1.0
+        along = axes.get_xaxis_transform()  # x in time, y in the axes' height
         lines = [[(seconds / scale, 0.0), (seconds / scale, 1.0)] for seconds, _ in shown]
         for number, (seconds, label) in enumerate(shown):  # slide labels apart
             room = 1.05 - (len(shown) - number) / 45

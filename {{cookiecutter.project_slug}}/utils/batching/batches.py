@@ -1,30 +1,27 @@
 """Batches as a pure function of (seed, step), however many processes and workers make them."""
 
 import copy
-import logging
 import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from ..base import signals
 from ..base.errors import UserError, require
 from ..base.text import with_progress
 from ..device import move_to_device
 from ..training import distributed
-from ..training._generators import generator_state, is_private, set_generator_state, state_digest
-from ..training.seed import derive_seed, generators_kept, seed_host, seed_step
+from ..training.loading import draws_on_its_own, one_thread
+from ..training.seed import derive_seed, seed_host, seed_step
 from ..training.tensors import map_tensors
 from .orders import draw_batches, shuffled
-
-log = logging.getLogger(__name__)
 
 
 class MicroBatch(NamedTuple):
@@ -82,13 +79,15 @@ class Batches:
         size = len(self.dataset)
         steps = size // self.batch_size if self.drop_last else -(-size // self.batch_size)
         if self.order is not None:
-            first, again = self._draw(0), self._draw(0)
+            first = self._draw(0)
+            again = self._draw(0)
             require(
                 len(first) == len(again) and all(map(torch.equal, first, again)),
                 "the order has a generator of its own, which a resume would lose. Draw from the "
                 "global ones, or seed it in set_epoch(epoch).",
             )
-            size, steps = sum(map(len, first)), len(first)
+            size = sum(map(len, first))
+            steps = len(first)
         require(steps, f"{size} examples fill no batch; lower batch_size")
         return size, steps
 
@@ -98,7 +97,8 @@ class Batches:
     def indices(self, step: int) -> Tensor:
         """The examples of a step, counted from 0."""
         epoch, position = divmod(step, self.per_epoch)
-        start, end = position * self.batch_size, (position + 1) * self.batch_size
+        start = position * self.batch_size
+        end = (position + 1) * self.batch_size
         if self.order is not None:
             if self._order[0] != epoch:
                 self._order = epoch, self._draw(epoch)
@@ -230,45 +230,6 @@ def stop_if_asked() -> None:
         (signum,) = distributed.reduce([signals.pending()], "MAX")
         if signum:
             raise signals.Stopped(signum)
-
-
-def draws_on_its_own(dataset: Any, workers: int) -> bool:
-    """Whether reading an item moves a generator that the dataset holds. With workers, say so."""
-    owners = [dataset]
-    for owner in owners:  # such as a Subset's dataset, or a transform
-        held = getattr(owner, "__dict__", {}).items()
-        owners += [v for n, v in held if n in ("dataset", "transform") and len(owners) < 10]
-    found = [v for o in owners for v in getattr(o, "__dict__", {}).values() if is_private(v)]
-    if not found or isinstance(dataset, IterableDataset) or hasattr(dataset, "get_batch"):
-        return False
-    before = [generator_state(generator) for generator in found]
-    with generators_kept():
-        dataset[0]
-    has_drawn = [*map(state_digest, before)] != [state_digest(generator_state(g)) for g in found]
-    for generator, state in zip(found, before, strict=True):
-        set_generator_state(generator, state)
-    if has_drawn and workers:
-        log.warning(
-            "the dataset draws from a random generator of its own. Each worker gets a copy of it, "
-            "so the workers repeat each other's draws, and a resume can differ. Draw from the "
-            "global generators, as with np.random.normal(), which are seeded for each batch."
-        )
-    return has_drawn
-
-
-def one_thread() -> AbstractContextManager[None]:
-    """As a worker has. More would round a large sum differently."""
-    threads = torch.get_num_threads()
-    return _lowered_from(threads) if threads > 1 else nullcontext()
-
-
-@contextmanager
-def _lowered_from(threads: int) -> Iterator[None]:
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def stack_items(items: list[Any]) -> Any:

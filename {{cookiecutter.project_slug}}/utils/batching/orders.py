@@ -35,7 +35,8 @@ def shuffled(places: Tensor, size: int, *key: object) -> Tensor:
     numbers = places.numpy().astype(np.uint64)
     pending = np.ones(len(numbers), bool)
     while pending.any():
-        left, right = numbers[pending] >> half, numbers[pending] & mask
+        left = numbers[pending] >> half
+        right = numbers[pending] & mask
         for salt in salts:
             left, right = right, left ^ (_scramble(right + salt) & mask)
         numbers[pending] = left << half | right

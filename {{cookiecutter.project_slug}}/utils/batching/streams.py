@@ -20,9 +20,10 @@ from torch.utils.data import IterableDataset
 from ..base.errors import UserError, require
 from ..base.text import with_progress
 from ..training import distributed
+from ..training.loading import one_thread
 from ..training.seed import seed_host
 from ..training.tensors import as_bytes
-from .batches import Batches, MicroBatch, one_thread, stack_items, stop_if_asked
+from .batches import Batches, MicroBatch, stack_items, stop_if_asked
 
 log = logging.getLogger(__name__)
 ANCHOR_EVERY = 50  # steps between calls of state_dict(), which can be slow
@@ -132,7 +133,9 @@ class _Reader(IterableDataset):
     """Reads the training steps, in this process or in one worker."""
 
     def __init__(self, batches: StreamBatches, steps: range) -> None:
-        self.batches, self.stream, self.steps = batches, batches.dataset, steps
+        self.batches = batches
+        self.stream = batches.dataset
+        self.steps = steps
         self.items: Iterator[Any] = iter(())
         self.passes = self.checksum = 0
 
@@ -179,7 +182,8 @@ class _Reader(IterableDataset):
             self.stream.set_epoch(number)
         _wind(self.stream, state)
         seed_host(self.batches.seed, "pass", number)
-        self.passes, self.items = number, iter(self.stream)
+        self.passes = number
+        self.items = iter(self.stream)
 
     def _read(self, step: int) -> list[Any]:
         size = self.batches.batch_size

@@ -45,7 +45,9 @@ class Audit:
     """It looks after the first step, at the first epoch's end and at saves. All ranks call it."""
 
     def __init__(self, folder: RunFolder, device: torch.device, place: Place) -> None:
-        self._folder, self._device, self._place = folder, device, place
+        self._folder = folder
+        self._device = device
+        self._place = place
         self.ignored: set[str] = set()
         self.loop_call = "steps"  # what the script calls its loop with
         self.obstacle: Callable[[], str] | None = None  # says why this epoch cannot be saved
@@ -56,7 +58,8 @@ class Audit:
 
     def begin_loop(self, state: TrackedState) -> None:
         self._say(self._unsaid)
-        self._state, self._witness = state, Witness(self._folder, state)
+        self._state = state
+        self._witness = Witness(self._folder, state)
         self._variables = Variables(state, self._device, self.ignored)
         self._saved: State = {}
         self._always_lost: list[str] = []
@@ -65,7 +68,8 @@ class Audit:
         self._look: tuple[object, State, list[Loss]] = None, {}, []
         self._blocked_in: int | None = None
         self._steps = self._epochs = 0
-        self.obstacle, self.saves_only_between_epochs = None, False
+        self.obstacle = None
+        self.saves_only_between_epochs = False
 
     def check_wrappers(self, reader: _frames.Reader) -> None:
         """Call this as the script starts to go through the loop."""
@@ -97,7 +101,9 @@ class Audit:
 
     def after_epoch(self) -> None:
         self._epochs += 1
-        self.obstacle, self._made, self._variables.made_at_the_top = None, [], set()
+        self.obstacle = None
+        self._made = []
+        self._variables.made_at_the_top = set()
         if self._epochs == 1 and self._place.batches is not None:
             self.entries()
 
@@ -118,12 +124,15 @@ class Audit:
             log.info(
                 f"this run is saved between epochs only, because {reason} to save inside them."
             )
-        self.saves_only_between_epochs, self._blocked_in = True, self._place.epoch
+        self.saves_only_between_epochs = True
+        self._blocked_in = self._place.epoch
         return True
 
     def entries(self) -> State:
         """For a checkpoint. What it would lose is said now, unless the loop has ended."""
-        entry, place, unsaveable = self._take_a_look()[0], self._place, self._state.unsaveable
+        entry = self._take_a_look()[0]
+        place = self._place
+        unsaveable = self._state.unsaveable
         entry = entry | {key: entry[key] + unsaveable for key in ("lost", "lost_after")}
         is_last = place.was_left or (place.step == place.total_steps and not self.obstacle)
         self._unsaid = entry["lost_after"] if is_last else []
@@ -278,7 +287,8 @@ def _is_made(loss: Loss) -> bool:
 
 def _is_read(scopes: dict[str, Scope], loss: Loss, way: str) -> bool:
     """Whether the script is sure to need it, if its loop goes "on", or else ends."""
-    frame, name = scopes[loss.path[0]].frame, loss.path[1][1]
+    frame = scopes[loss.path[0]].frame
+    name = loss.path[1][1]
     if frame is None:
         return way == "on" or loss.path[0] == TRACKED
     code = frame.f_code

@@ -32,7 +32,8 @@ def is_the_users(file: str) -> bool:
 
 def script_frames() -> list[FrameType]:
     """The innermost first."""
-    frames, frame = [], inspect.currentframe()
+    frames = []
+    frame = inspect.currentframe()
     while frame is not None:
         if is_the_users(frame.f_code.co_filename):
             frames.append(frame)
@@ -80,7 +81,8 @@ def scopes(modules: dict[str, dict[str, Any]]) -> dict[str, Scope]:
         if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             found[str(frame.f_globals.get("__name__"))] = Scope(frame.f_globals, frame)
             continue
-        name, variables = f"{frame.f_code.co_name}()", frame.f_locals
+        name = f"{frame.f_code.co_name}()"
+        variables = frame.f_locals
         while name in found:
             name += "()"
         found[name] = Scope(dict(variables), frame)
@@ -100,7 +102,8 @@ class _Step(NamedTuple):
 @cache
 def _steps_of(code: CodeType) -> tuple[list[int], list[_Step]]:
     listed = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
-    offsets, steps = [one.offset for one in listed], []
+    offsets = [one.offset for one in listed]
+    steps = []
     for one in listed:
         kinds = re.findall(r"(LOAD|STORE|DELETE)_(?:FAST(?!_AND)|NAME|GLOBAL|DEREF)", one.opname)
         names = one.argval if isinstance(one.argval, tuple) else (one.argval,)
@@ -135,7 +138,8 @@ def read_from(code: CodeType, start: int, way: str = "any") -> frozenset[str]:
         at, unset = waiting.pop()
         if at is None or at >= len(steps) or not (unset := unset - seen.get(at, frozenset())):
             continue
-        seen[at], step = unset | seen.get(at, frozenset()), steps[at]
+        seen[at] = unset | seen.get(at, frozenset())
+        step = steps[at]
         for kind, name in step.uses:
             if name in unset and (kind == "LOAD" or (kind == "DELETE" and way == "any")):
                 read.add(name)

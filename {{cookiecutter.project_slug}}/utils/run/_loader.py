@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from ..base import signals
 from ..base.errors import require
-from ..batching.batches import draws_on_its_own, one_thread
 from ..training import _generators, distributed
+from ..training.loading import draws_on_its_own, one_thread
 from ..training.seed import derive_seed, generators_kept, seed_host
 from . import _frames, _marks
 from ._clock import Clock, Mode
@@ -71,7 +71,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """In an epoch its batches are steps, except under no_grad() or inside another pass."""
-        clock, other = self._clock, self._clock.latest_pass()
+        clock = self._clock
+        other = self._clock.latest_pass()
         is_nested = other is not None and not other.is_over
         is_in_an_epoch = self._is_in_epochs() and clock.store.is_in_a_loop
         if is_in_an_epoch and torch.is_grad_enabled() and not is_nested:
@@ -91,7 +92,8 @@ class Loader:
         loader = self.__wrapped__
         is_stream = isinstance(loader.dataset, IterableDataset)
         order = self._order if is_shared else _Order(loader)
-        order.key, order.skip = key, 0 if is_stream else skip
+        order.key = key
+        order.skip = 0 if is_stream else skip
         if type(loader) is DataLoader and not (
             loader.num_workers or loader.pin_memory or is_stream
         ):
@@ -115,7 +117,8 @@ class Loader:
 
 def _fetch_here(loader: DataLoader[Any], order: "_Order") -> Iterator[Any]:
     """As the loader would, less its bookkeeping, which pays for most of ours."""
-    dataset, collate = loader.dataset, loader.collate_fn
+    dataset = loader.dataset
+    collate = loader.collate_fn
     if loader.batch_sampler is None:
         batches = (collate(dataset[index]) for index in order)
     elif read := getattr(dataset, "__getitems__", None):
@@ -167,7 +170,8 @@ class _Order(Sampler[Any]):
     """The indices of one pass. The ranks draw alike, and their samplers share that out."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader, self._rank = loader, distributed.get_rank()
+        self._loader = loader
+        self._rank = distributed.get_rank()
         self._source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self.key: tuple[object, ...] = ()
         self.skip = 0
@@ -176,7 +180,8 @@ class _Order(Sampler[Any]):
         return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        key, loader = (*self.key, self._rank), self._loader
+        key = (*self.key, self._rank)
+        loader = self._loader
         drawn = islice(enumerate(self._draw(self.key)), self.skip, None)
         for number, indices in drawn:
             if not loader.num_workers:
@@ -235,7 +240,9 @@ class _Steps:
     """One pass through a loader in which each batch is a step of the run."""
 
     def __init__(self, loader: Loader, clock: Clock, is_bare: bool) -> None:
-        self._loader, self._clock, self._is_bare = loader, clock, is_bare
+        self._loader = loader
+        self._clock = clock
+        self._is_bare = is_bare
         self._batches: Iterator[Any] | None = None
         self._is_counting = self._has_given = self.is_over = False
         self._taken = self._length = 0
@@ -258,17 +265,21 @@ class _Steps:
         batch = next(self._batches, self)
         with clock.breaking_off:
             if batch is self:
-                self.is_over, self._batches = True, None
+                self.is_over = True
+                self._batches = None
                 clock.end_batches()
                 raise StopIteration
             if self._has_given:
                 clock.pause()
-        self._taken, self._has_given = self._taken + 1, True
+        self._taken = self._taken + 1
+        self._has_given = True
         clock.begin_step(is_last=self._taken == self._length)
         return batch
 
     def _start(self) -> Iterator[Any]:
-        clock, place, loader = self._clock, self._clock.place, self._loader.__wrapped__
+        clock = self._clock
+        place = self._clock.place
+        loader = self._loader.__wrapped__
         is_resuming = clock.mode is Mode.REPLAYING
         is_first = is_resuming or not clock.has_had_batches
         if clock.mode is Mode.IN_A_STEP and clock.has_had_batches:  # the script left a pass early

@@ -203,7 +203,8 @@ def array_mark(array: Any) -> Any:
         return array.shape, is_read_only or zlib.crc32(np.asarray(flat[::stride]).tobytes())
     if nn.parameter.is_lazy(array) or memory_of(array) is None or array.is_quantized:
         return None
-    writes, array = 0 if array.is_inference() else array._version, array.detach()
+    writes = 0 if array.is_inference() else array._version
+    array = array.detach()
     if array.numel() <= SAMPLE:
         values = array
     elif array.is_contiguous():  # in 64 runs, which is much quicker than value by value

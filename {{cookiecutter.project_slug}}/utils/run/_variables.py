@@ -23,7 +23,8 @@ from .tracked import TrackedState
 Path = tuple[Any, ...]  # the name of a scope, then keys
 Change = tuple[Path, str, Any]  # how it is put back: set, fill, refill, was or is; and from what
 TRACKED = "run"  # the scope of the objects that the script has passed to its loop
-ROOM, DEPTH = 20_000, 16  # the parts that are told apart below one variable, and how far below
+ROOM = 20_000
+DEPTH = 16  # the parts that are told apart below one variable, and how far below
 ACTIVATION = 10_000  # a larger tensor that an attribute keeps from a forward pass is no state
 WEIGHTS = ("[", "params")  # in an optimizer's group
 PLAIN = (Kind.ARRAY, Kind.CONTAINER, Kind.GENERATOR)
@@ -80,7 +81,9 @@ class Variables:
         owners = state.owners
         # Optimizers come last, so that a weight is known by its place in a module if it has one.
         order = sorted(owners, key=lambda name: kind_of(owners[name]) is Kind.STATEFUL)
-        self._owners, self._device, self._ignored = {n: owners[n] for n in order}, device, ignored
+        self._owners = {n: owners[n] for n in order}
+        self._device = device
+        self._ignored = ignored
         self._modules = _frames.project_modules()
         self._roots: dict[Path, _First] = {}
         self._by_id: dict[int, _First] = {}
@@ -131,7 +134,8 @@ class Variables:
                 self._tracked.add(memory)
         parts = self._parts(value, kind, is_tracked, room) if len(path) < DEPTH else None
         if parts is not None:
-            first.parts, room = {}, max(100, room // max(1, len(parts)))
+            first.parts = {}
+            room = max(100, room // max(1, len(parts)))
             for key, part in parts.items():
                 is_saved = self._is_saved(value, key, part, is_tracked)
                 first.parts[key] = self._note((*path, key), part, is_saved, room)
@@ -229,7 +233,8 @@ class Variables:
         is_new = first is None or first.value is not value
         if is_new and (known := self._by_id.get(id(value))):
             look.changes.append((path, "was", known.path))
-            first, is_new = known, False
+            first = known
+            is_new = False
             if is_saved and kind in PLAIN and id(value) not in look.seen and known.is_tracked:
                 self._carry(look, path, "fill", value)  # a resume only replaces what has moved
         elif is_new and id(value) in look.seen:
@@ -362,7 +367,8 @@ class Variables:
 
     def put_back(self, changes: Collection[Change]) -> list[Path]:
         """Returns the paths that lead nowhere in the script as it now stands."""
-        scopes, missing = self.scopes(), []
+        scopes = self.scopes()
+        missing = []
         for path, how, source in changes:
             try:
                 self._put(scopes, path, how, source)

@@ -16,7 +16,8 @@ FILE = ".witness.json"  # checksums of the tracked tensors, one step after the n
 
 class Witness:
     def __init__(self, folder: RunFolder, state: TrackedState) -> None:
-        self._folder, self._state = folder, state
+        self._folder = folder
+        self._state = state
         self.is_due = folder.attempt["start_step"] > 0 and "checked" not in folder.attempt
 
     def after_step(self, step: int) -> None:
@@ -37,7 +38,8 @@ class Witness:
         self._state.saver.afterwards(record)  # so that training does not wait for the device
 
     def _compare(self, step: int, sums: dict[str, int]) -> None:
-        attempt, seen = self._folder.attempt, {}
+        attempt = self._folder.attempt
+        seen = {}
         with suppress(OSError, ValueError):
             seen = json.loads((self._folder.path / FILE).read_bytes())
         attempt["checked"] = bool(sums) and seen.get("step") == step and not attempt["changes"]

@@ -58,13 +58,15 @@ class NewSettings:
                 entry.update(copy.deepcopy(self._starts[place]))
 
     def _keep_a_rate_set_by_hand(self, place: Place, first_rates: dict[str, Any]) -> None:
-        optimizer, name = self._optimizers[place], dotted(place)
+        optimizer = self._optimizers[place]
+        name = dotted(place)
         is_scheduled = any(one.optimizer is optimizer for one in self._schedulers.values())
         if not is_scheduled and first_rates.get(name) == self._rates[name]:
             self._keep_their_rates.append(optimizer)
 
     def _reset_optimizer(self, place: Place, entry: State) -> None:
-        groups, old = copy.deepcopy(self._groups[place]), entry["param_groups"]
+        groups = copy.deepcopy(self._groups[place])
+        old = entry["param_groups"]
         if list(map(_form, groups)) == list(map(_form, old[: len(groups)])):
             groups += old[len(groups) :]  # those that the loop has added
         if list(map(_form, groups)) != list(map(_form, old)):

@@ -46,7 +46,8 @@ def wait_for_others(folder: Path) -> None:
         return
     if not run.may_be_live_elsewhere:
         return
-    host, beat = run.data["attempts"][-1]["host"], (folder / LOCK_FILE).stat().st_mtime_ns
+    host = run.data["attempts"][-1]["host"]
+    beat = (folder / LOCK_FILE).stat().st_mtime_ns
     log.warning(f"waiting to see whether this run is still going on {host}")
     while RunRecord.read(folder).may_be_live_elsewhere:
         time.sleep(0.2)

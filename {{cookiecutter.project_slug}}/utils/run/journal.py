@@ -19,7 +19,8 @@ class Journal:
     """Changes nothing in the folder until it is opened, by the attempt's first step or entry."""
 
     def __init__(self, cfg: DictConfig, folder: RunFolder) -> None:
-        self._cfg, self._folder = cfg, folder
+        self._cfg = cfg
+        self._folder = folder
         self._is_main = distributed.is_main_process()
         self.history = History(folder.path / "metrics.jsonl" if self._is_main else None)
         self.is_open = False
@@ -29,7 +30,8 @@ class Journal:
         """Make the attempt the run's own, and drop what was written after its checkpoint."""
         if self.is_open:
             return
-        self.is_open, start = True, self._folder.attempt["start_step"]
+        self.is_open = True
+        start = self._folder.attempt["start_step"]
         self._folder.adopt()
         self.history.rewind()
         if not self._is_main:

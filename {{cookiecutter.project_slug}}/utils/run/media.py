@@ -21,11 +21,13 @@ def as_png(images: Any) -> bytes:
     zoom = math.ceil(SHORTEST_SIDE / min(pixels.shape[1:3]))
     pixels = pixels.repeat(zoom, axis=1).repeat(zoom, axis=2)
     count, height, width, channels = pixels.shape
-    columns, gap = math.ceil(math.sqrt(count)), 2
+    columns = math.ceil(math.sqrt(count))
+    gap = 2
     size = (-(-count // columns) * (height + gap) - gap, columns * (width + gap) - gap, channels)
     grid = np.full(size, 128, np.uint8)
     for number, image in enumerate(pixels):
-        top, left = number // columns * (height + gap), number % columns * (width + gap)
+        top = number // columns * (height + gap)
+        left = number % columns * (width + gap)
         grid[top : top + height, left : left + width] = image
     file = io.BytesIO()
     Image.fromarray(grid[..., 0] if channels == 1 else grid).save(file, "png")
@@ -61,7 +63,9 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
     if array.dtype == np.uint8:
         return array
     array = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
-    low, high = array.min(), array.max()
+    low = array.min()
+    high = array.max()
     if low >= -1 and high <= 1:
-        low, high = -1 if low < 0 else 0, 1
+        low = -1 if low < 0 else 0
+        high = 1
     return ((array - low) / ((high - low) or 1) * 255).round().astype(np.uint8)

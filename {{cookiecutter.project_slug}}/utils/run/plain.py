@@ -40,7 +40,9 @@ class Tracked:
     """
 
     def __init__(self, name: str, value: Any, device: torch.device) -> None:
-        self.name, self.value, self.device = name, value, device
+        self.name = name
+        self.value = value
+        self.device = device
         self._first = dict(_parts(value, ()))
         fix = f'put it in a dict, as in state={{"{name}": ...}}, and change it there'
         require(self._first, f"{name} is a {type(value).__name__}, which cannot be restored; {fix}")
@@ -116,7 +118,8 @@ class Tracked:
             if type(value) in (list, tuple):
                 return type(value)(parts)
             kind = f"{type(value).__module__}:{type(value).__qualname__}"
-            fields, maxlen = getattr(value, "_fields", None), getattr(value, "maxlen", None)
+            fields = getattr(value, "_fields", None)
+            maxlen = getattr(value, "maxlen", None)
             fix = "define its class at the top level of a module, under its own name"
             require(fields or _named(kind), f"cannot save {self._label(place)}; {fix}.")
             return {KIND: kind, "items": parts, "fields": fields, "maxlen": maxlen}
@@ -173,7 +176,9 @@ class Tracked:
             weight.grad = saved["grad"]
             return weight.requires_grad_(saved["requires_grad"])
         if kind == "defaultdict":
-            current, saved, kind = defaultdict(DEFAULTS[saved["factory"]]), saved["items"], None
+            current = defaultdict(DEFAULTS[saved["factory"]])
+            saved = saved["items"]
+            kind = None
         if isinstance(saved, dict) and kind is None:
             value = copy.copy(current if isinstance(current, dict) else saved)  # keeps its type
             value.clear()

@@ -12,7 +12,8 @@ from ..base.text import short_path
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-SKIPPED, TRACED = 2, 5  # the first steps allocate and compile
+SKIPPED = 2
+TRACED = 5  # the first steps allocate and compile
 
 
 def profiled(steps: Iterator[T], count: int, path: Path) -> Generator[T, None, None]:

@@ -30,7 +30,8 @@ class BackgroundSaver:
 
     def wait(self) -> None:
         """Return once nothing is being written. A failed write is raised here."""
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending is not None:
             pending.result()
 
@@ -61,7 +62,8 @@ class BackgroundSaver:
     def copy(self, state: Any) -> Any:
         """Into the spare memory, and so over the copy before it."""
         self.wait()
-        spare, self._buffers = self._buffers[::-1], []
+        spare = self._buffers[::-1]
+        self._buffers = []
         copies: dict[int, Any] = {}
         for group in _distinct_tensors(state):
             tensor = group[0].detach()

@@ -45,7 +45,8 @@ class StepMeters(MetricLogger):
             self._unread.append((self.step, name, float(total), 1, count))
 
     def _read(self) -> None:
-        unread, self._unread = self._unread, []
+        unread = self._unread
+        self._unread = []
         sums = self._buffer[: len(unread)].tolist() if unread else []
         for (step, name, number, factor, count), summed in zip(unread, sums, strict=True):
             total = (summed if number is None else number) * factor
@@ -65,5 +66,6 @@ class StepMeters(MetricLogger):
     def take_non_finite(self) -> dict[str, int]:
         """The first step at which each name was not finite, since the last call."""
         self._read()
-        found, self._non_finite = self._non_finite, {}
+        found = self._non_finite
+        self._non_finite = {}
         return found

@@ -23,7 +23,8 @@ def rearrange(
     """
     axes: dict[str, int] = {}
     for name in list(own)[:: 1 if side == "inputs" else -1]:
-        mine, theirs = own[name], offered.get(name)
+        mine = own[name]
+        theirs = offered.get(name)
         axis = int(side == "inputs" and getattr(mine, "ndim", 0) > 1)
         if torch.is_tensor(theirs) and mine.shape[axis : axis + 1] == (len(new),):
             wanted = (*mine.shape[:axis], len(old), *mine.shape[axis + 1 :])

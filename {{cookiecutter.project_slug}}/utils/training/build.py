@@ -45,7 +45,8 @@ def _build(node: Any, key: str, offered: dict[str, Any]) -> Any:
             given[name] = OmegaConf.create(value)
     if "_target_" not in given:
         return given
-    path, positional = given.pop("_target_"), given.pop("_args_", [])
+    path = given.pop("_target_")
+    positional = given.pop("_args_", [])
     is_partial = given.pop("_partial_", False)
     given.pop("_convert_", None)  # containers always arrive as plain lists and dicts
     target = locate(path, f"{key}._target_")
@@ -134,7 +135,8 @@ def _check_arguments(
 
 def _fits(value: Any, kind: Any) -> bool:
     """Whether a value from YAML suits an annotation, as far as that is easy to tell."""
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin is UnionType:
         return any(_fits(value, option) for option in arguments)
     if origin is Literal:

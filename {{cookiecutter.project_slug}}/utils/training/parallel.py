@@ -50,7 +50,8 @@ def parallelize(
 
 def _compile_every_shape(net: Any) -> None:
     """Past its limit torch would run new shapes uncompiled, and after a resume those are others."""
-    config, shapes = torch._dynamo.config, set[str]()
+    config = torch._dynamo.config
+    shapes = set[str]()
     config.cache_size_limit = config.accumulated_cache_size_limit = 1 << 30
 
     def note_shape(_net: object, *inputs: object) -> None:

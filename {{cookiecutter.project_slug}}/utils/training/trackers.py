@@ -49,7 +49,8 @@ class WandB:
         self.run = wandb.init(
             dir=str(folder), id=run_id, resume="allow", config=settings, **options
         )
-        self.wandb, self.exit_code = wandb, 0
+        self.wandb = wandb
+        self.exit_code = 0
         self.run.define_metric("*", step_metric="step")  # W&B's own counter cannot go back
 
     def log(self, step: int, values: dict[str, float]) -> None:
