@@ -32,6 +32,25 @@ def test_exact_resume(project, precision):
     assert record(project / "a")["attempts"][0]["devices"][0].startswith("cuda")
 
 
+@pytest.mark.parametrize("fault", ["train:15:SIGKILL", "eval:4:SIGTERM"])
+def test_a_kill_or_a_stop_in_a_validation_resumes_exactly(noisy, fault):
+    args = ["experiment=noisy", "device=cuda", "precision=fp16", "workers=1"]
+    noisy.train("a", *args)
+    noisy.train("b", *args, env={"FAULT": fault}, status=None)
+    noisy.train("b", *args)
+    assert record(noisy / "b")["attempts"][-1]["start_step"] > 0
+    assert_same_run(noisy / "a", noisy / "b")
+
+
+def test_a_transformer_with_dropout_resumes_exactly(project):
+    args = ["data=text", "data.path=docs/data.md", "task=language", "model=gpt", "device=cuda"]
+    args += ["model.dropout=0.1", "precision=bf16", "max_steps=12", "batch_size=8"]
+    project.train("a", *args)
+    project.train("b", *args, "stop_at_step=5", status=143)
+    project.train("b", *args)
+    assert_same_run(project / "a", project / "b")
+
+
 def test_a_plain_step_never_waits_for_the_card(project):
     mode = "torch.cuda.set_sync_debug_mode('error' if 3 <= run.step < 9 else 'default')"
     project.patch("scheduler.step()\n", f"scheduler.step()\n        {mode}\n")
