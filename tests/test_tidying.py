@@ -1,9 +1,15 @@
 """No command loses work: what `delete` and `prune` remove, where runs may lie, and `latest`."""
 
+import json
 import os
 import time
 
+import pytest
+
+from helpers import contents, fit
+from utils.base.errors import UserError
 from utils.records.written import contents_of
+from utils.runbook._tidying import delete
 
 WRITES = """\
     (run.path / "plots/.new").mkdir(parents=True, exist_ok=True)
@@ -35,3 +41,147 @@ def test_a_killed_runs_files_are_told_from_the_users(lab, tmp_path):
     contents = contents_of(folder)
     assert names(contents.users, folder) == during | {"shared.csv", "result.txt"}
     assert {"encoder.pt", "plots/final/a.txt", "source/fit.py"} < names(contents.written, folder)
+
+
+def listed(project, *args):
+    paths = (run["path"] for run in json.loads(project.runs("list", "--json", *args).out))
+    return {os.path.relpath(path, project / "outputs") for path in paths}
+
+
+def test_an_empty_name_is_an_error_in_every_command(lab):
+    fit(lab, "a")
+    before = contents(lab / "outputs")
+    commands = ["delete @ --yes", "prune @ --yes", "list @", "show @", "resume @", "tag @ x"]
+    commands += ["export @ -o a.zip", "fork outputs/a hydra.run.dir=@"]
+    commands = [f"runs.py {command}" for command in commands]
+    commands += ["eval.py @", "fit.py hydra.run.dir=@", "fit.py -m name=@", "train.py init_from=@"]
+    for command in commands:
+        assert "is empty" in lab.refuses(*(word.replace("@", "") for word in command.split()))
+    assert "is empty" in lab.refuses("runs.py", "delete", " ", "--yes")
+    assert contents(lab / "outputs") == before
+
+
+def test_no_run_starts_inside_another_and_those_that_lie_there_survive(lab):
+    fit(lab, "mine", "name=mine")
+    lab.run("fit.py", "name=mine")
+    lab.runs("fork", "outputs/mine", "--step", "4")
+    assert [name[:5] for name in sorted(listed(lab))] == ["mine", "mine_", "mine_"]
+    for command in (
+        "fit.py hydra.run.dir=outputs/mine/x",
+        "fit.py -m hydra.sweep.dir=outputs/mine/x",
+        "runs.py fork outputs/mine hydra.run.dir=outputs/mine/x",
+        "fit.py hydra.run.dir=outputs",
+    ):
+        assert "lie inside" in lab.refuses(*command.split())
+    assert not (lab / "outputs/mine/x").exists()
+
+    fit(lab, "inner", "stop_at_step=2", status=143)
+    (lab / "outputs/inner").rename(lab / "outputs/mine/inner")  # as earlier releases allowed
+    assert "mine/inner" in listed(lab)
+    assert "outputs/mine/inner" in lab.runs("resume", "latest", "stop_at_step=null").out
+    before = contents(lab / "outputs/mine/inner")
+    said = lab.runs("delete", "outputs/mine", "--yes").out
+    assert "outputs/mine/inner stays" in said and "as its fork" in said
+    assert os.listdir(lab / "outputs/mine") == ["inner"]
+    assert contents(lab / "outputs/mine/inner") == before
+
+
+def test_users_files_and_tagged_runs_stay_and_are_named(lab):
+    failing = {"env": {"FAULT": "train:1:raise"}, "status": 1}
+    lab.run("fit.py", "-m", "hydra.sweep.dir=outputs/s", "seed=0", **failing)
+    lab.write("outputs/s/analysis.ipynb", "{}")
+    fit(lab, "tagged", **failing)
+    lab.runs("tag", "outputs/tagged", "bug")
+    lab.runs("note", "outputs/tagged", "ask Ann")
+    said = lab.runs("delete", "--filter", "status=failed", "--yes").out
+    assert "analysis.ipynb" in said and "outputs/tagged is passed over" in said
+    assert os.listdir(lab / "outputs/s") == ["analysis.ipynb"] and listed(lab) == {"tagged"}
+    assert '#bug "ask Ann"' in lab.runs("delete", "--filter", "tag=bug", "--yes").out
+    assert listed(lab) == set()
+
+    lab.write("results/old/table.tex", "1 & 2")
+    lab.write("results/curves.png", "mine")
+    assert "holds curves.png" in lab.refuses("fit.py", "hydra.run.dir=results")
+    (lab / "results/curves.png").unlink()
+    lab.run("fit.py", "hydra.run.dir=results")
+    assert lab.runs("show", "latest").out.split()[:2] == ["run", "results"]
+    assert "old/table.tex" in lab.runs("delete", "results", "--yes").out
+    assert names((lab / "results").rglob("*"), lab / "results") == {"old", "old/table.tex"}
+
+
+def test_runs_that_change_while_the_question_is_open_are_not_removed(lab, monkeypatch):
+    fit(lab, "a")
+    monkeypatch.chdir(lab.root)
+    monkeypatch.setattr("builtins.input", lambda _: lab.runs("tag", "latest", "paper") and "y")
+    with pytest.raises(UserError, match="changed meanwhile"):
+        delete(["outputs/a"], [], yes=False, dry_run=False)
+    assert listed(lab) == {"a"}
+
+
+CHILD = ["init_from=outputs/parent", "freeze=[body]", "checkpoint.trainable_only=true"]
+
+
+def test_a_child_outlives_the_weights_that_it_began_with(project):
+    project.train("outputs/parent", "epochs=1", "checkpoint.keep=1")
+    project.train("outputs/child", *CHILD, "max_steps=4", "stop_at_step=2", status=143)
+    first = (project / "outputs/parent/checkpoints/best.pt").resolve()
+    project.runs("resume", "outputs/parent", "epochs=3")
+    assert not first.exists()
+    project.runs("resume", "outputs/child", "stop_at_step=null")
+    assert "has its own copy" in project.runs("delete", "outputs/parent", "--yes").out
+    assert json.loads(project.run("eval.py", "outputs/child", "--json").out)["matches_record"]
+    assert "IDENTICAL" in project.runs("reproduce", "outputs/child").out
+    project.runs("fork", "outputs/child", "max_steps=6")
+
+
+def test_what_links_and_earlier_children_need_is_kept_when_outputs_is_a_link(project, tmp_path):
+    (project / "outputs").symlink_to(tmp_path)
+    saving = ["checkpoint.keep=null", "checkpoint.every_steps=5"]
+    project.train("outputs/parent", "epochs=1", *saving)
+    project.train("outputs/child", *CHILD, "max_steps=2")
+    (tmp_path / "child/checkpoints/first.pt").unlink()  # earlier releases held none
+    checkpoints = tmp_path / "parent/checkpoints"
+    first = (checkpoints / "best.pt").resolve()
+    (project / "paper.pt").symlink_to("outputs/parent/checkpoints/step_00000005.pt")
+    project.runs("resume", "outputs/parent", "epochs=2")
+    said = project.runs("prune", "--yes").out
+    assert f"{first.name} stays, since outputs/child needs it" in said
+    assert "step_00000005.pt stays, since paper.pt needs it" in said
+    assert first.exists() and not (checkpoints / "step_00000010.pt").exists()
+    assert "outputs/child cannot be loaded" in project.refuses(
+        "runs.py", "delete", "outputs/parent", "--yes"
+    )
+    project.runs("resume", "outputs/parent", "epochs=3", "checkpoint.keep=1")
+    project.runs("delete", "outputs", "--yes")
+    assert (project / "paper.pt").exists()
+    assert names(tmp_path.rglob("*.*"), tmp_path) == {"parent/checkpoints/step_00000005.pt"}
+
+
+@pytest.mark.parametrize(
+    "file, line, command, cause",
+    [
+        ("train", "optimizer.lr: 0.5", "", "`optimizer.lr` has no effect"),
+        ("train", "checkpoint.keep: 9", "-m seed=0,1", "`checkpoint.keep` has no effect"),
+        ("train", "hydra.run.dir: here", "", "`hydra.run.dir` has no effect"),
+        ("train", "optimizer: sgd", "", "put it in the defaults list"),
+        ("train", "optimizer: {lr: 0.5}", "-m seed=0,1", "optimizer/adamw.yaml comes later"),
+        ("experiment/debug", "best.metric: acc1", "experiment=debug", "`best.metric` has no"),
+    ],
+)
+def test_a_setting_that_would_have_no_effect_is_refused(project, file, line, command, cause):
+    with (project / f"configs/{file}.yaml").open("a") as config:
+        config.write(f"\n{line}\n")
+    assert cause in project.refuses("train.py", *command.split())
+    assert not (project / "outputs").exists()
+
+
+def test_latest_is_the_last_run_whatever_became_of_it(lab):
+    fit(lab, "good")
+    lab.edit("fit.py", "    sgd = ", "    1 / 0\n    sgd = ")
+    fit(lab, "bad", status=1)
+    assert "ZeroDivisionError" in lab.runs("resume", "latest", status=1).text
+    assert "outputs/bad has no checkpoint" in lab.refuses("train.py", "init_from=latest")
+    lab.run("fit.py", "-m", "hydra.sweep.dir=outputs/s", "max_steps=0", status=1)
+    assert "outputs/s, is a sweep" in lab.refuses("runs.py", "show", "latest")
+    lab.write("outputs/newest/run.json", "{")
+    assert "damaged" in lab.refuses("runs.py", "show", "latest")

@@ -326,7 +326,7 @@ def test_yamls_surprises_are_explained(project):
     project.write("configs/experiment/e.yaml", 'optimizer: {lr: "0.1"}')
     assert "in quotes it is text" in project.refuses("train.py", "experiment=e")
     project.edit("configs/train.yaml", "drop_last: false", "optimizer: {lr: 0.5}\ndrop_last: false")
-    assert "optimizer.lr=0.5 has no effect" in project.train("run", "max_steps=1").err
+    assert "optimizer.lr=0.5 in train.yaml has no effect" in project.refuses("train.py")
 
 
 def test_each_library_has_a_stream_of_its_own():

@@ -15,7 +15,7 @@ from utils.batching.batches import Batches, MicroBatch
 from utils.batching.streams import batches_for
 from utils.checkpoint import load_checkpoint
 from utils.device import autocast
-from utils.records.record import split_off_module, weights_file
+from utils.records.finding import split_off_module, weights_file
 from utils.run import Run
 from utils.run.best import check_metric
 from utils.training.build import build

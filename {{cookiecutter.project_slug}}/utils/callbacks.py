@@ -16,14 +16,21 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from .base import signals
 from .base.errors import plain_errors, require
-from .base.files import claim_folder, writing
+from .base.files import writing
 from .launch import _hash_seed, _inline, sweep
-from .launch.config import check_config, config_folder, more_config_folders
+from .launch.config import (
+    check_config,
+    check_nothing_is_ignored,
+    config_folder,
+    more_config_folders,
+)
 from .launch.entry import INLINE, config_named_in, name_in_project, started_script
 from .launch.overrides import escape
 from .launch.surroundings import pinned, search_path
 from .records import logs
+from .records.finding import check_place, claim_stamped_folder
 from .records.snapshot import place_of
+from .records.written import check_names_are_free
 
 if TYPE_CHECKING:
     from .run.live_folder import RunFolder
@@ -45,7 +52,9 @@ def _own_folder(node: DictConfig) -> Path:
     unresolved: Any = OmegaConf.to_container(node)
     path = Path(str(node.dir)).absolute()
     if "${now:" in str(unresolved["dir"]):
-        return claim_folder(path)
+        return claim_stamped_folder(path)
+    check_place(str(node.dir))
+    check_names_are_free(path)
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
     return path
@@ -61,6 +70,7 @@ class FreezeSweep(Callback):
         with plain_errors():
             if sweep.frozen_folder() is None:
                 sweep.check_launch()
+                check_nothing_is_ignored(config)
                 sweep.freeze(_own_folder(config.hydra.sweep), config)
             sweep.prepare(config)
 
@@ -70,8 +80,11 @@ class FreezeSweep(Callback):
             with read_write(config.hydra):
                 config.hydra.runtime.cwd = self.directory  # as does to_absolute_path()
                 if "halving" in config.hydra.sweeper._target_:  # launchers number each round anew
-                    job, number = config.hydra.job, int(config.hydra.sweep.subdir)
-                    job.id, job.num = str(number) if job.id == str(job.num) else job.id, number
+                    job = config.hydra.job
+                    number = int(config.hydra.sweep.subdir)
+                    if job.id == str(job.num):
+                        job.id = str(number)
+                    job.num = number
             HydraConfig.instance().set_config(config)
 
 
@@ -127,7 +140,8 @@ class RecordRun(Callback):
         whole: Any = OmegaConf.to_container(config)
         overrides = whole["hydra"]["overrides"]["task"]
         groups = whole["hydra"]["runtime"]["choices"]
-        name, configs = config.hydra.job.config_name, config_folder(config)
+        name = config.hydra.job.config_name
+        configs = config_folder(config)
         is_usual = name == INLINE.name or config_named_in(self.script) == configs.resolve() / name
         args = [] if is_usual else [f"--config-name={name}"]
         args += [override for override in overrides if not override.startswith("launch=")]

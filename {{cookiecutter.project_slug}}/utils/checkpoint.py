@@ -3,6 +3,7 @@
 import errno
 import filecmp
 import logging
+import os
 import pickle
 import zipfile
 from collections.abc import Collection, Mapping
@@ -76,11 +77,16 @@ def _write(state: State, path: Path) -> None:
 
 
 def prune_checkpoints(directory: str | Path, keep: int, spared: Collection[int] = ()) -> None:
-    """Drop all but the newest `keep`, the best, and those of the `spared` steps."""
+    """Drop all but the newest `keep`, the best, and those of the `spared` steps.
+
+    One also stays if a link in this folder, the one above or the working folder leads to it.
+    """
     require(keep >= 1, f"cannot keep {keep} checkpoints; keep at least 1")
     links = [Path(directory) / "best.pt", Path(directory) / "last.pt"]
     if stale_mark(links[0]).exists():  # so it does not show which one is the best
         return
+    for place in (Path(directory), Path(directory).parent, Path()):
+        links += [path for path in place.glob("*") if path.is_symlink()]
     for path in [*list_checkpoints(directory)[:-keep], *Path(directory).glob("scored_*.pt")]:
         is_spared = path.stem.partition("_")[2] in {f"{step:08d}" for step in spared}
         if not is_spared and not any(_stands_for(link, path) for link in links):
@@ -90,7 +96,7 @@ def prune_checkpoints(directory: str | Path, keep: int, spared: Collection[int] 
 
 def _stands_for(link: Path, path: Path) -> bool:
     if link.is_symlink():
-        return link.resolve() == path.resolve()
+        return os.path.realpath(link) == os.path.realpath(path)
     return link.exists() and filecmp.cmp(link, path, shallow=False)
 
 

@@ -28,8 +28,10 @@ from .device import allowing_tf32
 from .launch import _foreign, heap, slurm
 from .launch.config import fill_in, resolve
 from .launch.entry import STARTER
+from .launch.overrides import escape
 from .launch.replay import resume_line, runs_line
 from .records import RUN_FILE, logs
+from .records.inputs import held_weights
 from .records.redact import scrub
 from .records.settings import absent, flatten, key_with_role, table
 from .records.summary import describe_scores
@@ -137,6 +139,7 @@ def _is_debugged() -> bool:
 
 def _run(train: Train, cfg: DictConfig, folder: RunFolder, show_bar: bool) -> None:
     fill_in(cfg, absent(resolve(cfg)))
+    fill_in(cfg, {key: escape(file) for key, file in held_weights(folder).items()})
     import_module("torch._dynamo")  # as any optimizer will; the heap is readied after big imports
     set_deterministic(cfg.deterministic)
     heap.prepare_for_job()

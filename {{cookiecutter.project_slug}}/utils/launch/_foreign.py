@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ..base.errors import require
 from ..base.files import ROOT
+from ..records.finding import default_outputs
 from ..records.inputs import NAMED_PATH, path_in
-from ..records.record import default_outputs
 from .entry import PACKAGE
 
 THREE_LINES = f"""\

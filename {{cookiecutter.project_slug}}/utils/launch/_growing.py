@@ -9,7 +9,7 @@ from typing import Any
 from ..base._override import Override, key_of
 from ..base.errors import UserError, require
 from ..records import RunRecord, flatten
-from ..records.record import run_of
+from ..records.finding import run_of
 from ..records.settings import repeats
 from .overrides import as_override, grid_of, parse_override
 

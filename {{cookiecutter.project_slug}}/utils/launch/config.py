@@ -1,6 +1,5 @@
 """Checks on the composed config, made before any folder exists."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from ..base.errors import UserError, did_you_mean, require
 from ..base.files import MANIFEST, ROOT, project_of
 from ..base.text import quoting_hint
 from ..records.redact import is_secret
-from ..records.settings import absent, flatten, ruled
+from ..records.settings import absent, flatten, key_with_role, ruled
 from ..records.settings import one_of as one_of
 from ..records.settings import optional as optional
 from ..records.settings import whole as whole
@@ -22,7 +21,6 @@ from . import _foreign, _inline
 from .config_source import TextConfigSource, config_groups, shared_configs
 from .entry import INLINE
 
-log = logging.getLogger(__name__)
 # What a word of a metric's name starts or ends with; the short ones must be all of the word.
 USUAL_DIRECTIONS = {
     "min": ("loss|err|error|mse|mae|mape|nll|perplexity|ppl|brier", "wer|cer|ece|fid"),
@@ -39,7 +37,8 @@ def direction(metric: str | None) -> str | None:
         return None
     name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", str(metric)).lower()  # meanErrorRate
     for mode, (ends, words) in USUAL_DIRECTIONS.items():
-        start, end = "(?<![a-z])", "(?![a-z])"
+        start = "(?<![a-z])"
+        end = "(?![a-z])"
         if re.search(f"{start}({ends})|({ends})s?{end}|{start}({words}){end}", name):
             return mode
     raise ValueError(f"is a high or a low {metric} better? Set best.mode=max or best.mode=min")
@@ -54,11 +53,11 @@ def resolve(cfg: DictConfig) -> dict[str, Any]:
     try:
         values: Any = OmegaConf.to_container(OmegaConf.masked_copy(cfg, keys), resolve=True)
     except OmegaConfBaseException as error:
-        key, problem = str(error.full_key), str(error).splitlines()[0]
-        fix = f". Secrets are not stored: set that variable, or give {key}=..."
-        raise UserError(
-            f"{key}: {problem}" + fix * is_secret(key, "any-text-0123456789")
-        ) from error
+        key = str(error.full_key)
+        problem = str(error).splitlines()[0]
+        if is_secret(key, "any-text-0123456789"):
+            problem += f". Secrets are not stored: set that variable, or give {key}=..."
+        raise UserError(f"{key}: {problem}") from error
     return values
 
 
@@ -81,10 +80,12 @@ def fill_in(cfg: DictConfig, values: Mapping[str, Any]) -> None:
 
 def check_config(config: DictConfig) -> dict[str, Any]:
     """Returns the resolved settings of a job's full config, or names what is wrong with them."""
-    settings, folder = resolve(config), config_folder(config)
-    name, project = config.hydra.job.config_name, project_of(folder) or ROOT
+    check_nothing_is_ignored(config)
+    settings = resolve(config)
+    folder = config_folder(config)
+    name = config.hydra.job.config_name
     declared = {"skip_finished": False} | declared_in(folder / name)  # an older base.yaml lacks it
-    is_replay = (project / MANIFEST).exists()  # which adds what today's code has gained, with ++
+    is_replay = _is_replay(config)  # which adds what today's code has gained, with ++
     added = [key_of(o) for o in config.hydra.overrides.task if o.startswith("++")]
     home = (
         "a default in @experiment"
@@ -101,24 +102,49 @@ def check_config(config: DictConfig) -> dict[str, Any]:
     check_values(settings)
     if settings.get("max_steps") and (script := flatten(settings).get("start.script")):
         _foreign.check_takes_max_steps(ROOT / script)
-    if not is_replay:
-        _check_none_is_replaced(config, declared, settings)
     return settings
 
 
-def _check_none_is_replaced(
-    config: DictConfig, declared: dict[str, Any], settings: dict[str, Any]
-) -> None:
-    """A group's file comes after the primary config, and would undo a setting there in silence."""
-    chosen = {group: name for group, name in config.hydra.runtime.choices.items() if name}
-    for key, value in flatten(declared).items():
+def _is_replay(config: DictConfig) -> bool:
+    return ((project_of(config_folder(config)) or ROOT) / MANIFEST).exists()
+
+
+def check_nothing_is_ignored(config: DictConfig) -> None:
+    """Refuse a setting that would have no effect. A stored run goes on as it began."""
+    if _is_replay(config):
+        return
+    whole_config: Any = OmegaConf.to_container(config)
+    _check_no_key_is_a_path(whole_config)
+    final = flatten(whole_config)
+    for key in ("name", key_with_role("first weights")):
+        require(str(final.get(key)).strip(), f"{key} is empty (an unset variable?); give a name")
+    primary = config_folder(config) / config.hydra.job.config_name
+    where = "@experiment" if primary.name == INLINE.name else f"{primary.name}.yaml"
+    for key, value in flatten(declared_in(primary)).items():
         group, _, inner = key.partition(".")
-        if not inner or group not in chosen or flatten(settings).get(key, value) == value:
+        choice = config.hydra.runtime.choices.get(group)
+        if not choice or final.get(key) == value or (not inner and value in (None, {})):
             continue
-        file = Path(group, f"{chosen[group]}.yaml")
-        own = flatten(declared_in(config_folder(config) / file))
-        if inner in own and own[inner] == flatten(settings)[key]:
-            log.warning(f"{key}={value} has no effect, since {file} comes later; set it there")
+        require(inner, f"`{key}: {value}` in {where} has no effect; put it in the defaults list")
+        own = flatten(_declared(_sources_near(primary), f"{group}/{choice}"))
+        require(
+            key not in final or final[key] not in [own[k] for k in (inner, key) if k in own],
+            f"{key}={value} in {where} has no effect, since {group}/{choice}.yaml comes later. "
+            "Set it there, in an experiment's file or on the command line.",
+        )
+
+
+def _check_no_key_is_a_path(settings: Mapping[Any, Any], prefix: str = "") -> None:
+    """In YAML, `best.metric: f1` makes a new key with a dot in its name, beside `best`."""
+    for key, value in settings.items():
+        first, dot, rest = str(key).partition(".")
+        require(
+            not (dot and first in settings and isinstance(settings[first], dict | None)),
+            f"the key `{prefix}{key}` has no effect, since only the command line reads a dot as a "
+            f"level. In a config, write `{first}:` with `{rest}:` indented below it.",
+        )
+        if isinstance(value, dict) and key != "hydra":
+            _check_no_key_is_a_path(value, f"{prefix}{key}.")
 
 
 def check_values(settings: Mapping[str, Any]) -> None:
@@ -136,8 +162,12 @@ def check_values(settings: Mapping[str, Any]) -> None:
 
 def declared_in(config: Path) -> dict[str, Any]:
     """A primary config's keys and defaults. A group is None; it is checked when it is built."""
+    return _declared(_sources_near(config), config.name)
+
+
+def _sources_near(config: Path) -> list[TextConfigSource]:
     folders = [config.parent, *shared_configs(config.parent)]
-    return _declared([TextConfigSource("main", f"text://{f}") for f in folders], config.name)
+    return [TextConfigSource("main", f"text://{folder}") for folder in folders]
 
 
 def _declared(sources: Sequence[TextConfigSource], name: str) -> dict[str, Any]:

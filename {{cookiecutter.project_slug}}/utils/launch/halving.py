@@ -18,8 +18,9 @@ from ..base import signals
 from ..base._override import key_of
 from ..base.errors import JobEnded, require
 from ..base.files import write_json
+from ..records.finding import run_of
 from ..records.logs import say
-from ..records.record import HALVING_FILE, PAUSE_AT, RUN_FILE, RunRecord, read_json, run_of
+from ..records.record import HALVING_FILE, PAUSE_AT, RUN_FILE, RunRecord, read_json
 from ..records.settings import repeats
 from .overrides import grid_of
 

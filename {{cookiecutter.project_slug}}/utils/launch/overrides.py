@@ -14,8 +14,8 @@ from ..base._override import Override, key_of
 from ..base.errors import UserError, require
 from ..base.text import short_path
 from ..records import RUN_FILE, RunRecord, find_run, is_path_key
+from ..records.finding import find_folder, split_off_module
 from ..records.inputs import may_be_path
-from ..records.record import find_folder, split_off_module
 from ..records.redact import is_secret, stand_in
 from ..records.settings import about, flatten
 

@@ -12,9 +12,10 @@ from ..base._override import Override
 from ..base.errors import UserError, did_you_mean, require
 from ..base.files import ROOT
 from ..records import RunRecord, find_run, flatten
-from ..records.inputs import input_paths
+from ..records.finding import split_off_module
+from ..records.inputs import held_weights, input_paths
 from ..records.mending import mend, trust_the_record
-from ..records.record import config_of, split_off_module
+from ..records.record import config_of
 from ..records.redact import scrub
 from ..records.settings import about, key_with_role
 from . import replay
@@ -52,13 +53,15 @@ def enter_run(args: argparse.Namespace, script: str) -> RunRecord:
 
 def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:
     """The run's config.yaml, for one process, with `key=value` changes."""
-    attempt, cfg = run.sound_attempt, OmegaConf.create(run.config)
+    attempt = run.sound_attempt
+    cfg = OmegaConf.create(run.config)
     for key, value in flatten(run.config).items():
         if isinstance(value, str) and "${oc.env:" not in value:
             OmegaConf.update(cfg, key, escape(value))
     for key, path in input_paths(run.config, replay.working_directory(attempt)).items():
         module = split_off_module(str(flatten(run.config).get(key)))[1]
         OmegaConf.update(cfg, key, escape(f"{path}:{module}" if module else str(path)))
+    fill_in(cfg, {key: escape(file) for key, file in held_weights(run).items()})
     fill_in(cfg, gained_since(run.config, ROOT / config_of(attempt)))
     scrub(overrides)  # notes any secret among them, for the log
     cfg.device = "cpu" if attempt["devices"][:1] == ["cpu"] else "auto"

@@ -1,6 +1,7 @@
 """The format of a run's folder. Nothing here imports torch.
 
-record        run.json and config.yaml, and finding runs
+record        run.json and config.yaml
+finding       runs by folder, by short name and as `latest`, and where a new one may lie
 settings      what each setting may be, and which ones make an experiment
 metrics_file  metrics.jsonl
 checkpoint_file  a checkpoint, read without torch
@@ -22,6 +23,7 @@ ranking       settings by their mean over seeds and folds, with the statistics i
 ranking_rows  a ranking as the rows of a table
 """
 
+from .finding import default_outputs, find_run, run_folders, weights_file
 from .inputs import is_path_key, may_be_path
 from .record import (
     FORMAT,
@@ -33,12 +35,8 @@ from .record import (
     Attempt,
     Row,
     RunRecord,
-    default_outputs,
-    find_run,
     read_json,
     read_record,
-    run_folders,
-    weights_file,
 )
 from .settings import flatten
 

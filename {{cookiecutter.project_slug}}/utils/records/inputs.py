@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError
-from .record import RUN_FILE, SWEEP_FILE, RunRecord, find_folder, weights_file
-from .settings import about, flatten
+from .finding import find_folder, split_off_module, weights_file
+from .record import FIRST_WEIGHTS, RUN_FILE, SWEEP_FILE, RunRecord
+from .settings import about, flatten, key_with_role
 
 LITTER = ("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir")
 SHORT_NAME = re.compile(r"([bdfghjklmnprstvz][aeiou]){3}[bdfghjklmnprstvz]")  # a run's
 _REWRITTEN_BY_READERS = ("lock.mdb", "-lock", "-shm")  # the locks of LMDB and of SQLite
-HASHED_FILES, HASHED_BYTES = 10_000, 1 << 30
+HASHED_FILES = 10_000
+HASHED_BYTES = 1 << 30
 NAMED_PATH = "path "  # starts the key of an input that a script names, and no setting does
 
 
@@ -149,3 +151,13 @@ def fingerprints(
         for key, path in input_paths(settings, start).items()
         if not (own_folder and path.resolve().is_relative_to(own_folder.resolve()))
     }
+
+
+def held_weights(run: RunRecord) -> dict[str, str]:
+    """The setting for its first weights, as it names the run's own link to them. Or else empty."""
+    key = key_with_role("first weights")
+    file = run.path / FIRST_WEIGHTS
+    if not key or not file.is_file():
+        return {}
+    module = split_off_module(str(flatten(run.config).get(key)))[1]
+    return {key: f"{file}:{module}" if module else str(file)}

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 
 def config_was_edited(run: RunRecord) -> bool:
-    file, recorded = run.path / "config.yaml", run.sound_attempt.get("config_yaml")
+    file = run.path / "config.yaml"
+    recorded = run.sound_attempt.get("config_yaml")
     with suppress(OSError, yaml.YAMLError):
         return recorded is not None and yaml.safe_dump(yaml.safe_load(file.read_bytes())) != (
             yaml.safe_dump(yaml.safe_load(recorded))

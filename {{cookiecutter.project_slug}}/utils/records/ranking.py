@@ -12,8 +12,9 @@ from typing import Any
 
 from ..base.errors import UserError
 from ..base.text import format_estimate, format_value, short_path
+from .finding import run_folders
 from .intervals import Estimate, half_width, unpaired_half_width
-from .record import SWEEP_FILE, read_record, run_folders
+from .record import SWEEP_FILE, read_record
 from .settings import about, identity, key_with_role, repeats
 from .summary import (
     Summary,

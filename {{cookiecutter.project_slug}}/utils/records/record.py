@@ -1,15 +1,13 @@
-"""run.json and config.yaml: what they hold, reading them, and finding runs."""
+"""run.json and config.yaml: what they hold, and reading them."""
 
 import hashlib
+import importlib
 import json
-import os
 import platform
-import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict, cast
@@ -20,7 +18,6 @@ from ..base._override import Override
 from ..base.errors import UserError, require
 from ..base.files import (
     MANIFEST,
-    ROOT,
     checkpoint_path,
     checkpoint_steps,
     is_locked,
@@ -30,12 +27,15 @@ from ..base.files import (
 from .settings import flatten
 
 FORMAT = 1
-RUN_FILE, SWEEP_FILE, LOCK_FILE = "run.json", "sweep.json", ".lock"
+RUN_FILE = "run.json"
+SWEEP_FILE = "sweep.json"
+LOCK_FILE = ".lock"
 SPARE_RUN_FILE = ".run.json.spare"
 SPARE_MANIFEST = "_snapshot.json"
 PROGRESS_FILE = ".progress"  # a live run's step, loss and time left
 REUSED_FILE = "reused.json"  # in a sweep's job: the finished run that stands for it
-DELETING_FILE = ".deleting"  # the name of run.json or sweep.json while `delete` is at work
+DELETING = {RUN_FILE: ".run.json.deleting", SWEEP_FILE: ".sweep.json.deleting"}  # while they go
+FIRST_WEIGHTS = "checkpoints/first.pt"  # a run's own link to another's weights that it began with
 HALVING_FILE = "halving.json"  # in a sweep: the jobs that each round dropped
 PAUSE_AT = "PAUSE_AT"  # environment variable: the share of the run after which a job pauses
 BEAT_SECONDS = 10  # a live run touches its lock file so often
@@ -178,6 +178,9 @@ class RunRecord:
         try:
             return cls(path, cast(RunData, read_record(path / RUN_FILE, **shape)))
         except Damaged as error:
+            if (path / DELETING[RUN_FILE]).exists():
+                data = read_record(path / DELETING[RUN_FILE], **shape) | {"status": "half deleted"}
+                return cls(path, cast(RunData, data))
             if (path / SPARE_RUN_FILE).exists():
                 return cls(path, cast(RunData, read_record(path / SPARE_RUN_FILE, **shape)))
             if steps := sorted(path.glob("checkpoints/step_*.pt")):
@@ -328,88 +331,8 @@ class RunRecord:
                     yield row
 
 
-def is_run_or_sweep(folder: Path) -> bool:
-    marks = (RUN_FILE, SPARE_RUN_FILE, SWEEP_FILE, REUSED_FILE, DELETING_FILE)
-    return any(os.path.isfile(folder / name) for name in marks)
-
-
-def default_outputs() -> Path:
-    return Path("outputs").absolute() if Path("outputs").is_dir() else ROOT / "outputs"
-
-
-def run_of(job: Path) -> Path:
-    """The folder itself, or the finished run that a sweep's job has reused."""
-    if (job / REUSED_FILE).exists() and not (job / RUN_FILE).exists():
-        return Path(os.path.normpath(job / read_json(job / REUSED_FILE)["run"]))
-    return job
-
-
-def run_folders(top: Path) -> Iterator[Path]:
-    """Every folder at or under `top` that looks like a run, even a broken one, or is reused."""
-    for folder, subfolders, files in os.walk(top):
-        subfolders[:] = [s for s in subfolders if not re.fullmatch(r"\..*\.(tmp|deleted)", s)]
-        if REUSED_FILE in files and RUN_FILE not in files:
-            if (run_of(Path(folder)) / RUN_FILE).exists():
-                yield run_of(Path(folder))
-            continue
-        is_run = {RUN_FILE, "metrics.jsonl", "train.log"} & {*files} or ".hydra" in subfolders
-        if is_run and SWEEP_FILE not in files:
-            yield Path(folder)
-        if RUN_FILE in files:  # a stray train.log, on the other hand, must hide nothing below it
-            subfolders.clear()
-        elif is_run or SWEEP_FILE in files:
-            subfolders[:] = [s for s in subfolders if not re.fullmatch(r"source(_\d+)?|\..*", s)]
-        subfolders.sort(key=lambda name: (len(name), name) if name.isdigit() else (99, name))
-
-
-def _readable_runs() -> Iterator[RunRecord]:
-    for folder in dict.fromkeys(run_folders(default_outputs())):
-        with suppress(UserError):
-            yield RunRecord.read(folder)
-
-
-def find_folder(name: str | Path) -> Path:
-    """What a command means by `name`: a folder, a run's short name, or `latest`."""
-    if name == "latest":
-        return find_run(name).path
-    path = Path(name).expanduser().absolute()
-    if path.exists() or not re.fullmatch("[a-z]{7}", str(name)):
-        return path
-    found = [run.path for run in _readable_runs() if run.short_name == name]
-    require(len(found) < 2, f"{name} could be {' or '.join(map(str, found))}; name the folder")
-    return found[0] if found else path
-
-
-def find_run(name: str | Path) -> RunRecord:
-    """A run by its folder or short name, or `latest`: the one started or continued last."""
-    if name != "latest":
-        path = find_folder(name)
-        require(not (path / SWEEP_FILE).exists(), f"{name} is a sweep; name one of its jobs")
-        hint = "name its folder, and use --checkpoint" if path.is_file() else "see `runs.py list`"
-        require((path / RUN_FILE).exists(), f"{name} is not a run folder; {hint}")
-        return RunRecord.read(path)
-    started = []
-    for run in _readable_runs():
-        with suppress(KeyError, TypeError, ValueError):
-            if not run.never_trained and run.path.parent != default_outputs() / REPRODUCTIONS:
-                started.append((datetime.fromisoformat(run.data["attempts"][-1]["time"]), run))
-    require(started, f"there is no run in {default_outputs()} yet; start one with train.py")
-    return max(started, key=lambda pair: pair[0])[1]
-
-
-def split_off_module(name: str | Path) -> tuple[str | Path, str | None]:
-    """`outputs/pre:encoder` means what that run tracked as `encoder`."""
-    match = None if os.path.exists(name) else re.fullmatch(r"(..+):(\w+)", str(name))
-    return (match[1], match[2]) if match else (name, None)
-
-
-def weights_file(name: str | Path) -> Path:
-    """The file that a setting names, or that run's best checkpoint, or else its last."""
-    name = split_off_module(name)[0]
-    if Path(name).is_file():
-        return Path(name)
-    run = find_run(name)
-    file = run.checkpoint("best") or run.checkpoint("last")
-    if file is None:
-        raise UserError(f"{run.path} has no checkpoint; the run is {run.status}")
-    return file
+def __getattr__(name: str) -> Any:
+    """Users' own files import these two from here."""
+    if name not in ("weights_file", "split_off_module"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(".finding", __package__), name)

@@ -12,21 +12,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..base.errors import UserError
+from ..base.errors import UserError, require
 from ..base.files import MANIFEST
-from .record import (
-    BEAT_SECONDS,
-    LOCK_FILE,
-    SPARE_MANIFEST,
-    is_run_or_sweep,
-    read_manifest,
-)
+from ..base.text import first_few
+from .finding import is_ours, is_run_or_sweep, is_sweep
+from .record import BEAT_SECONDS, LOCK_FILE, REUSED_FILE, RUN_FILE, SPARE_MANIFEST, read_manifest
 
 WRITTEN_FILE = "written.jsonl"
 _EVAL = r"eval/[^/]+_(best|last)(_[0-9a-f]{8})?"
 _FILES = [
     r"(run|sweep|reused|halving|data|inputs|notes|profile)\.json",
-    r"\.(lock|progress|deleting|witness\.json|run\.json\.spare)",
+    r"\.(lock|progress|witness\.json|run\.json\.spare|(run|sweep)\.json\.deleting)",
     r"(config|multirun|optimization_results)\.yaml|\.hydra/(config|hydra|overrides)\.yaml",
     r"command\.sh|requirements\.txt|train\.log|(metrics|written)\.jsonl",
     r"curves\.png|memory\.(csv|png)|media/[^/]+_\d{8,}\.(png|txt)",
@@ -39,17 +35,16 @@ _FILES = [
 ]
 _MACHINERY_FILE = re.compile("|".join(_FILES))
 _MACHINERY_FOLDER = re.compile(
-    rf"checkpoints|media|\.hydra|tensorboard|wandb|eval|{_EVAL}|source(_\d+)?(/.*)?|\d+"
+    rf"checkpoints|media|\.hydra|tensorboard|wandb|eval|{_EVAL}|source(_\d+)?(/.*)?"
 )
 
 
 @dataclass
 class Contents:
-    """A run or a sweep that lies inside the folder is in none of these lists."""
-
     written: list[Path] = field(default_factory=list)  # files and links
     folders: list[Path] = field(default_factory=list)  # those that the run made, innermost first
     users: list[Path] = field(default_factory=list)  # files, links and empty folders
+    inner: list[Path] = field(default_factory=list)  # runs and sweeps, whose files are their own
 
 
 def is_machinery_file(name: str) -> bool:
@@ -65,7 +60,7 @@ def note_written(folder: Path, name: str) -> None:
 
 def contents_of(folder: Path) -> Contents:
     """No link is followed."""
-    own_names = _snapshot_files(folder) | _script_files(folder)
+    own_names = _snapshot_files(folder) | _script_files(folder) | _unstarted_jobs(folder)
     contents = Contents()
 
     def visit(parent: Path) -> None:
@@ -77,7 +72,9 @@ def contents_of(folder: Path) -> Contents:
                 (contents.written if is_own else contents.users).append(path)
             elif not os.access(path, os.R_OK | os.X_OK):
                 contents.users.append(path)
-            elif not is_run_or_sweep(path):
+            elif is_run_or_sweep(path):
+                contents.inner.append(path)
+            else:
                 visit(path)
                 if is_own or _MACHINERY_FOLDER.fullmatch(name):
                     contents.folders.append(path)
@@ -88,6 +85,18 @@ def contents_of(folder: Path) -> Contents:
     return contents
 
 
+def check_names_are_free(folder: Path) -> None:
+    """A user's file with the name of one of ours would be overwritten, and later deleted."""
+    if not folder.is_dir() or is_ours(folder) or (folder / RUN_FILE).exists():
+        return
+    names = [file.relative_to(folder).as_posix() for file in contents_of(folder).written]
+    taken = [name for name in names if not name.endswith((LOCK_FILE, ".tmp"))]  # from a kill
+    require(
+        not taken,
+        f"{folder} is not a run folder, but holds {first_few(taken, 8)}; choose another folder",
+    )
+
+
 def _snapshot_files(folder: Path) -> set[str]:
     names = set()
     for source in folder.glob("source*"):
@@ -96,6 +105,13 @@ def _snapshot_files(folder: Path) -> set[str]:
                 files = [*read_manifest(source)["files"], MANIFEST, SPARE_MANIFEST]
                 names |= {f"{source.name}/{name}" for name in files}
     return names
+
+
+def _unstarted_jobs(folder: Path) -> set[str]:
+    """A sweep's job that was refused, or that reuses a run, has a folder but no record."""
+    jobs = [name for name in os.listdir(folder) if name.isdigit()] if is_sweep(folder) else []
+    inside = ("train.log", LOCK_FILE, REUSED_FILE)
+    return {*jobs, *(f"{job}/{name}" for job in jobs for name in inside)}
 
 
 def _script_files(folder: Path) -> set[str]:

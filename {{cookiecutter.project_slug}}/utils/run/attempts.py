@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 
 from .. import checkpoint
 from ..base.errors import UserError, require
-from ..base.files import CONFIGS, ROOT, try_lock, write_json, write_text, writing
+from ..base.files import CONFIGS, ROOT, link_or_copy, try_lock, write_json, write_text, writing
 from ..base.text import short_path
 from ..launch import _foreign
 from ..launch.entry import INLINE, STARTER, config_named_in
@@ -25,11 +25,12 @@ from ..records import FORMAT, LOCK_FILE, OUR_FILES, RUN_FILE, Attempt, RunRecord
 from ..records._listings import write_listings
 from ..records._pristine import own_among
 from ..records.changes import changes_around
-from ..records.inputs import NAMED_PATH, fingerprint, fingerprints, input_paths
+from ..records.finding import host_of, is_sweep, note_start
+from ..records.inputs import NAMED_PATH, fingerprint, fingerprints, held_weights, input_paths
 from ..records.mending import mend, name_loose_checkpoints, trust_the_record
-from ..records.record import RunData, script_of
+from ..records.record import FIRST_WEIGHTS, RunData, script_of
 from ..records.redact import scrub
-from ..records.settings import about, absent, flatten, table
+from ..records.settings import about, absent, flatten, key_with_role, table
 from ..records.snapshot import Snapshot, changed_files, read_snapshot
 from ._reusing import reuse
 from .file_watch import FileWatch
@@ -52,11 +53,8 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
 
     A finished run is returned as it is.
     """
-    taken = [name for name in OUR_FILES if (path / name).exists()]
-    require(
-        (path / RUN_FILE).exists() or not taken,
-        f"{path} is not a run folder, but holds {', '.join(taken)}; choose another folder",
-    )
+    if not (path / RUN_FILE).exists():
+        _check_is_free(path)
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
         lock = try_lock(path / LOCK_FILE)
@@ -70,6 +68,8 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
         paths = {k: v for k, v in input_paths(settings, start).items() if k in attempt["inputs"]}
         settings = scrub(settings)
         earlier = RunRecord.read(path) if (path / RUN_FILE).exists() else None
+        if earlier and not earlier.never_trained:
+            attempt["inputs"] |= _inputs_held_by(earlier, settings)
         if script_of(attempt) == STARTER:
             named = _named_by_script(settings, earlier, start, [*paths.values()])
             attempt["inputs"] |= {key: fingerprint(file) for key, file in named.items()}
@@ -82,6 +82,7 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
             run = RunFolder(path, _new_record(settings), lock, launch.configs)
             write_json(path / RUN_FILE, run.data)  # first, as it marks the folder as a run's
             attempt["start_step"] = 0
+            (path / FIRST_WEIGHTS).unlink(missing_ok=True)  # from a start with other settings
         else:
             run = RunFolder(path, earlier.data, lock, launch.configs)
             trust_the_record(earlier)
@@ -94,12 +95,50 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
             attempt["start_step"] = _newest_step(run)
             if fork := fork_at(earlier, settings, attempt):
                 attempt["fork"] = fork
+        if flatten(settings).get("checkpoint.trainable_only"):
+            _hold_first_weights(run, paths, attempt)
         _record_attempt(run, settings, launch, attempt)
+        note_start(path)
         run.files = FileWatch(paths)
     except BaseException:
         lock.close()
         raise
     return run
+
+
+def _check_is_free(path: Path) -> None:
+    """A sweep names its jobs' folders itself, so they have not been checked yet."""
+    host = host_of(path)
+    require(
+        not host or is_sweep(host), f"{path} would lie inside the run {host}; choose another folder"
+    )
+    taken = [name for name in OUR_FILES if (path / name).exists()]
+    require(
+        not taken,
+        f"{path} is not a run folder, but holds {', '.join(taken)}; choose another folder",
+    )
+
+
+def _inputs_held_by(run: RunRecord, settings: dict[str, Any]) -> dict[str, str]:
+    """Its own link counts in place of the run that the setting names, which may have moved on."""
+    return {
+        key: fingerprint(run.path / FIRST_WEIGHTS)
+        for key in held_weights(run)
+        if flatten(settings).get(key) == flatten(run.config).get(key)
+    }
+
+
+def _hold_first_weights(run: RunFolder, paths: dict[str, Path], attempt: Attempt) -> None:
+    """Checkpoints without frozen weights need those again, and another run may prune its file."""
+    key = key_with_role("first weights")
+    held = run.path / FIRST_WEIGHTS
+    if key not in paths or held.exists() or not host_of(paths[key]):
+        return
+    first_attempt = [attempt, *run.sound_attempts][-1]
+    if first_attempt["inputs"].get(key) == attempt["inputs"][key]:
+        with writing(held):
+            held.parent.mkdir(exist_ok=True)
+            link_or_copy(paths[key].resolve(), held)
 
 
 def _named_by_script(
@@ -157,7 +196,8 @@ def _warn_of_changes_since_finishing(run: RunRecord, new: Attempt, snapshot: Sna
 
 def _describe_changes(run: RunRecord, new: Attempt) -> list[str]:
     """What makes this attempt differ from a run that was never stopped."""
-    old, changes = run.sound_attempt, changes_around(run, new["inputs"])
+    old = run.sound_attempt
+    changes = changes_around(run, new["inputs"])
     if new["source_digest"] != old["source_digest"]:
         files = ", ".join(changed_files(run.path / old["source"], run.path / new["source"])[:5])
         changes.append(f"the code has changed ({files}; this attempt's is in {new['source']}/)")

@@ -55,9 +55,11 @@ def _note_creation(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and isinstance(arguments[0], str | os.PathLike):
-        name, how = arguments[0], "write" if arguments[2] & (os.O_WRONLY | os.O_RDWR) else "read"
+        name = arguments[0]
+        how = "write" if arguments[2] & (os.O_WRONLY | os.O_RDWR) else "read"
     elif event == "os.rename":
-        name, how = arguments[1], "write"
+        name = arguments[1]
+        how = "write"
     else:
         return
     name = os.path.abspath(os.fsdecode(name)) + os.sep
@@ -136,7 +138,9 @@ class FileWatch:
         return [key for key in self._paths if self._is_output(key)]
 
     def _is_output(self, key: str) -> bool:
-        path, seen, was_written = self._paths[key], self._seen[key], self._was_written(key)
+        path = self._paths[key]
+        seen = self._seen[key]
+        was_written = self._was_written(key)
         if key.startswith(("args.", NAMED_PATH)):  # a foreign script often reads what it saved
             is_download = path.is_dir() and "data" in path.name.lower()
             return not is_download and (was_written or self._has_changed(path))

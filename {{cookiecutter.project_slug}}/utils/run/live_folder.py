@@ -15,7 +15,6 @@ from ..launch._foreign import paths_among
 from ..records import RUN_FILE, Attempt, RunRecord
 from ..records.inputs import fingerprint
 from ..records.record import SPARE_RUN_FILE, describe_fork
-from .code_watch import CodeWatch
 from .file_watch import FileWatch, hub_revisions, read_in_project
 
 log = logging.getLogger(__name__)
@@ -46,7 +45,8 @@ class RunFolder(RunRecord):
     def add_attempt(self, attempt: Attempt, files: dict[str, str]) -> None:
         """Until `adopt`, it is a false start, and leaves what earlier attempts made as it is."""
         self.data["attempts"].append(attempt | {"false_start": True})
-        self.is_training, self.unwritten = True, files
+        self.is_training = True
+        self.unwritten = files
         if any(self.sound_attempts):
             self.update()
         else:
@@ -157,10 +157,6 @@ class RunFolder(RunRecord):
             f"{name} was edited before it was imported, so the snapshot is not what ran"
         )
         self.update()
-
-    def warn_of_gaps(self) -> None:
-        """A released name: a run does this itself, whenever it has imported more."""
-        CodeWatch(self).look()
 
     def close(self) -> None:
         if self.lock:

@@ -61,6 +61,10 @@ def matching(runs: Sequence[Summary], filters: Sequence[str]) -> list[Summary]:
     return [runs[number] for number in chosen]
 
 
+def asks_for_a_tag(filters: Sequence[str]) -> bool:
+    return any(re.match(r"tag\s*=", text) for text in filters)
+
+
 def _passes(values: list[Value], test: str, wanted: str) -> bool:
     if test == "!=":
         return not _passes(values, "=", wanted)

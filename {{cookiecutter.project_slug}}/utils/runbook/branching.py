@@ -9,6 +9,7 @@ from ..records import RUN_FILE, Attempt, RunRecord
 from ..records.checkpoint_file import read_checkpoint
 from ..records.mending import mend
 from ..records.provenance import describe_start
+from ..records.record import FIRST_WEIGHTS
 
 COPIED = ["config.yaml", "requirements.txt", "command.sh", "metrics.jsonl", "inputs.json"]
 COPIED += ["media", ".hydra"]
@@ -34,6 +35,8 @@ def copy_until(run: RunRecord, step: int, folder: Path) -> RunRecord:
                 shutil.copyfile(run.path / name, folder / name)
         _drop_what_came_later(folder, step, saved.get("run.history", saved["history"])["size"])
         (folder / "checkpoints").mkdir()
+        if (run.path / FIRST_WEIGHTS).exists():
+            link_or_copy(run.path / FIRST_WEIGHTS, folder / FIRST_WEIGHTS)
         data = run.data | {"attempts": attempts, "id": uuid.uuid4().hex[:12], "metrics": {}}
         data |= {"status": "interrupted", "step": step, "saved_step": step}
         data["best"] = run.data["best"] | {"step": best}

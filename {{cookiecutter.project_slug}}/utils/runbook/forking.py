@@ -10,10 +10,11 @@ from typing import Any
 
 from ..base._override import key_of
 from ..base.errors import did_you_mean, require
-from ..base.files import PACKAGE, ROOT, claim_folder, temporary_name, writing
+from ..base.files import PACKAGE, ROOT, temporary_name, writing
 from ..base.text import short_path
 from ..launch import replay
 from ..records import RunRecord, default_outputs
+from ..records.finding import check_place, claim_stamped_folder
 from ..records.mending import trust_the_record
 from ..records.settings import absent, flatten, may_fork
 from .branching import announce_fork, attempts_until, copy_until
@@ -38,8 +39,8 @@ def fork(
     require(steps, f"{parent.path} has no checkpoint to go on from")
     step = steps[-1] if step is None else step
     require(step in steps, f"there is no checkpoint of step {step}; choose from {steps}")
-    attempt, overrides = attempts_until(parent, step)[-1], quoted(overrides)
-    overrides += _flag_overrides(attempt, flags)
+    attempt = attempts_until(parent, step)[-1]
+    overrides = [*quoted(overrides), *_flag_overrides(attempt, flags)]
     values = dict(map(parse_override, overrides))
     wanted = values.pop("hydra.run.dir", None)
     overrides = [text for text in overrides if not text.startswith("hydra.run.dir=")]
@@ -48,7 +49,9 @@ def fork(
 
     stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
     usual = default_outputs() / str(values.get("name", parent.config["name"])) / stamp
-    folder = Path(str(wanted)).absolute() if wanted else claim_folder(usual)
+    if wanted is not None:
+        check_place(str(wanted))
+    folder = claim_stamped_folder(usual) if wanted is None else Path(str(wanted)).absolute()
     is_free = not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir()))
     require(is_free, f"{wanted} exists; choose a new folder")
     staged = temporary_name(folder)  # so that a kill leaves the whole fork, or none of it

@@ -62,8 +62,8 @@ def _labels_and_links(run: RunRecord) -> list[tuple[str, str]]:
         where = ", ".join(filter(None, [entry["time"], entry["covered"], f"in {entry['run']}"]))
         facts.append(("reproduced", f"{entry['verdict'].upper()} ({where})"))
     facts += [("uses", f"{short_path(path)}, through {key}") for key, path in used_by(run).items()]
-    users = users_of([run.path])
-    return facts + [("used by", f"{short_path(user)}, through {key}") for user, key, _ in users]
+    users = (f"{short_path(use.user)}, through {use.how}" for use in users_of(run.path))
+    return facts + [("used by", user) for user in dict.fromkeys(users)]
 
 
 def show(name: str) -> None:

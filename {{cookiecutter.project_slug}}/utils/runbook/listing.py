@@ -21,10 +21,10 @@ from ..base.text import (
     short_path,
 )
 from ..records import REPRODUCTIONS, SWEEP_FILE, default_outputs, run_folders
+from ..records.finding import find_folder
 from ..records.intervals import Estimate
 from ..records.ranking import Group, best_first, group_runs, verdicts
 from ..records.ranking_rows import RankingRow, ranking_rows
-from ..records.record import find_folder
 from ..records.summary import Summary, differing_settings, format_settings, summarize
 from ._filters import check_key, fields_of, matching
 from .tables import fitted, paper_table

@@ -29,10 +29,11 @@ from ..records import (
 )
 from ..records._annotations import annotating
 from ..records.changes import changed_outside_code, changed_training_data, recut_message
-from ..records.inputs import fingerprints
+from ..records.finding import find_folder
+from ..records.inputs import fingerprints, held_weights
 from ..records.mending import mend
 from ..records.provenance import changed_packages, differences
-from ..records.record import config_of, find_folder, script_of
+from ..records.record import config_of, script_of
 from ..records.settings import about, flatten, table
 from ..records.summary import describe_inexact
 from . import _loopless
@@ -275,10 +276,13 @@ def _new_folder() -> Path:
 def _train_again(
     run: RunRecord, stretches: list[tuple[Attempt, int]], overrides: list[str], folder: Path
 ) -> RunRecord:
+    from ..launch.overrides import literal
+
     is_copy, has_finished = _attempts_in(folder) > 0, False
     for attempt, until in stretches:
         is_end = run.status == "finished" and attempt is stretches[-1][0]
         own = [f"stop_at_step={'null' if is_end else until}", _folder_override("run", folder)]
+        own += [f"{key}={literal(file)}" for key, file in held_weights(run).items()]
         attempt = _replayable(run, attempt)
         untracked = attempt | {"args": [a for a in attempt["args"] if not a.startswith("tracker")]}
         command = replay.attempt_command(run.path, untracked, [*quoted(overrides), *own])

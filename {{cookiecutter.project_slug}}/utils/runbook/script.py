@@ -21,7 +21,8 @@ from typing import Any
 from ..base.errors import require
 from ..base.files import PACKAGE, ROOT
 from ..records import RunRecord
-from ..records.record import script_of, split_off_module
+from ..records.finding import split_off_module
+from ..records.record import script_of
 from ..records.settings import key_with_role
 
 NEEDS = {
