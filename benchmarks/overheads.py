@@ -124,6 +124,24 @@ def listing(root: Path) -> None:
     print(f"runs.py list --latex of 1,000 settings: {spread(times)} s")
 
 
+def pruning(root: Path) -> None:
+    """1,000 runs that read a data file, each with a checkpoint to spare. The two take turns."""
+    (root / "t.csv").write_text("x,y\n" + "".join(f"{n},{n % 2}\n" for n in range(200)))
+    args = ["data=table", "data.path=t.csv", "data.target=y", "checkpoint.every_steps=1"]
+    seconds_to_run("train.py", *args, "max_steps=3", "hydra.run.dir=pruning/one")
+    for number in range(1000):
+        copy = root / f"pruning/outputs/{number}"
+        ignore = shutil.ignore_patterns("source")
+        shutil.copytree(root / "pruning/one", copy, symlinks=True, ignore=ignore)
+    commands = {"list": ["list"], "prune --dry-run": ["prune", "--dry-run"]}
+    times: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(5):
+        for name, words in commands.items():
+            times[name].append(seconds_to_run("runs.py", *words, "pruning/outputs"))
+    for name, seconds in times.items():
+        print(f"runs.py {name} of 1,000 runs: {spread(seconds)} s")
+
+
 def report(root: Path) -> None:
     """300 runs of 400 rows, and one of them with a million."""
     seconds_to_run("train.py", "experiment=debug", "hydra.run.dir=outputs/seed")
@@ -254,7 +272,8 @@ def tokens(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    actions = startup, saving, snapshot, listing, report, scaling, own_loop, allocator, tokens
+    actions = [startup, saving, snapshot, listing, pruning, report, scaling, own_loop]
+    actions += [allocator, tokens]
     known = {action.__name__: action for action in actions}
     if unknown := set(sys.argv[1:]) - known.keys():
         sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")

@@ -89,7 +89,8 @@ def test_delete_and_prune_ask_first_and_touch_only_runs(lab, tmp_path):
     for run in ("a", "fork"):
         assert_same_state(lab / "outputs/s/0", lab / "outputs" / run)
     lab.run("--exec", "sh", "-c", "echo y | python runs.py delete --filter seed=1")
-    assert (tmp_path / "mine.txt").exists() and not (lab / "outputs/s/1").exists()
+    assert (tmp_path / "mine.txt").exists() and not (lab / "outputs/s/1/run.json").exists()
+    (lab / "outputs/s/1/link").unlink()  # the user's own, so it has stayed
     lab.runs("delete", "outputs", "--yes")
     assert [path.name for path in (lab / "outputs").iterdir()] == ["notes"]
 

@@ -1,15 +1,24 @@
 """No command loses work: what `delete` and `prune` remove, where runs may lie, and `latest`."""
 
+import itertools
 import json
 import os
+import random
+import re
+import shutil
+import signal
 import time
+from contextlib import suppress
+from functools import partial, partialmethod
+from pathlib import Path
 
 import pytest
 
-from helpers import contents, fit
+from helpers import FIT, Process, contents, fit, record
 from utils.base.errors import UserError
+from utils.records.finding import is_run_or_sweep
 from utils.records.written import contents_of
-from utils.runbook._tidying import delete
+from utils.runbook._tidying import delete, prune
 
 WRITES = """\
     (run.path / "plots/.new").mkdir(parents=True, exist_ok=True)
@@ -185,3 +194,143 @@ def test_latest_is_the_last_run_whatever_became_of_it(lab):
     assert "outputs/s, is a sweep" in lab.refuses("runs.py", "show", "latest")
     lab.write("outputs/newest/run.json", "{")
     assert "damaged" in lab.refuses("runs.py", "show", "latest")
+
+
+@pytest.fixture(scope="module")
+def nursery(new_project):
+    """A project with one real run to copy. Its snapshot is cut down, so that a copy is quick."""
+    project = new_project().with_faults()
+    project.write("fit.py", FIT)
+    project.write("shapes.py", "WIDTH = 3")
+    project.write("killable.py", "import faults, runs\nruns.main()")
+    project.run("fit.py", "hydra.run.dir=seedling")
+    shutil.rmtree(project / "seedling/source")
+    project.write("seedling/source/configs/config.yaml", "")
+    project.write("seedling/source/.snapshot.json", '{"files": {"configs/config.yaml": ""}}')
+    project.write("seedling/plots/a.txt", "")
+    project.write("seedling/written.jsonl", '"plots"\n"plots/a.txt"\n')
+    return project
+
+
+class Tree:
+    """Random runs, sweeps, forks, links and users' files. It knows who owns each file."""
+
+    def __init__(self, root, seedling, rng):
+        self.owners = {}  # of all but the user's files
+        self.runs = []
+        self.tagged = set()
+        self.links = []
+        outputs = root / "outputs"
+        outputs.mkdir(parents=True)
+        if rng.random() < 0.3:
+            outputs.symlink_to(outputs.rename(root / ".scratch"))
+        self.hosts = []
+        for number in range(rng.randint(2, 4)):
+            folder = rng.choice([outputs, outputs / "group", *self.hosts])
+            folder /= f"2026-01-0{number}_00-00-00"
+            if rng.random() < 0.3:
+                shutil.copytree(seedling / "source", folder / "source")
+                (folder / "sweep.json").write_text('{"format": 1, "attempts": []}')
+                self.claim(folder)
+                self.add_run(folder / "0", seedling, rng)
+                self.add_run(folder / "1", seedling, rng)
+            else:
+                self.add_run(folder, seedling, rng)
+        for number in range(rng.randint(0, 2)):
+            link = rng.choice([root, *self.hosts]) / f"paper{number}.pt"
+            link.symlink_to(rng.choice(sorted(rng.choice(self.runs).glob("checkpoints/*"))))
+            self.links.append(link)
+        for _ in range(rng.randint(0, 4)):
+            name = ["a.ipynb", "old/config.yaml", "checkpoints/x.pt", "source/x.py", "plots/b.txt"]
+            file = rng.choice(self.hosts) / rng.choice(name)
+            file.parent.mkdir(exist_ok=True)
+            file.write_text("mine")
+        self.files = {*files_under(outputs), *self.links}
+
+    def add_run(self, folder, seedling, rng):
+        shutil.copytree(seedling, folder, symlinks=True)
+        data = record(folder) | {"status": rng.choice(["finished", "failed"])}
+        if self.runs and rng.random() < 0.3:
+            parent = rng.choice(self.runs)
+            data["attempts"][0]["fork"] = {"parent": str(parent)}
+            shared = "checkpoints/step_00000002.pt"
+            (folder / shared).unlink()
+            os.link(parent / shared, folder / shared)
+        (folder / "run.json").write_text(json.dumps(data))
+        if rng.random() < 0.3:
+            (folder / "notes.json").write_text('{"tags": ["paper"]}')
+            self.tagged.add(folder)
+        self.claim(folder)
+        self.runs.append(folder)
+
+    def claim(self, folder):
+        self.owners |= dict.fromkeys(files_under(folder), folder)
+        self.hosts.append(folder)
+
+    def lost(self):
+        return {file for file in self.files if not os.path.lexists(file)}
+
+
+def files_under(folder):
+    return [Path(parent, name) for parent, _, files in os.walk(folder) for name in files]
+
+
+class Killed(BaseException):
+    pass
+
+
+def killed_after(changes, command, monkeypatch):
+    """Whether it was stopped, just before it would have removed or renamed one file more."""
+    left = itertools.count(changes, -1)
+
+    def change(path, original, *args, **kwargs):
+        if next(left) <= 0:
+            raise Killed
+        return original(path, *args, **kwargs)
+
+    with monkeypatch.context() as patch, suppress(Killed):
+        for name in ("unlink", "replace", "rmdir"):
+            patch.setattr(Path, name, partialmethod(change, getattr(Path, name)))
+        command()
+        return False
+    return True
+
+
+@pytest.mark.parametrize("seed", range(41))
+def test_any_kill_loses_only_what_was_shown(nursery, tmp_path, monkeypatch, capsys, seed):
+    rng = random.Random(seed)
+    tree = Tree(tmp_path, nursery / "seedling", rng)
+    monkeypatch.chdir(tmp_path)
+    action = rng.choice([delete, delete, prune])
+    place = rng.choice([tmp_path / "outputs", *tree.hosts])
+    filters = rng.choice([[], [], ["status=failed"], ["seed=0"]])
+    action([str(place)], filters, yes=False, dry_run=True)
+    rows = re.findall(r"^\S+  +(outputs/\S+)  ", capsys.readouterr().out, re.MULTILINE)
+    shown = {tmp_path / folder for folder in rows}
+    assert not tree.lost() and not (filters and shown & tree.tagged)
+    if not filters and action is delete:
+        meant = {place, place / "0", place / "1"} if place in tree.hosts else {*tree.hosts}
+        assert shown == meant & {*tree.hosts}
+
+    command = partial(action, [str(place)], filters, yes=True, dry_run=False)
+    changes = rng.randint(0, len(shown) * (30 if action is delete else 2))
+    if seed % 20:
+        was_killed = killed_after(changes, command, monkeypatch)
+    else:
+        words = [action.__name__, place, *(f"--filter={text}" for text in filters), "--yes"]
+        fault = {"FAULT": "os.remove@:2:SIGKILL"}
+        Process([nursery / "killable.py", *words], tmp_path, fault).wait(-signal.SIGKILL)
+        was_killed = True
+    assert {tree.owners.get(file) for file in tree.lost()} <= shown
+    if was_killed and (action is prune or place not in tree.hosts or is_run_or_sweep(place)):
+        command()
+
+    assert {tree.owners.get(file) for file in tree.lost()} <= shown
+    assert all(link.exists() for link in tree.links)
+    linked = {link.resolve() for link in tree.links}
+    spare = {f for f, owner in tree.owners.items() if owner in shown and f.resolve() not in linked}
+    if action is prune:
+        spare = {file for file in spare if re.fullmatch(r"step_0+[^48]\.pt", file.name)}
+        assert tree.lost() == spare  # the best is of step 4, and the last of step 8
+    else:
+        assert tree.lost() >= spare and not any(map(is_run_or_sweep, shown))

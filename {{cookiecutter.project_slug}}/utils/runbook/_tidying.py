@@ -180,12 +180,15 @@ def _plan_to_delete(places: list[str], filters: list[str]) -> Plan:
     owners = {real_name(file): Path(path) for path, own in contents.items() for file in own.written}
     linked = set()
     for use in uses_around(tops):
-        owner = owners.get(use.used) or (None if use.how == LINK else folders.get(use.used))
+        owner = owners.get(use.used) or folders.get(use.used)
         if owner is None or real_name(use.user) in owners or real_name(use.user) in folders:
             continue
-        if use.how == LINK and use.used.name not in DELETING:
+        if use.how == LINK and use.used in owners and use.used.name not in DELETING:
             linked.add(use.used)
-        plan.remarks.append(_dependant(use, owner))
+            file = short_path(owner / use.used.relative_to(owner.resolve()))
+            plan.remarks.append(f"{file} stays, since {short_path(use.user)} is a link to it")
+        else:
+            plan.remarks.append(_dependant(use, owner))
     for run in doomed:
         own = contents[run.path]
         plan.add(run, run.status, [file for file in own.written if real_name(file) not in linked])
@@ -209,9 +212,6 @@ def _dependant(use: Use, owner: Path) -> str:
         f"nothing was deleted, since {user} cannot be loaded without the weights of "
         f"{short_path(owner)}, and has no copy of them. Delete both, or `prune` in place of this.",
     )
-    if use.how == LINK:
-        file = owner / use.used.relative_to(owner.resolve())
-        return f"{short_path(file)} stays, since {user} is a link to it"
     how = "as its fork" if use.how == FORK else f"through {use.how}"
     outcome = "; it has its own copy of what it needs" if use.has_own_copy else ""
     return f"{user} depends on {short_path(owner)}, {how}{outcome}"
