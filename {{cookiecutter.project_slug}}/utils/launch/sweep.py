@@ -173,7 +173,8 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
     scrub(settings)  # so that each secret's variable is named after its whole key
     length = {key: settings.get(key) for key in LENGTH}
     inputs = cache(partial(fingerprints, settings))  # slow, so a new sweep is frozen first
-    grid, numbers = _planned_grid(config, args), None
+    grid = _planned_grid(config, args)
+    numbers = None
     if attempts:
         _check_same_sweep(folder, attempts[-1], args, length, inputs(), config_folder(config), grid)
         if grid != attempts[-1].get("grid", grid) or "numbers" in attempts[-1]:
@@ -183,7 +184,8 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
     typed = [
         Path(str(Override.of(arg).value).strip("'")) for arg in args if arg.startswith("data.")
     ]
-    data, configs = [*typed, *input_paths(settings).values()], config_folder(config)
+    data = [*typed, *input_paths(settings).values()]
+    configs = config_folder(config)
     snapshot = read_snapshot(ROOT, data, configs, more_config_folders(config))
     texts = [
         data.decode(errors="replace") for n, data in snapshot.files.items() if n[-5:] == ".yaml"
@@ -266,4 +268,6 @@ def conclude(folder: Path) -> int:
     say(f"\n{ranking}")
     if signals.received or not all_finished:
         say(f"To continue this sweep: {replay.resume_line(folder)}")
-    return 128 + signals.pending() if signals.received else 0 if all_finished else 1
+    if signals.received:
+        return 128 + signals.pending()
+    return 0 if all_finished else 1

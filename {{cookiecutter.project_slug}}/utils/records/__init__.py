@@ -2,7 +2,7 @@
 
 record        run.json and config.yaml
 finding       runs by folder, by short name and as `latest`, and where a new one may lie
-settings      what each setting may be, and which ones make an experiment
+settings      what each setting may be
 metrics_file  metrics.jsonl
 checkpoint_file  a checkpoint, read without torch
 snapshot      source/, from the files that code_files picks, with what git knows
@@ -13,7 +13,7 @@ written       which of a folder's files the run wrote, and which a user put ther
 mending       puts back lost links and files
 migrate       what earlier releases stored differently
 _pristine     which of the machinery's files are as the template wrote them
-_origin       what makes two runs repeats of each other, besides their settings
+signature     what makes two runs the same experiment
 _annotations  tags, notes and verdicts
 provenance    packages and machine
 redact        keeps secrets out of all of these

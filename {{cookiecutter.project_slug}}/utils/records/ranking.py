@@ -15,7 +15,8 @@ from ..base.text import format_estimate, format_value, short_path
 from .finding import run_folders
 from .intervals import Estimate, half_width, unpaired_half_width
 from .record import SWEEP_FILE, read_record
-from .settings import about, identity, key_with_role, repeats
+from .settings import key_with_role, repeats
+from .signature import is_in_signature, signature
 from .summary import (
     Summary,
     differing_settings,
@@ -90,15 +91,8 @@ def _repeat_of(run: Summary) -> Repeat:
 
 
 def _setting_of(run: Summary) -> str:
-    own = {k: v for k, v in identity(run.settings, {}).items() if k not in repeats()}
-    bits = {k: v for k, v in run.settings.items() if about(k).changes_bits and v != about(k).before}
-    return repr((sorted((own | bits).items()), run.settings["name"]))
-
-
-def _tells_groups_apart(key: str) -> bool:
-    """The runs of one group may differ in the others, such as the seed or `workers`."""
-    is_free = about(key).resume == "free" and not about(key).changes_bits and key != "name"
-    return not is_free and key not in repeats()
+    """The same for a setting's repeats. Files count by name here; their contents are the origin."""
+    return repr(signature({k: v for k, v in run.settings.items() if k not in repeats()}))
 
 
 def _origins(runs: Sequence[Summary]) -> list[str | None]:
@@ -123,7 +117,7 @@ def group_runs(runs: Sequence[Summary]) -> list[Group]:
             origins.setdefault(origin, Group([])).runs.append(run)
         groups += origins.values()
     for group, own in zip(groups, differing_settings([g.runs[0] for g in groups]), strict=True):
-        group.settings = {key: value for key, value in own.items() if _tells_groups_apart(key)}
+        group.settings = {k: v for k, v in own.items() if is_in_signature(k) and k not in repeats()}
     _name_the_origins(groups)
     _find_what_is_missing(groups)
     return groups
@@ -136,10 +130,10 @@ def _name_the_origins(groups: Sequence[Group]) -> None:
         experiments[str(group.runs[0].settings["name"])].append(group)
     for members in experiments.values():
         firsts = [group.runs[0] for group in members]
-        bits = {str([v for k, v in r.settings.items() if about(k).changes_bits]) for r in firsts}
+        roundings = {repr(signature(run.settings).rounding) for run in firsts}
         origins = _origins(firsts)
         is_doubled = len({*map(_setting_of, firsts)}) < len(firsts)
-        differs = is_doubled or len({*origins}) > len(bits)
+        differs = is_doubled or len({*origins}) > len(roundings)
         for group, origin in zip(members, origins, strict=True):
             made_from = group.runs[0]._origin
             if made_from and len(made_from.versions(made_from.used)) > 1:

@@ -1,4 +1,4 @@
-"""One table of what the machinery knows about each setting, and what makes two runs the same."""
+"""One table of what the machinery knows about each setting."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +12,6 @@ import yaml
 from ..base.errors import UserError, require
 from ..base.files import CONFIGS
 from ..base.text import detect_encoding
-from .redact import is_secret
 
 Rule = tuple[str, Callable[[Any], bool]]
 
@@ -176,27 +175,3 @@ def absent(settings: Mapping[str, Any]) -> dict[str, Any]:
     binding = (item for item in ruled(settings).items() if item[0] in CORE or item[1].only_with)
     needed = {key: entry for key, entry in binding if not entry.is_optional}
     return {key: entry.before for key, entry in needed.items() if key not in present}
-
-
-def identity(settings: Mapping[str, Any], attempt: Mapping[str, Any]) -> dict[str, Any]:
-    """What makes an experiment: its settings that are not free, and its files wherever they lie.
-
-    Secrets are no part of it, and nor is the place of the run's own folder.
-    """
-    inputs, folder = attempt.get("inputs", {}), attempt.get("folder")
-
-    def placeless(key: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [placeless(f"{key}.{index}", item) for index, item in enumerate(value)]
-        if isinstance(value, dict):
-            return {name: placeless(f"{key}.{name}", item) for name, item in value.items()}
-        if key in inputs:
-            return f"contents {inputs[key]}"
-        return value.replace(folder, "RUN") if folder and isinstance(value, str) else value
-
-    return {
-        key: placeless(key, value)
-        for key, value in flatten(settings).items()
-        if about(key).resume != "free" and value != about(key).before
-        if not is_secret(key, value) and not str(value).startswith("${oc.env:")
-    }

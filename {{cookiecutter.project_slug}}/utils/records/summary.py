@@ -12,10 +12,10 @@ from ..base._override import key_of
 from ..base.errors import UserError
 from ..base.text import format_scores, format_value
 from ._annotations import annotations
-from ._origin import Origin, origin_of
 from .record import PROGRESS_FILE, Attempt, RunRecord, script_of
 from .redact import is_secret, scrub
 from .settings import about, absent
+from .signature import Origin, origin_of
 
 
 @dataclass

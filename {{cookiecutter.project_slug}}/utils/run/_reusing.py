@@ -11,11 +11,10 @@ from ..base.files import write_json
 from ..base.text import short_path
 from ..records import REPRODUCTIONS, Attempt, RunRecord, default_outputs, run_folders
 from ..records._annotations import annotations
-from ..records._origin import bits_of, origin_of
 from ..records._pristine import own_among
 from ..records.changes import changed_outside_code
-from ..records.record import REUSED_FILE, script_of
-from ..records.settings import absent, flatten, identity
+from ..records.record import REUSED_FILE
+from ..records.signature import Signature, origin_of, signature
 from ..records.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -23,12 +22,12 @@ log = logging.getLogger(__name__)
 
 def reuse(job: Path, settings: dict[str, Any], new: Attempt, code: Snapshot) -> RunRecord | None:
     """Equal as a ranking's repeats are, and with the same seed and name too."""
-    new = new | {"settings": flatten(settings) | absent(settings)}
+    wanted = signature(settings, new)
     files = own_among(code.hashes)
     for folder in dict.fromkeys([*run_folders(default_outputs()), *run_folders(job.parents[1])]):
         with suppress(UserError, KeyError):  # a damaged one
             run = RunRecord.read(folder)
-            if _is_sound(run) and _is_equal(run, settings, new, files):
+            if _is_sound(run) and _is_equal(run, wanted, new, files):
                 write_json(job / REUSED_FILE, {"run": os.path.relpath(folder, job)})
                 log.info(f"this job is equal to {short_path(folder)}, so that run is reused")
                 return run
@@ -45,17 +44,11 @@ def _is_sound(run: RunRecord) -> bool:
     return is_straight and not run.inexact_joins and verdicts[-1:] != ["different"]
 
 
-def _is_equal(
-    run: RunRecord, settings: dict[str, Any], new: Attempt, files: dict[str, str]
-) -> bool:
-    old = run.attempt
-    if (script_of(old), run.config["name"]) != (script_of(new), settings["name"]):
-        return False
-    if identity(run.config, old) != identity(settings, new) or bits_of(old) != bits_of(new):
-        return False
-    origin = origin_of(run)
-    is_same_code = all(
-        then.get(n) == files.get(n) for then, _ in origin.stretches for n in origin.used
+def _is_equal(run: RunRecord, wanted: Signature, new: Attempt, files: dict[str, str]) -> bool:
+    is_same_data = all(new["inputs"].get(k, v) == v for k, v in run.attempt["inputs"].items())
+    return (
+        signature(run.config, run.attempt) == wanted
+        and is_same_data
+        and origin_of(run).has_code(files)
+        and not changed_outside_code(run)
     )
-    is_same_data = all(new["inputs"].get(k, v) == v for k, v in old["inputs"].items())
-    return is_same_code and is_same_data and not changed_outside_code(run)

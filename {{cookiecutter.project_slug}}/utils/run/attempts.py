@@ -30,7 +30,8 @@ from ..records.inputs import NAMED_PATH, fingerprint, fingerprints, held_weights
 from ..records.mending import mend, name_loose_checkpoints, trust_the_record
 from ..records.record import FIRST_WEIGHTS, RunData, script_of
 from ..records.redact import scrub
-from ..records.settings import about, absent, flatten, key_with_role, table
+from ..records.settings import about, absent, flatten, key_with_role
+from ..records.signature import rounding
 from ..records.snapshot import Snapshot, changed_files, read_snapshot
 from ._reusing import reuse
 from .file_watch import FileWatch
@@ -206,13 +207,7 @@ def _describe_changes(run: RunRecord, new: Attempt) -> list[str]:
 
 
 def _deciding_bits(attempt: Attempt) -> dict[str, Any]:
-    settings = {
-        key: attempt["settings"].get(key, entry.before)
-        for key, entry in table().items()
-        if entry.changes_bits
-    }
-    machine = {"processes": attempt["processes"], "threads": attempt["threads"]}
-    return settings | machine | {"cpu": attempt["cpu"]}
+    return rounding(attempt) | {"threads": attempt["threads"], "cpu": attempt["cpu"]}
 
 
 def _record_attempt(

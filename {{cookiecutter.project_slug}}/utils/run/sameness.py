@@ -1,7 +1,8 @@
 """Whether a command continues the run in a folder, or is a different experiment."""
 
 import logging
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from ..base._override import Override, key_of
 from ..base.errors import UserError
@@ -12,46 +13,81 @@ from ..launch.replay import runs_line
 from ..records import Attempt, RunRecord
 from ..records.provenance import differences
 from ..records.record import script_of
-from ..records.settings import LENGTH, about, absent, flatten, identity, key_with_role, may_fork
+from ..records.settings import LENGTH, about, absent, flatten, key_with_role, may_fork
+from ..records.signature import signature
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Change:
+    """A setting of the signature that a command gives another value than its run has."""
+
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.old} -> {self.new}"
+
+
+def _values(config: dict[str, Any]) -> dict[str, Any]:
+    return flatten(config) | absent(config)
+
+
+def _changes(run: RunRecord, settings: dict[str, Any], new: Attempt) -> list[Change]:
+    """A file that has only moved is no change, and nor is one that was edited where it lies."""
+    before = _values(run.config)
+    now = _values(settings)
+    keys = differences(
+        signature(run.config, run.attempt).settings, signature(settings, new).settings
+    )
+    changes = (Change(key, before.get(key), now.get(key)) for key in keys)
+    return [change for change in changes if change.old != change.new]
 
 
 def check_same_experiment(
     run: RunRecord, settings: dict[str, Any], new: Attempt
 ) -> tuple[bool, list[str]]:
     """Refuse a different experiment. Returns whether the run now goes further, and what to say."""
-    old = run.sound_attempt
-    before, now = (flatten(side) | absent(side) for side in (run.config, settings))
-    identities = identity(run.config, old), identity(settings, new)
-    as_typed = differences(before, now)  # a file that changed where it lies is not among these
-    deciding = differences(*identities)
-    changed = {key: text for key, text in as_typed.items() if key in deciding}
+    if script_of(run.attempt) != script_of(new):
+        _refuse(run, [Change("script", script_of(run.attempt), script_of(new))])
+    if run.attempt.get("fork", {}).get("is_pending"):
+        return True, []  # a fork may change anything, until it has taken a step
+
+    before = _values(run.config)
+    now = _values(settings)
     typed = {key for prefix, key, _ in map(Override.of, new["args"]) if prefix != "++"}
-    gained = [key for key in changed if key not in before and key not in typed]
-    raised = [key for key in changed if about(key).resume == "grows" and key not in gained]
-    refused = [text for key, text in changed.items() if key not in gained + raised]
-    if script_of(old) != script_of(new):
-        refused.insert(0, f"script: {script_of(old)} -> {script_of(new)}")
-    refused += [changed[key] for key in raised if _is_cut_short(run, key, before, now)]
-    if old.get("fork", {}).get("is_pending") and script_of(old) == script_of(new):
-        return True, []
+    notes = []
+    raised = []
+    refused = []
+    for change in _changes(run, settings, new):
+        key = change.key
+        if key not in before and key not in typed:
+            notes.append(f"{key}={change.new} is a setting that the run did not have")
+        elif about(key).resume == "grows" and not _is_cut_short(run, key, before, now):
+            raised.append(change)
+        else:
+            refused.append(change)
     if refused:
-        raise UserError(
-            f"{run.path} holds a different experiment ({'; '.join(refused)}). Nothing was changed. "
-            "Give the run's own settings, or choose another folder."
-            + _fork_advice(run, new, {key: now.get(key) for key in changed if key not in gained})
-        )
-    same_length = _length(run, before) == _length(run, now)
-    raised = [key for key in raised if key not in LENGTH or not same_length]
+        _refuse(run, refused, _fork_advice(run, new, refused + raised))
+
+    if _length(run, before) == _length(run, now):  # such as more epochs under the same max_steps
+        raised = [change for change in raised if change.key not in LENGTH]
+    if not raised:
+        return False, notes
     limit = key_with_role("early stop")
-    if raised and limit not in raised and _has_stopped_early(run) and run.config.get(limit):
+    if _has_stopped_early(run) and run.config.get(limit) and all(c.key != limit for c in raised):
         log.warning(f"this run stopped early, so it goes on only with a higher {limit}, or null")
         return False, []
-    lengths = "; ".join(changed[key] for key in raised)
-    notes = [f"the run's length changes ({lengths})"] if raised else []
-    notes += [f"{key}={now[key]} is a setting that the run did not have" for key in gained]
-    return bool(raised), notes
+    return True, [f"the run's length changes ({'; '.join(map(str, raised))})", *notes]
+
+
+def _refuse(run: RunRecord, changes: list[Change], advice: str = "") -> NoReturn:
+    raise UserError(
+        f"{run.path} holds a different experiment ({'; '.join(map(str, changes))}). "
+        f"Nothing was changed. Give the run's own settings, or choose another folder.{advice}"
+    )
 
 
 def fork_at(run: RunRecord, settings: dict[str, Any], new: Attempt) -> dict[str, Any] | None:
@@ -64,20 +100,17 @@ def fork_at(run: RunRecord, settings: dict[str, Any], new: Attempt) -> dict[str,
     fork = next(forks, None)
     if not fork or not fork.get("is_pending"):
         return fork
-    before, now = flatten(run.config), flatten(settings)
-    keys = differences(identity(run.config, run.sound_attempt), identity(settings, new))
-    changed = {key: [before.get(key), now.get(key)] for key in keys}
-    return {"parent": fork["parent"], "changed": {k: v for k, v in changed.items() if v[0] != v[1]}}
+    changed = {change.key: [change.old, change.new] for change in _changes(run, settings, new)}
+    return {"parent": fork["parent"], "changed": changed}
 
 
-def _fork_advice(run: RunRecord, new: Attempt, changed: dict[str, Any]) -> str:
-    is_same_script = script_of(run.sound_attempt) == script_of(new)
-    if not run.checkpoint_steps() or not is_same_script or not all(map(may_fork, changed)):
+def _fork_advice(run: RunRecord, new: Attempt, changes: list[Change]) -> str:
+    if not run.checkpoint_steps() or not all(may_fork(change.key) for change in changes):
         return ""
     typed = [arg for arg in new["args"] if arg not in run.sound_attempt["args"]]
     covered = tuple(f"{key_of(arg)}." for arg in typed)
     typed += [
-        f"{k}={as_override(v)}" for k, v in changed.items() if not f"{k}.".startswith(covered)
+        f"{c.key}={as_override(c.new)}" for c in changes if not f"{c.key}.".startswith(covered)
     ]
     if script_of(new) == STARTER:  # its flags go as the script takes them
         words = _flags.as_typed([*typed, *(a for a in new["args"] if a.startswith("start."))])
@@ -93,9 +126,8 @@ def _has_stopped_early(run: RunRecord) -> bool:
 
 
 def _length(run: RunRecord, settings: dict[str, Any]) -> int:
-    return settings.get("max_steps") or settings.get("epochs", 0) * run.data.get(
-        "steps_per_epoch", 1
-    )
+    steps_per_epoch = run.data.get("steps_per_epoch", 1)
+    return settings.get("max_steps") or settings.get("epochs", 0) * steps_per_epoch
 
 
 def _is_cut_short(run: RunRecord, key: str, before: dict[str, Any], now: dict[str, Any]) -> bool:

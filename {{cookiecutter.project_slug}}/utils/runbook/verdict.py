@@ -8,7 +8,7 @@ from ..records import Row, RunRecord, flatten
 from ..records.changes import file_digest
 from ..records.checkpoint_file import differing_entries, read_checkpoint
 from ..records.provenance import differences
-from ..records.settings import identity
+from ..records.signature import signature
 
 
 def stored_step(run: RunRecord) -> int:
@@ -19,7 +19,8 @@ def stored_step(run: RunRecord) -> int:
 
 
 def first_difference(run: RunRecord, again: RunRecord) -> str | None:
-    step, finished = stored_step(run), run.status == "finished"
+    step = stored_step(run)
+    finished = run.status == "finished"
     failure = again.data["attempts"][-1].get("error") or again.data.get("error")
     if failure and again.data["attempts"][-1].get("false_start"):
         return f"the new run did not train: {failure}"
@@ -84,4 +85,4 @@ def _claims(run: RunRecord, other: RunRecord) -> dict[str, object]:
     inputs = {k: v for k, v in run.attempt["inputs"].items() if k in other.attempt["inputs"]}
     results = {"step": run.data["step"], "best": run.data["best"], "metrics": run.data["metrics"]}
     where = {"inputs": inputs, "folder": run.attempt.get("folder", str(run.path))}
-    return flatten(results, "run.json ") | identity(run.config, where)
+    return flatten(results, "run.json ") | signature(run.config, where).settings

@@ -1,0 +1,102 @@
+"""What makes two runs the same experiment.
+
+A `Signature` is what a run was asked to do, and an `Origin` is the code and data that did it.
+
+A resume and `reproduce` need the signature's script and settings to be the same.
+A ranking's repeats have the same signature and origin, apart from their seeds and folds.
+`skip_finished` needs all of both to be the same.
+"""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from ._pristine import own_files
+from .record import RunRecord, script_of
+from .redact import is_secret
+from .settings import about, flatten, table
+
+
+@dataclass
+class Signature:
+    name: str
+    script: str | None
+    settings: dict[str, Any]  # those that a resume may not change freely
+    rounding: dict[str, Any]  # what a resume may change, although the bits depend on it
+
+
+def signature(config: Mapping[str, Any], attempt: Mapping[str, Any] | None = None) -> Signature:
+    """With an attempt, a file counts by its contents wherever it lies. Secrets never count."""
+    attempt = attempt or {}
+    flat = flatten(config)
+    settings = {
+        key: _without_places(key, value, attempt)
+        for key, value in sorted(flat.items())
+        if about(key).resume != "free" and value != about(key).before
+        if not is_secret(key, value) and not str(value).startswith("${oc.env:")
+    }
+    return Signature(
+        name=str(flat.get("name")),
+        script=script_of(attempt) if "argv" in attempt else None,
+        settings=settings,
+        rounding=rounding({"settings": flat, **attempt}),
+    )
+
+
+def is_in_signature(key: str) -> bool:
+    """Other settings, such as `log_every`, make no difference to a run's results."""
+    return key == "name" or about(key).resume != "free" or about(key).changes_bits
+
+
+def rounding(attempt: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that the attempt did not have counts with its usual value."""
+    usual = {key: entry.before for key, entry in table().items() if entry.changes_bits}
+    given = {key: value for key, value in attempt["settings"].items() if about(key).changes_bits}
+    return usual | given | {"processes": attempt.get("processes", 1)}
+
+
+def _without_places(key: str, value: Any, attempt: Mapping[str, Any]) -> Any:
+    if isinstance(value, list):
+        return [_without_places(f"{key}.{n}", item, attempt) for n, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {n: _without_places(f"{key}.{n}", item, attempt) for n, item in value.items()}
+    if key in attempt.get("inputs", {}):
+        return f"contents {attempt['inputs'][key]}"
+    if isinstance(value, str) and attempt.get("folder"):
+        return value.replace(attempt["folder"], "RUN")
+    return value
+
+
+@dataclass
+class Origin:
+    used: frozenset[str]  # the project's files that the run imported or read
+    # For each attempt whose steps survive: the digests of its files, and all else about it.
+    attempts: list[tuple[dict[str, str], str]]
+
+    def versions(self, relevant: Iterable[str]) -> list[str]:
+        """One, unless something changed on the way. Other files than these make no difference."""
+        names = sorted(relevant)
+        texts = (repr(([files.get(n) for n in names], rest)) for files, rest in self.attempts)
+        return [text for text, _ in groupby(texts)]
+
+    def digest(self, relevant: Iterable[str]) -> str:
+        return f"{zlib.crc32(repr(self.versions(relevant)).encode()):08x}"
+
+    def has_code(self, files: Mapping[str, str]) -> bool:
+        """Whether each file that the run used had this digest, from start to end."""
+        return all(own.get(n) == files.get(n) for own, _ in self.attempts for n in self.used)
+
+
+def origin_of(run: RunRecord) -> Origin:
+    attempts = run.surviving_attempts or [run.attempt]
+    snapshots = [own_files(run.path, attempt) for attempt in attempts]
+    used = {script_of(run.attempt)}
+    for attempt, files in zip(attempts, snapshots, strict=True):
+        everything = [name for name in files if name.endswith(".py")]  # if it is not on record
+        used.update(name for name in attempt.get("used", everything) if not name.endswith(".yaml"))
+    outside = {n: e["digest"] for a in attempts for n, e in a.get("outside", {}).items()}
+    around = sorted(outside.values()) + sorted(run.attempt.get("hub", {}).values())
+    rests = [repr((sorted(a["inputs"].items()), rounding(a), around)) for a in attempts]
+    return Origin(frozenset(used), list(zip(snapshots, rests, strict=True)))
