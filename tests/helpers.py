@@ -145,6 +145,7 @@ class Project:
     def edit(self, name, old, new):
         text = (self.root / name).read_text()
         assert text.count(old) == 1, f"{old!r} stands {text.count(old)} times in {name}"
+        (self.root / name).unlink()  # a snapshot's files are read-only, and shared between runs
         (self.root / name).write_text(text.replace(old, new))
 
     def patch(self, old, new):

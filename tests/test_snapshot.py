@@ -7,7 +7,7 @@ import pytest
 
 from helpers import Project, record
 from utils.base.errors import UserError
-from utils.records.snapshot import read_snapshot, tampering
+from utils.records.snapshot import add_late, read_snapshot, tampering
 
 KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nhunter2"
 
@@ -22,7 +22,8 @@ def test_what_a_snapshot_holds(tmp_path, with_git):
     kept = "a.py configs/data/x.yaml data/loader.py sub/keep.tmp utils/secrets.py notes.md"
     left = """.env .env.local keys/a.PEM id_rsa ignored/a.py sub/x.tmp env/pyvenv.cfg env/lib.py
         outputs/a.py old/run.json old/source/a.py data/x.txt a.csv photos/cat/1.JPG corpus.txt
-        __pycache__/a.pyc slurm-1.out model.onnx model.onnx.data"""
+        __pycache__/a.pyc slurm-1.out model.onnx model.onnx.data docs/manual.md
+        results/scores.json results_0.1.txt"""
     for name in [*kept.split(), *left.split()]:
         project.write(name, "text")
     project.write("deploy", KEY)
@@ -62,7 +63,7 @@ def test_an_ignored_folder_is_not_entered(tmp_path, monkeypatch):
     project.write("big/deep/a.py", "")
     monkeypatch.setattr(os, "scandir", lambda path: entered.append(path) or scandir(path))
     read_snapshot(tmp_path)
-    assert entered == [tmp_path]
+    assert tmp_path in entered and tmp_path / "big" not in entered
 
 
 def test_tampering_is_named(tmp_path):
@@ -72,7 +73,7 @@ def test_tampering_is_named(tmp_path):
     snapshot, stored = read_snapshot(project.root), tmp_path / "source"
     snapshot.write(stored)
     assert tampering(stored, snapshot.digest) == []
-    (stored / "a.py").write_text("x")
+    Project(stored).edit("a.py", "1", "2")
     (stored / "b.py").rename(stored / "c.py")
     assert tampering(stored, snapshot.digest) == [
         "a.py was edited",
@@ -136,11 +137,87 @@ def test_a_failed_snapshot_stops_the_run(project):
     assert not (project / "run/metrics.jsonl").exists()
 
 
-def test_code_that_git_ignores_is_reported(project):
-    project.write(".gitignore", "models/\ndata/")
-    warnings = project.train("run", "experiment=debug").err
-    for name in ("models/mlp.py", "configs/data/digits.yaml"):
-        assert f"{name} is in use but not in the snapshot" in warnings
+def test_modules_that_are_named_are_held_whatever_git_ignores(tmp_path):
+    project = Project(tmp_path)
+    project.write(".gitignore", "data/\nlocal*")
+    project.write(
+        "a.py", "def late():\n    from data.deep import (\n        x as y,  # one\n        z)"
+    )
+    project.write("data/deep/x.py", "from .. import up\nimport os, local_paths")
+    project.write("configs/data/own.yaml", "_target_: data.sets.Mine")
+    held = ["data/__init__.py", "data/deep/z.py", "data/up.py", "data/sets.py", "local_paths.py"]
+    for name in [*held, "data/draft.py", "local_draft.py"]:
+        project.write(name, "")
+    held += [".gitignore", "a.py", "data/deep/x.py", "configs/data/own.yaml"]
+    assert set(read_snapshot(tmp_path).files) == set(held)
+
+
+LATE = """
+    import importlib, sys, torch
+    from utils import get_run
+
+    model = torch.nn.Linear(1, 1)
+    for step in get_run().steps(4, model=model):
+        if step >= 1:
+            print(importlib.import_module(".".join(["data", "late"])).WORD)
+"""
+
+
+def test_a_module_that_no_text_names_joins_the_snapshot_when_it_is_imported(project):
+    project.write(".gitignore", "/data/\nrun/")  # which matches a part of the machinery too
+    project.write("job.py", LATE)
+    project.write("data/late.py", "WORD = 'found'")
+    start = ["start", "hydra.run.dir=outputs/a"]
+    project.runs(*start, "stop_at_step=2", "job.py", status=143)
+    assert "has changed" not in project.runs(*start, "stop_at_step=3", "job.py", status=143).text
+    (project / "data/late.py").unlink()
+    resumed = project.runs("resume", "outputs/a", "stop_at_step=null")
+    assert "found" in resumed.out and "has changed" not in resumed.text
+
+
+def test_a_snapshot_that_grew_is_intact_by_either_digest(tmp_path):
+    project = Project(tmp_path / "project")
+    project.write("a.py", "")
+    snapshot = read_snapshot(project.root)
+    snapshot.write(tmp_path / "source")
+    grown = add_late(tmp_path / "source", "b.py", project.write("b.py", "b = 1"))
+    assert grown["source_digest"] == read_snapshot(project.root).digest
+    for digest in (snapshot.digest, grown["source_digest"]):
+        assert tampering(tmp_path / "source", digest) == []
+
+
+def test_many_or_large_files_are_left_out_and_named_once(tmp_path, caplog):
+    project = Project(tmp_path / "project")
+    for number in range(101):
+        for name in (f"{number}.txt", f"texts/{number}/a.txt", f"lib/m{number}.py"):
+            project.write(name, "")
+    project.write("prompts/system.txt", "")
+    project.write("big.json", "x" * (2**20 + 1))
+    snapshot = read_snapshot(project.root)
+    assert [name for name in snapshot.files if name[:4] != "lib/"] == ["prompts/system.txt"]
+    assert len(snapshot.files) == 102
+    with caplog.at_level("INFO"):
+        first = snapshot.store(tmp_path / "run", [])
+        snapshot.store(tmp_path / "run", [first])
+    assert caplog.messages == [
+        "the code snapshot leaves out *.txt (over 100 such files), big.json (over 1 MiB), "
+        "texts/**.txt (over 100 such files)"
+    ]
+
+
+def test_runs_share_only_unchanged_files_that_are_read_only(tmp_path):
+    project = Project(tmp_path / "project")
+    for name in ("utils/same.py", "utils/edited.py", "mine.py"):
+        project.write(name, "a = 1")
+    first, second = (tmp_path / f"outputs/{run}/source" for run in "ab")
+    read_snapshot(project.root).write(first)
+    project.edit("utils/edited.py", "1", "2")
+    read_snapshot(project.root).write(second)
+    assert (first / "utils/same.py").samefile(second / "utils/same.py")
+    assert (second / "utils/same.py").stat().st_nlink == 2  # so not the working tree's
+    assert (second / "utils/same.py").stat().st_mode & 0o222 == 0
+    assert [(run / "utils/edited.py").read_text() for run in (first, second)] == ["a = 1", "a = 2"]
+    assert (first / "mine.py").samefile(second / "mine.py") == (os.getuid() != 0)
 
 
 def test_runs_of_the_same_second_get_a_folder_each(project):

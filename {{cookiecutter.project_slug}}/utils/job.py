@@ -32,7 +32,7 @@ from .launch.overrides import escape
 from .launch.replay import resume_line, runs_line
 from .records import RUN_FILE, logs
 from .records.inputs import held_weights
-from .records.redact import scrub
+from .records.redact import blank
 from .records.settings import absent, flatten, key_with_role, table
 from .records.summary import describe_scores
 from .run import Run
@@ -108,7 +108,7 @@ def execute(train: Train, cfg: DictConfig) -> Any:
             if re.search("Connection (closed|reset) by peer", message) and "gloo" in message:
                 message = "another rank failed or was killed; see train.log"
             if folder is not None:
-                folder.end("failed", error=scrub(message).partition("\n")[0])
+                folder.end("failed", error=blank(message).partition("\n")[0])
                 if isinstance(error, Diverged):
                     _suggest_a_lower_rate(folder)
             if _is_debugged() and not plain:

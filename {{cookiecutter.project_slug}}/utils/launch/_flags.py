@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..base._override import Override
-from .overrides import as_override, grid_of, literal, parse_override
+from .overrides import grid_of, literal, parse_override
 
-SCRIPT, FORM = "start.script", "start.form"
+SCRIPT = "start.script"
+FORM = "start.form"
 NO_FLAG = "ARG"  # in the form, for values that follow no flag
 SWEEP_FUNCTION = re.compile(r"(choice|range|interval|tag|int|float|sort|shuffle)\(.*\)")
 Flag = tuple[str, list[str]]  # its spelling and its values
@@ -49,7 +50,7 @@ def _single(text: str) -> str:
         return text
     if re.fullmatch(r"-?\d[\d.]*(e[+-]\d+)?", text) and text.count(".") < 2:
         return text if repr(float(text)) == text else literal(text)
-    return as_override(text) if re.fullmatch(r"\$\{oc\.env:\w+\}", text) else literal(text)
+    return literal(text).replace("\\${oc.env:", "${oc.env:")
 
 
 def _value(texts: Sequence[str]) -> str:
@@ -66,49 +67,85 @@ def _choices(text: str) -> str:
 
 def as_overrides(words: Sequence[str], is_sweep: bool = False, form: str = "") -> list[str]:
     """With the `form` of an earlier command line, these flags replace its own or join them."""
-    flags, by_name = _split(words), defaultdict(list)
+    flags = _split(words)
+    uses_by_name = defaultdict(list)
     for spelling, texts in flags:
-        by_name[name_of(spelling)].append(texts)
-    overrides = []
-    for name, (first, *more) in by_name.items():
-        if more:
-            value = f"[{','.join(map(_value, [first, *more]))}]"
-        else:
-            value = _choices(first[0]) if is_sweep and len(first) == 1 else _value(first)
-        is_seed = name == "seed" and re.fullmatch(r"[\d,]+|range\(.*\)", value)
-        overrides.append(f"seed={value}" if is_seed else f"+args.{name}={value}")
-    new, spellings = [spelling for spelling, _ in flags], []
-    for old in form.split():
-        if name_of(old) not in by_name:
-            spellings.append(old)
-        elif same := next((one for one in new if name_of(one) == name_of(old)), None):
-            spellings.append(new.pop(new.index(same)))
+        uses_by_name[name_of(spelling)].append(texts)
+    overrides = [_override(name, uses, is_sweep) for name, uses in uses_by_name.items()]
+    if spellings := _merged(form.split(), [spelling for spelling, _ in flags]):
+        overrides.append(f"{FORM}={literal(' '.join(spellings))}")
+    return overrides
+
+
+def _override(name: str, uses: list[list[str]], is_sweep: bool) -> str:
+    """`uses` has the flag's values for each time that it was given."""
+    if len(uses) > 1:
+        value = f"[{','.join(map(_value, uses))}]"
+    elif is_sweep and len(uses[0]) == 1:
+        value = _choices(uses[0][0])
+    else:
+        value = _value(uses[0])
+    if name == "seed" and re.fullmatch(r"[\d,]+|range\(.*\)", value):
+        return f"seed={value}"
+    return f"+args.{name}={value}"
+
+
+def _merged(old: list[str], new: list[str]) -> list[str]:
+    """A new flag takes the place of an old one with its name. The others come last."""
+    replaced = {name_of(spelling) for spelling in new}
+    unplaced = list(new)
+    merged = []
+    for spelling in old:
+        name = name_of(spelling)
+        if name not in replaced:
+            merged.append(spelling)
+        elif namesakes := [one for one in unplaced if name_of(one) == name]:
+            merged.append(namesakes[0])
+            unplaced.remove(namesakes[0])
+    return _with_more_flags(merged, unplaced)
+
+
+def _with_more_flags(spellings: list[str], more: list[str]) -> list[str]:
+    """They go before any `--`, after which nothing counts as a flag."""
     end = spellings.index("--") if "--" in spellings else len(spellings)
-    spellings[end:end] = new
-    return overrides + ([f"{FORM}={literal(' '.join(spellings))}"] if spellings else [])
+    return [*spellings[:end], *more, *spellings[end:]]
 
 
 def as_words(form: str, args: Mapping[str, Any], seed: object) -> list[str]:
     """The script's own command line. A setting that is false or null leaves its flag out."""
-    spellings, words = form.split(), []
-    unspelt = [f"--{name}" for name in args if name not in map(name_of, spellings)]
-    end = spellings.index("--") if "--" in spellings else len(spellings)
-    spellings[end:end] = unspelt
+    spelt = {name_of(spelling) for spelling in form.split()}
+    spellings = _with_more_flags(form.split(), [f"--{name}" for name in args if name not in spelt])
     names = [name_of(spelling) for spelling in spellings]
+    values = {"seed": seed, **args}
+    unused = {}  # by name, a value for each time that the flag is given
+    for name in names:
+        value = values.get(name)
+        is_repeated = names.count(name) > 1 and isinstance(value, list)
+        unused[name] = list(values[name]) if is_repeated else [value]
+    words = []
     for place, (spelling, name) in enumerate(zip(spellings, names, strict=True)):
-        value = args.get(name, seed if name == "seed" else None)
-        if names.count(name) > 1:  # each takes the next item, and the last takes what is left
-            items, before = value if isinstance(value, list) else [value], names[:place].count(name)
-            times = items[before : before + 1 if name in names[place + 1 :] else None]
-        else:
-            times = [value]
-        for one in (one for one in times if one is not None and one is not False):
-            texts = [] if one is True else [*map(str, one if isinstance(one, list) else [one])]
-            if spelling.endswith("=") and len(texts) == 1:
-                words.append(spelling + texts[0])
-            else:
-                words += texts if spelling == NO_FLAG else [spelling.removesuffix("="), *texts]
+        is_last = name not in names[place + 1 :]
+        while unused[name]:
+            words += _words_of(spelling, unused[name].pop(0))
+            if not is_last:  # the last takes all that is left
+                break
     return words
+
+
+def _words_of(spelling: str, value: Any) -> list[str]:
+    if value is None or value is False:
+        return []
+    if value is True:
+        texts = []
+    elif isinstance(value, list):
+        texts = [str(item) for item in value]
+    else:
+        texts = [str(value)]
+    if spelling == NO_FLAG:
+        return texts
+    if spelling.endswith("=") and len(texts) == 1:
+        return [spelling + texts[0]]
+    return [spelling.removesuffix("="), *texts]
 
 
 def setting_in(arguments: Sequence[str], key: str) -> str:
@@ -119,9 +156,11 @@ def setting_in(arguments: Sequence[str], key: str) -> str:
 
 def as_typed(arguments: Sequence[str]) -> list[str]:
     """The arguments of runs.py as a person gives them: `start`, settings, the script, its flags."""
-    form, is_sweep = setting_in(arguments, FORM), bool({"-m", "--multirun"} & {*arguments})
+    form = setting_in(arguments, FORM)
+    is_sweep = "-m" in arguments or "--multirun" in arguments
     spelt = {f"args.{name_of(spelling)}" for spelling in form.split()}
-    settings, values = [], {}
+    settings = []
+    values = {}
     for argument in arguments:
         _, key, text = Override.of(argument)
         if key in spelt or (key == "seed" and "args.seed" in spelt):

@@ -12,7 +12,6 @@ from ..base._override import key_of
 from ..base.errors import UserError, did_you_mean, require
 from ..base.files import MANIFEST, ROOT, project_of
 from ..base.text import quoting_hint
-from ..records.redact import is_secret
 from ..records.settings import absent, flatten, key_with_role, ruled
 from ..records.settings import one_of as one_of
 from ..records.settings import optional as optional
@@ -55,8 +54,8 @@ def resolve(cfg: DictConfig) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         key = str(error.full_key)
         problem = str(error).splitlines()[0]
-        if is_secret(key, "any-text-0123456789"):
-            problem += f". Secrets are not stored: set that variable, or give {key}=..."
+        if "Environment variable" in problem:
+            problem += f". Set that variable, or give {key}=...; a run stores no secrets"
         raise UserError(f"{key}: {problem}") from error
     return values
 

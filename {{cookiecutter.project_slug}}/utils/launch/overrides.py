@@ -16,10 +16,12 @@ from ..base.text import short_path
 from ..records import RUN_FILE, RunRecord, find_run, is_path_key
 from ..records.finding import find_folder, split_off_module
 from ..records.inputs import may_be_path
-from ..records.redact import is_secret, stand_in
+from ..records.redact import withhold
 from ..records.settings import about, flatten
 
 FLAGS = {"-cp": "--config-path", "-cd": "--config-dir", "-cn": "--config-name"}
+# One of the values in a sweep or a list: a quoted text, an interpolation or a bare word.
+ELEMENT = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\$\{[^}]*\}|[^,\[\]\s]+"""
 
 
 def escape(text: str) -> str:
@@ -109,13 +111,22 @@ def grid_of(arguments: list[str]) -> dict[str, list[str]]:
     return grid
 
 
-def _without_secret(argument: str) -> str:
+def _without_secrets(argument: str, sweep: bool) -> str:
     """Hydra and its launchers store the command line, so they must never see one."""
     given = Override.of(argument)
-    if not (text := given.value) or not is_secret(given.key, text.strip("'\"")):
+    if not given.value:
         return argument
-    secret = str(parse_override(argument)[1]) if text[0] in "'\"" else text
-    return given.with_value(stand_in(given.key, secret))
+
+    def withhold_one(element: re.Match[str]) -> str:
+        typed = element[0]
+        if typed[0] not in "'\"" or not _parses(typed):
+            return withhold(given.key, typed)
+        text = parse_override(f"args.any={typed}")[1]
+        stored = withhold(given.key, text)
+        return typed if stored == text else _quoted(stored)
+
+    has_several = sweep or given.value.startswith("[")
+    return given.with_value(re.sub(ELEMENT if has_several else "(?s).+", withhold_one, given.value))
 
 
 def prepare_arguments(arguments: list[str], sweep: bool) -> list[str]:
@@ -126,7 +137,7 @@ def prepare_arguments(arguments: list[str], sweep: bool) -> list[str]:
         else:
             flag, equals, value = argument.partition("=")
             quoted.append(quote_override(FLAGS.get(flag, flag) + equals + value, sweep))
-    quoted = [_without_secret(argument) for argument in quoted]
+    quoted = [_without_secrets(argument, sweep) for argument in quoted]
     return [_with_its_run_pinned(argument, quoted) for argument in quoted]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.files import project_of
-from ..records.redact import SECRET_NAME, is_secret, scrub
+from ..records.redact import is_secret_variable, scrub
 from ..records.settings import flatten
 from .overrides import as_override
 
@@ -35,7 +35,7 @@ def variables_in(texts: Iterable[str]) -> dict[str, str | None]:
     return {
         name: os.environ.get(name)
         for name in sorted(names)
-        if not SECRET_NAME.search(name) and not is_secret(name, os.environ.get(name))
+        if not is_secret_variable(name, os.environ.get(name, ""))
     }
 
 

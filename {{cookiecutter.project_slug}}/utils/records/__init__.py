@@ -6,6 +6,8 @@ settings      what each setting may be
 metrics_file  metrics.jsonl
 checkpoint_file  a checkpoint, read without torch
 snapshot      source/, from the files that code_files picks, with what git knows
+imports       the project's modules that a text names
+snapshot_files  how a snapshot's files lie on disk: shared, or private
 inputs        the files that a config names, and their fingerprints
 _listings     the files of those folders, to name one that has changed
 changes       what differs from those today
@@ -17,6 +19,7 @@ signature     what makes two runs the same experiment
 _annotations  tags, notes and verdicts
 provenance    packages and machine
 redact        keeps secrets out of all of these
+find_secrets  tells a secret from a setting
 logs          train.log and the screen
 summary       runs side by side
 ranking       settings by their mean over seeds and folds, with the statistics in intervals

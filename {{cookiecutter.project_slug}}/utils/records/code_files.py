@@ -1,7 +1,7 @@
 """Which of a project's files are its code, and not data, results or secrets."""
 
 import os
-import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,9 +13,13 @@ from . import git
 from .record import RUN_FILE, SWEEP_FILE
 
 MAX_FILE_BYTES = 1 << 20
+MAX_FILES_OF_A_KIND = 100  # with one ending under one top folder; more are data, unless CODE
+TOO_LARGE = f"over {MAX_FILE_BYTES >> 20} MiB"
+TOO_MANY = f"over {MAX_FILES_OF_A_KIND} such files"
+CODE = (".py", ".pyx", ".yaml", ".yml", ".toml", ".sh", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh")
 # All in .gitignore syntax. These stay out even if git tracks them.
 NOT_CODE = """.git .hg .svn __pycache__ *.pyc .*_cache *.egg-info .ipynb_checkpoints node_modules
-    .DS_Store ._* .snapshot.json /.lock *.log *.out *.err /outputs /multirun /wandb"""
+    .DS_Store ._* .snapshot.json /.lock *.log *.out *.err /outputs /multirun /wandb /docs"""
 SECRETS = """.env .env.* *.env .envrc .netrc _netrc .pypirc .npmrc .git-credentials .ssh .aws .gnupg
     *.pem *.key *.p12 *.pfx *.ppk *.jks id_rsa* id_dsa* id_ecdsa* id_ed25519* kaggle.json
     credentials credentials.* secrets.* .secrets *.secret *_token token.* *_key.txt
@@ -23,9 +27,13 @@ SECRETS = """.env .env.* *.env .envrc .netrc _netrc .pypirc .npmrc .git-credenti
 DATA = """/data/** /datasets/** *.csv *.tsv *.parquet *.arrow *.feather *.jsonl *.xlsx *.npy *.npz
     *.h5 *.hdf5 *.pkl *.pt *.pth *.ckpt *.safetensors *.onnx *.onnx.data *.gguf *.bin *-ubyte *.gz
     *.zip *.tar *.png *.jpg *.jpeg *.bmp *.gif *.tif *.tiff *.webp *.wav *.flac *.mp3 *.mp4 !*.py"""
-_not_code, _secrets, _data = (
-    GitIgnoreSpec.from_lines(s.split()) for s in (NOT_CODE, SECRETS, DATA)
-)
+RESULTS = """/result*/** /out/** /output/** /runs/** /logs/** /checkpoints/** /figures/**
+    /plots/** /samples/** /lightning_logs/** /mlruns/** events.out.tfevents.*
+    /result*.* /*_results.* /metrics*.json /scores*.* /predictions*.* !*.py !*.sh"""
+_not_code = GitIgnoreSpec.from_lines(NOT_CODE.split())
+_secrets = GitIgnoreSpec.from_lines(SECRETS.split())
+_data = GitIgnoreSpec.from_lines(DATA.split())
+_results = GitIgnoreSpec.from_lines(RESULTS.split())
 _FOLDER_MARKS = {"pyvenv.cfg", "conda-meta", RUN_FILE, SWEEP_FILE, ".hydra", MANIFEST}
 Rules = Sequence[tuple[Path, GitIgnoreSpec]]  # each .gitignore so far, with its folder
 
@@ -38,16 +46,28 @@ def code_files(root: Path, leave_out: Iterable[Path], skipped: dict[str, str]) -
     outer = [rule for pair in git.outer_ignore_files(root) for rule in _read_rules(*pair)]
     if _is_ignored(root / "any.py", False, outer):  # the whole project is, so they do not apply
         outer = []
-    for name in _walk(root, "", outer, tracked, ()):
+    names = list(_walk(root, "", outer, tracked, ()))
+    counts = Counter(_kind_of(name) for name in names if not name.endswith(CODE))
+    for name in names:
         is_input = f"{name}/".startswith(prefixes) and not name.endswith((".py", ".yaml"))
-        if may_hold_secrets(name):
+        if counts[_kind_of(name)] > MAX_FILES_OF_A_KIND and not name.startswith("configs/"):
+            skipped[_kind_of(name)] = TOO_MANY
+        elif may_hold_secrets(name):
             skipped[name] = "may hold secrets"
         elif is_input or (_data.match_file(name.lower()) and not _is_bundled(root / name)):
-            skipped[re.sub(r"/.*\.", "/**.", name, count=1)] = "data"  # one per kind
+            skipped[_kind_of(name) if "/" in name else name] = "data"
+        elif _results.match_file(name.lower()):
+            skipped[_kind_of(name) if "/" in name else name] = "results"
         elif (root / name).stat().st_size > MAX_FILE_BYTES:
-            skipped[name] = f"over {MAX_FILE_BYTES >> 20} MiB"
+            skipped[name] = TOO_LARGE
         else:
             yield name
+
+
+def _kind_of(name: str) -> str:
+    """Such as texts/**.txt, or *.txt at the top."""
+    folder, slash, _ = name.partition("/")
+    return (f"{folder}/**" if slash else "*") + os.path.splitext(name)[1]
 
 
 def _is_bundled(file: Path) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .redact import scrub, scrub_yaml
+from .redact import blank_source, scrub_yaml, without_credentials
 
 
 def _git(root: Path, *arguments: str) -> str | None:
@@ -50,8 +50,15 @@ def git_state(root: Path, snapshot: Container[str]) -> dict[str, Any] | None:
     return {
         "commit": commit.strip(),
         "branch": (_git(root, "branch", "--show-current") or "").strip() or None,
-        "remote": remote and re.sub(r"(?<=://).*@|^[^/]*:[^/]*@|[?#].*", "", remote.strip()),
+        "remote": remote and without_credentials(remote.strip().partition("?")[0]),
         "dirty": bool(changed or added),
         "changed": changed + added,
-        "diff": scrub("".join(scrub_yaml(p) if re.match(r".*\.yaml", p) else p for p in by_file)),
+        "diff": "".join(map(_without_secrets, by_file)),
     }
+
+
+def _without_secrets(patch: str) -> str:
+    heading = patch.partition("\n")[0]  # which ends with the file's name
+    if heading.endswith(".yaml"):
+        patch = scrub_yaml(patch)
+    return blank_source(heading, patch.encode()).decode()

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..base.text import printable
-from .redact import scrub
+from .redact import blank
 
 FILE_ONLY = {"file_only": True}  # as `extra`, for what the progress bar shows already
 _held = BufferingHandler(sys.maxsize)
-_OUT, _ERR = "| ", "! "  # in train.log, before what the job has printed to either stream
+_OUT = "| "  # in train.log, before what the job has printed
+_ERR = "! "  # the same for its standard error
 _ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(?:\a|\x1b\\))"
 _DRAWN_OVER = re.compile(rf"^[^\n]*\n(?=(?:\r|{_ESCAPE})*?\x1b\[\d*A)", re.MULTILINE)
 _this_thread = threading.local()
@@ -48,7 +49,10 @@ class _Copied:
     """A stream whose lines also go to a log, less any that a progress bar draws over."""
 
     def __init__(self, stream: TextIO, handler: logging.Handler, mark: str) -> None:
-        self._stream, self._handler, self._mark, self._rest = stream, handler, mark, ""
+        self._stream = stream
+        self._handler = handler
+        self._mark = mark
+        self._rest = ""  # a line is copied only when it is whole, so no secret is cut in two
         self._is_copying = True
 
     def __getattr__(self, name: str) -> Any:
@@ -77,7 +81,7 @@ class _Copied:
 class _Format(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         record.level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return printable(scrub(super().format(record), shortest=4))
+        return printable(blank(super().format(record)))
 
 
 @contextmanager
@@ -126,7 +130,8 @@ def to_screen(prefix: str = "", rank: int = 0) -> Iterator[None]:
 def to_file(path: Path, prefix: str = "", rank: int = 0) -> Iterator[None]:
     """It gets what the job prints as well."""
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace", delay=True)
-    out, err = _Copied(sys.stdout, handler, _OUT), _Copied(sys.stderr, handler, _ERR)
+    out = _Copied(sys.stdout, handler, _OUT)
+    err = _Copied(sys.stderr, handler, _ERR)
     with _attached(handler, f"[%(asctime)s] {prefix}%(level)s%(message)s", rank):
         try:
             with redirect_stdout(out), redirect_stderr(err):

@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from .redact import scrub
+from .redact import scrub, without_credentials
 
 
 def installed_packages() -> dict[str, str]:
@@ -39,7 +39,7 @@ def _origin(direct: dict[str, Any]) -> str | None:
     """From a direct_url.json, as pip would take it, without any password or query."""
     if "url" not in direct:
         return None
-    url = re.sub(r"(?<=://)(?!git@)[^/]*@|\?.*", "", direct["url"])
+    url = without_credentials(direct["url"].partition("?")[0])
     if vcs := direct.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     return url + (f"#subdirectory={direct['subdirectory']}" if "subdirectory" in direct else "")
@@ -66,7 +66,8 @@ def recorded_packages(run: Path) -> dict[str, str]:
 
 
 def changed_packages(run: Path) -> list[str]:
-    recorded, installed = recorded_packages(run), installed_packages()
+    recorded = recorded_packages(run)
+    installed = installed_packages()
     if recorded.get("torch", "").partition("+")[0] == installed.get("torch"):
         installed["torch"] = recorded["torch"]  # PyPI's metadata leaves the build out
     return list(differences(recorded, installed).values())

@@ -64,6 +64,7 @@ class Attempt(TypedDict, total=False):
     environment: dict[str, str | None]  # variables that a replay needs as they were
     outside: dict[str, dict[str, str]]  # by module, code from beyond the project and its packages
     used: list[str]  # the files of its snapshot that it imported or read
+    late: list[str]  # those that its snapshot lacked until they were imported
     hub: dict[str, str]  # the revision of each Hugging Face repository that it read
     strayed: list[str]  # files that were imported after an edit, and so unlike their snapshot
     parsed: dict[str, Any]  # what a foreign script's argparse gave it, defaults included

@@ -1,34 +1,25 @@
 """Keeping secrets out of everything that a run writes.
 
-A secret lives in an environment variable, and what is stored is the interpolation that reads it.
-One that is given as a setting is moved into a variable named after its key.
+A secret among the settings moves into an environment variable, and what is stored is its stand-in,
+`${oc.env:NAME}`, so that a replay can read it. In any other text a secret is blanked.
 """
 
+import json
 import os
 import re
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import yaml
+from .find_secrets import BLANK, SECRET_VARIABLE, declared, is_secret, secrets_in
 
-from ..base.files import CONFIGS
-from ..base.text import detect_encoding
-
-SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH)(_|$)", re.I)
-SECRET_KEY = re.compile(
-    r"(^|[._-])(secret|password|passwd|passphrase|credentials?"
-    r"|(api|access|secret|private|auth|licen[cs]e|wandb|openai|hf|aws)[_-]?key"
-    r"|(api|access|auth|bearer|bot|git(hub|lab)|hf|hub|refresh|session|slack|wandb)[_-]?token)$"
-    r"|(^|\.)token$"
-)
-# Any other token, such as d_token or pool_token, is a secret only if its value looks like one.
-TOKEN_KEY = re.compile(r"[_-]token$")
-TOKEN_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.:/+=-]{12,}")
-URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
-YAML_ENTRY = re.compile(r"""([\w.-]+)(:[ \t]+)("[^"\n]*"|'[^'\n]*'|[^\s{\[#|>][^\s,}]*)""")
+STAND_IN = re.compile(r"\$\{oc\.env:(\w+)\}")
 URL_PARAMETER = re.compile(r"(?i)(token|key|secret|password|pwd|auth|sig|signature|credential)=")
-_moved: dict[str, str] = {}  # secret -> its variable
+YAML_ENTRY = re.compile(
+    r"""(?<![\w.-])([\w.-]+)(:[ \t]+)("[^"\n]*"|'[^'\n]*'|[^\s{\[#|>$"'][^\s,}]*)"""
+)
+_stand_ins: dict[str, str] = {}  # by the secret that this process has moved
+_in_source: set[str] = set()  # the secrets that it has seen in source files
 
 
 def without_credentials(url: str) -> str:
@@ -41,94 +32,139 @@ def without_credentials(url: str) -> str:
     return (f"{address}?{kept}" if kept else address) + hash_sign + fragment
 
 
-def is_secret(key: str, value: object) -> bool:
-    if type(value) not in (str, int) or not ((kind := _kind_of_name(key)) or "@" in str(value)):
-        return False
-    if kind == "setting" or re.match(r"\$\{|[<\[]|(null|true|false|~|\?+|)$", str(value)):
-        return False
-    is_named = kind == "secret" or (kind == "token" and TOKEN_VALUE.fullmatch(str(value)))
-    return bool(is_named and not os.path.exists(str(value)) or URL_WITH_PASSWORD.search(str(value)))
+def scrub(settings: Any) -> Any:
+    """Settings or overrides, however nested, with a stand-in for each secret."""
+
+    def withhold_one(key: str, value: Any) -> Any:
+        if override := re.fullmatch(r"(\+*(\w[\w.-]*)=)(.+)", str(value), re.DOTALL):
+            text = _unquoted(override[3])
+            if not is_secret(key, value):
+                return override[1] + override[3].replace(text, withhold(override[2], text))
+        return withhold(key, value)
+
+    settings = map_values(settings, withhold_one)
+    # One setting may repeat another's secret, alone or within a longer text.
+    known = {secret: name for secret, name in _known().items() if len(secret) >= 8}
+    unique = {secret: name for secret, name in known.items() if _is_unique(secret)}
+
+    def replace_known(_: str, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return known.get(value) or _replace_known(value, unique)
+
+    return map_values(settings, replace_known)
 
 
-@cache
-def _kind_of_name(key: str) -> str | None:
-    """In a YAML file's text only the last part of a key is known, so that is enough."""
-    for name, verdict in _declared().items():
-        if key in (name, name.rpartition(".")[2]):
-            return "secret" if verdict else "setting"
-    key = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
-    return "secret" if SECRET_KEY.search(key) else "token" if TOKEN_KEY.search(key) else None
-
-
-@cache
-def _declared() -> dict[str, bool]:
-    """The `is_secret` of keys.yaml. A fault in that file is reported where the rest is read."""
-    file = CONFIGS / "keys.yaml"
-    with suppress(OSError, yaml.YAMLError, AttributeError, TypeError):
-        entries = yaml.safe_load(file.read_text(detect_encoding(file)))
-        return {key: entry["is_secret"] for key, entry in entries.items() if "is_secret" in entry}
-    return {}
-
-
-def stand_in(key: str, secret: str) -> str:
-    """The interpolation that gives this secret, here and in the processes started from here."""
-    if secret not in _moved:
-        name = re.sub(r"\W", "_", key).upper()
-        while name in _moved.values():
-            name += "_2"
-        known = (n for n, value in os.environ.items() if value == secret and SECRET_NAME.search(n))
-        _moved[secret] = next(known, name)
-        os.environ[_moved[secret]] = secret
-    return f"${{oc.env:{_moved[secret]}}}"
-
-
-def scrub(value: Any, shortest: int = 8) -> Any:
-    """Replace the settings that are named like secrets, and any known secret wherever it stands.
-
-    A text that is shorter than `shortest` could stand anywhere by chance, and is left there.
-    """
-    value = _by_name(value, "")
-    secrets = {
-        secret: name
-        for name, secret in os.environ.items()
-        if len(secret) >= 8 and (SECRET_NAME.search(name) or URL_WITH_PASSWORD.search(secret))
-        if not os.path.exists(secret)  # such as the path of a key file
-    }
-    secrets |= {secret: name for secret, name in _moved.items() if len(secret) >= shortest}
-
-    def clean(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: clean(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return [clean(inner) for inner in item]
-        for secret in secrets if isinstance(item, str) else ():
-            item = item.replace(secret, f"${{oc.env:{secrets[secret]}}}")
-        return item
-
-    return clean(value)
-
-
-def _by_name(item: Any, key: str) -> Any:
-    if isinstance(item, dict):
-        return {name: _by_name(v, f"{key}.{name}".lstrip(".")) for name, v in item.items()}
-    if isinstance(item, list):
-        return [_by_name(inner, key) for inner in item]
-    if isinstance(item, str) and (override := re.fullmatch(r"(\+*)([\w.-]+)=(.+)", item)):
-        plus, name, text = override.groups()
-        text = _unquoted(text)
-        return f"{plus}{name}={stand_in(name, text)}" if is_secret(name, text) else item
-    return stand_in(key, str(item)) if key and is_secret(key, item) else item
-
-
-def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+def withhold(key: str, value: Any) -> Any:
+    """One setting as it is stored. If it only holds a secret, as a URL may, the rest stays."""
+    if is_secret(key, value):
+        return _stand_in(key, str(value))
+    if not isinstance(value, str) or declared(key) is False or not secrets_in(value):
+        return value
+    if value in (known := _known()):
+        return known[value]
+    return _replace_found(value, lambda secret: _stand_in(key, secret))
 
 
 def scrub_yaml(text: str) -> str:
     """A config file's text, or a diff of one, with all else left as it was written."""
 
     def replace(entry: re.Match[str]) -> str:
-        key, gap, value = entry[1], entry[2], _unquoted(entry[3])
-        return f'{key}{gap}"{stand_in(key, value)}"' if is_secret(key, value) else entry[0]
+        value = _unquoted(entry[3])
+        stored = withhold(entry[1], value)
+        if stored == value:
+            return entry[0]
+        quoted = json.dumps(stored) if value == entry[3] else entry[3].replace(value, stored)
+        return entry[1] + entry[2] + quoted
 
-    return YAML_ENTRY.sub(replace, text)
+    return _replace_found(YAML_ENTRY.sub(replace, text), lambda secret: _stand_in("", secret))
+
+
+def blank(texts: Any) -> Any:
+    """A text for people, or nested ones, without any secret."""
+    known = {secret: name for secret, name in _known().items() if len(secret) >= 4}
+    known = dict.fromkeys(_in_source, BLANK) | known
+
+    def blank_one(_: str, text: Any) -> Any:
+        if not isinstance(text, str):
+            return text
+        return _replace_found(_replace_known(text, known), lambda _: BLANK)
+
+    return map_values(texts, blank_one)
+
+
+def blank_source(name: str, data: bytes) -> bytes:
+    """A source file without its secrets. From now on `blank` knows them, should they be printed."""
+
+    def note(secret: str) -> str:
+        if _is_unique(secret):
+            _in_source.add(secret)
+        return BLANK
+
+    text = data.decode(errors="surrogateescape")
+    text = _replace_found(text, note, is_python=name.endswith(".py"))
+    known = dict.fromkeys(filter(_is_unique, [*_known(), *_in_source]), BLANK)
+    return _replace_known(text, known).encode(errors="surrogateescape")
+
+
+def masked(text: str) -> str:
+    """A setting's text in a form that is the same for any secret, and for any stand-in."""
+    return STAND_IN.sub(BLANK, _replace_found(text, lambda _: BLANK))
+
+
+def map_values(item: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
+    """`change` gets each value within the dicts and lists, and its dotted key."""
+    if isinstance(item, dict):
+        return {k: map_values(v, change, f"{key}.{k}".lstrip(".")) for k, v in item.items()}
+    if isinstance(item, list):
+        return [map_values(inner, change, key) for inner in item]
+    return change(key, item)
+
+
+def _stand_in(key: str, secret: str) -> str:
+    """It gives this secret here, and in the processes that are started from here."""
+    if secret not in (known := _known()):
+        name = re.sub(r"\W", "_", key).upper()
+        name = (name if SECRET_VARIABLE.search(name) else f"{name}_SECRET").lstrip("_")
+        while os.environ.get(name, secret) != secret:
+            name += "_2"
+        os.environ[name] = secret
+        known[secret] = f"${{oc.env:{name}}}"
+    return _stand_ins.setdefault(secret, known[secret])
+
+
+def _known() -> dict[str, str]:
+    """The stand-in of each secret that is in the environment."""
+    variables = (item for item in os.environ.items() if is_secret_variable(*item))
+    known = {value: f"${{oc.env:{name}}}" for name, value in variables if len(value) >= 8}
+    return known | _stand_ins
+
+
+@cache
+def is_secret_variable(name: str, value: str) -> bool:
+    is_named = SECRET_VARIABLE.search(name) or is_secret(name, value)
+    return bool(is_named or secrets_in(value)) and not os.path.exists(value)  # not a key's file
+
+
+def _is_unique(secret: str) -> bool:
+    """A short secret, or one that may be a word, could stand in any text by chance."""
+    return len(secret) >= (16 if secret.isalpha() else 8)
+
+
+def _replace_known(text: str, known: dict[str, str]) -> str:
+    for secret in sorted(known, key=len, reverse=True):
+        text = text.replace(secret, known[secret])
+    return text
+
+
+def _replace_found(text: str, replacement: Callable[[str], str], is_python: bool = False) -> str:
+    pieces = []
+    done = 0
+    for start, end in secrets_in(text, is_python):
+        pieces += [text[done:start], replacement(text[start:end])]
+        done = end
+    return "".join(pieces) + text[done:]
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

@@ -52,7 +52,7 @@ class Setting:
     # weights": it names a run to start from. "early stop": validations without a better score.
     # "parts of a batch": micro-batches in a step. "names the data": it tells data sets apart.
     role: str | None = None
-    is_secret: bool | None = None  # whether it is withheld, if its name misleads; see redact.py
+    is_secret: bool | None = None  # whether it is withheld, if its name misleads
     mistakes: Any = None  # advice, by a part of the error's text that it takes the place of
     only_with: str | None = None  # the key that a config must have for the rule to apply
 

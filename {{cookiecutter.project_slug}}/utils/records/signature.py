@@ -14,8 +14,9 @@ from itertools import groupby
 from typing import Any
 
 from ._pristine import own_files
+from .find_secrets import is_secret
 from .record import RunRecord, script_of
-from .redact import is_secret
+from .redact import STAND_IN, masked
 from .settings import about, flatten, table
 
 
@@ -35,7 +36,7 @@ def signature(config: Mapping[str, Any], attempt: Mapping[str, Any] | None = Non
         key: _without_places(key, value, attempt)
         for key, value in sorted(flat.items())
         if about(key).resume != "free" and value != about(key).before
-        if not is_secret(key, value) and not str(value).startswith("${oc.env:")
+        if not is_secret(key, value) and not STAND_IN.fullmatch(str(value))
     }
     return Signature(
         name=str(flat.get("name")),
@@ -65,8 +66,8 @@ def _without_places(key: str, value: Any, attempt: Mapping[str, Any]) -> Any:
     if key in attempt.get("inputs", {}):
         return f"contents {attempt['inputs'][key]}"
     if isinstance(value, str) and attempt.get("folder"):
-        return value.replace(attempt["folder"], "RUN")
-    return value
+        value = value.replace(attempt["folder"], "RUN")
+    return masked(value) if isinstance(value, str) else value
 
 
 @dataclass

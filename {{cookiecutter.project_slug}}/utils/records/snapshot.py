@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,13 +15,18 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError, require
-from ..base.files import MANIFEST, project_of, temporary_name, writing
+from ..base.files import MANIFEST, PACKAGE, project_of, temporary_name, write_text, writing
 from . import provenance
-from .code_files import all_files, code_files, may_hold_secrets
+from ._pristine import RECORD, known_marks, own_among
+from .code_files import TOO_LARGE, TOO_MANY, all_files, code_files, may_hold_secrets
+from .find_secrets import BLANK
 from .git import git_state
+from .imports import modules_named_in
 from .record import SPARE_MANIFEST, read_json, read_manifest
-from .redact import scrub_yaml
+from .redact import blank_source, scrub_yaml
+from .snapshot_files import find_neighbour, store_file
 
+log = logging.getLogger(__name__)
 MAX_TOTAL_BYTES = 200 << 20
 EMPTY = hashlib.sha256().hexdigest()
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
@@ -32,6 +39,8 @@ class Snapshot:
     skipped: dict[str, str] = field(default_factory=dict)  # name -> reason
     git: dict[str, Any] | None = None
     lost: dict[str, str] = field(default_factory=dict)  # hashes of what a copy has dropped
+    blanked: dict[str, str] = field(default_factory=dict)  # the texts that export took secrets from
+    original: Path | None = None  # the stored snapshot that this one was read from
 
     @cached_property
     def hashes(self) -> dict[str, str]:
@@ -42,33 +51,78 @@ class Snapshot:
     def digest(self) -> str:
         return _digest(self.hashes)
 
+    @property
+    def manifests(self) -> dict[str, bytes]:
+        manifest: dict[str, Any] = {"files": self.hashes, "skipped": self.skipped, "git": self.git}
+        if self.blanked:
+            manifest["blanked"] = self.blanked
+        return dict.fromkeys((MANIFEST, SPARE_MANIFEST), json.dumps(manifest).encode())
+
     def write(self, folder: Path) -> None:
         staged = temporary_name(folder)
-        manifest = {"files": self.hashes, "skipped": self.skipped, "git": self.git}
+        neighbour = self.original or find_neighbour(folder)
         with writing(folder):
             shutil.rmtree(staged, ignore_errors=True)
             try:
-                lists = dict.fromkeys((MANIFEST, SPARE_MANIFEST), json.dumps(manifest).encode())
-                for name, data in (self.files | lists).items():
-                    (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                staged.mkdir(parents=True)
+                for name, data in self.files.items():
+                    store_file(staged, name, data, name in self.executable, neighbour)
+                for name, data in self.manifests.items():
                     (staged / name).write_bytes(data)
-                    if name in self.executable:
-                        (staged / name).chmod(0o755)
                 shutil.rmtree(folder, ignore_errors=True)  # from an attempt killed just here
                 staged.rename(folder)
             finally:
                 shutil.rmtree(staged, ignore_errors=True)
 
+    def facts(self, attempts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """For the record of the attempt after these. Attempts with the same code share a folder."""
+        stored = {attempt["source_digest"]: attempt["source"] for attempt in attempts}
+        new = f"source_{len(attempts) + 1}" if attempts else "source"
+        source = {"source": stored.get(self.digest, new)}
+        return source | _digests(self.hashes) | {"skipped": self.skipped, "git": self.git}
+
     def store(self, folder: Path, attempts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Write into a run or sweep, unless an earlier attempt has the same code."""
-        digest = self.digest
-        stored = {attempt["source_digest"]: attempt["source"] for attempt in attempts}
-        name = stored.get(digest) or (f"source_{len(attempts) + 1}" if attempts else "source")
-        if digest not in stored:
-            self.write(folder / name)
-        code = _digest({file: value for file, value in self.hashes.items() if file.endswith(".py")})
-        facts = {"source": name, "source_digest": digest, "code_digest": code}
-        return facts | {"skipped": self.skipped, "git": self.git}
+        facts = self.facts(attempts)
+        if all(facts["source"] != attempt["source"] for attempt in attempts):
+            self.write(folder / facts["source"])
+        for name in own_among(self.hashes).keys() & self.files.keys():
+            blank_source(name, self.files[name])  # so that the log knows their secrets
+        if self.original is None:
+            self._say_what_is_too_much(attempts[-1]["skipped"] if attempts else {})
+        for name in self.blanked:
+            if BLANK.encode() in self.files.get(name, b""):
+                log.warning(f"export took a secret out of {name}; put yours in place of {BLANK}")
+        return facts
+
+    def _say_what_is_too_much(self, said: Collection[str]) -> None:
+        new = [
+            f"{name} ({reason})"
+            for name, reason in self.skipped.items()
+            if reason in (TOO_LARGE, TOO_MANY) and name not in said
+        ]
+        if new:
+            more = f", and {len(new) - 5} more" if len(new) > 5 else ""
+            log.info(f"the code snapshot leaves out {', '.join(new[:5])}{more}")
+
+
+def add_late(folder: Path, name: str, file: Path) -> dict[str, str]:
+    """Add a file that a run turns out to use to its stored snapshot. Returns the new digests."""
+    manifest = read_manifest(folder)
+    data = stored_form(file)
+    manifest["files"][name] = hashlib.sha256(data).hexdigest()
+    manifest["late"] = [*manifest.get("late", ()), name]
+    manifest["skipped"].pop(name, None)
+    for copy in (MANIFEST, SPARE_MANIFEST):
+        write_text(folder / copy, json.dumps(manifest))
+    with writing(folder / name):
+        store_file(folder, name, data, os.access(file, os.X_OK))
+    return _digests(manifest["files"])
+
+
+def _digests(hashes: dict[str, str]) -> dict[str, str]:
+    code = {name: digest for name, digest in hashes.items() if name.endswith(".py")}
+    return {"source_digest": _digest(hashes), "code_digest": _digest(code)}
 
 
 def _digest(hashes: dict[str, str]) -> str:
@@ -86,16 +140,20 @@ def read_snapshot(
     leave_out: Iterable[Path] = (),
     configs: Path | None = None,
     more_configs: Sequence[Path] = (),
+    used: Iterable[str] = (),
 ) -> Snapshot:
     """Read the project into memory. `leave_out` names the configured data paths.
 
     `configs` is the folder of the primary config, and `more_configs` those that Hydra searches
     after it. Wherever they are, the snapshot gets their files, so that it composes by itself.
+    `used` names the files that earlier attempts have used, which it holds in any case.
     """
-    snapshot = _read_project(root, leave_out)
+    is_stored = (root / MANIFEST).exists()
+    snapshot = _read_stored(root) if is_stored else _read_project(root, leave_out, used)
     if configs is None:
         return snapshot
-    place, project = place_of(configs), project_of(configs)
+    place = place_of(configs)
+    project = project_of(configs)
     if project != root:
         snapshot.files |= _yaml_files(project / "configs", Path("configs")) if project else {}
         snapshot.files |= _yaml_files(configs, place)
@@ -121,43 +179,68 @@ def stored_form(file: Path) -> bytes:
     return scrub_yaml(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
-def _read_project(root: Path, leave_out: Iterable[Path]) -> Snapshot:
-    if (root / MANIFEST).exists():  # a snapshot of a snapshot is the same snapshot
-        manifest = read_json(root / MANIFEST)
-        snapshot = Snapshot(skipped=manifest["skipped"], git=manifest["git"])
-        for name, digest in manifest["files"].items():
-            if (root / name).exists():
-                _add(snapshot, root, name)
-            else:
-                snapshot.lost[name] = digest
-        return snapshot
-    snapshot, total = Snapshot(), 0
+def _read_stored(root: Path) -> Snapshot:
+    """A snapshot of a snapshot is the same snapshot."""
+    manifest = read_json(root / MANIFEST)
+    snapshot = Snapshot(skipped=manifest["skipped"], git=manifest["git"], original=root)
+    snapshot.blanked = manifest.get("blanked", {})
+    for name, digest in manifest["files"].items():
+        if (root / name).exists():
+            _add(snapshot, root, name)
+        else:
+            snapshot.lost[name] = digest
+    return snapshot
+
+
+def _read_project(root: Path, leave_out: Iterable[Path], used: Iterable[str]) -> Snapshot:
+    snapshot = Snapshot()
+    total = 0
     for name in code_files(root, leave_out, snapshot.skipped):
-        total += _add(snapshot, root, name)
+        total += len(data := _add(snapshot, root, name))
         require(
             total <= MAX_TOTAL_BYTES,
             f"the code snapshot passes {MAX_TOTAL_BYTES >> 20} MiB at {name}; "
             "add what is not code to .gitignore",
         )
+        if _PRIVATE_KEY.search(data) and not name.endswith(".py"):
+            del snapshot.files[name]
+            snapshot.skipped[name] = "holds a private key"
+    _add_what_a_replay_needs(snapshot, root, used)
     snapshot.git = git_state(root, snapshot.files)
     return snapshot
 
 
-def _add(snapshot: Snapshot, root: Path, name: str) -> int:
+def _add_what_a_replay_needs(snapshot: Snapshot, root: Path, used: Iterable[str]) -> None:
+    """The machinery, the configs and the modules that are imported, whatever .gitignore says."""
+    configs = all_files(root / "configs", "configs/")
+    names = [*snapshot.files, *used, *(name for name in configs if name.endswith(".yaml"))]
+    if (root / PACKAGE / RECORD).exists():
+        names += [name for name in known_marks(root) if name.startswith(f"{PACKAGE}/")]
+        names.append(f"{PACKAGE}/{RECORD}")
+    names += modules_named_in(root, "", " ".join(sys.argv))
+    seen = set()
+    for name in names:  # which grows on the way
+        if name in seen or not (root / name).is_file() or may_hold_secrets(name):
+            continue
+        seen.add(name)
+        if name not in snapshot.files:
+            _add(snapshot, root, name)
+            snapshot.skipped.pop(name, None)
+        if name.endswith((".py", ".yaml")) and not name.startswith(f"{PACKAGE}/"):
+            names += modules_named_in(root, name, snapshot.files[name].decode(errors="replace"))
+
+
+def _add(snapshot: Snapshot, root: Path, name: str) -> bytes:
     try:
-        data = stored_form(root / name)
+        snapshot.files[name] = stored_form(root / name)
     except OSError as error:
         raise UserError(
             f"the code snapshot failed at {root / name}: {error.strerror}. "
             "Make it readable, or add it to .gitignore."
         ) from error
-    if _PRIVATE_KEY.search(data):
-        snapshot.skipped[name] = "holds a private key"
-        return 0
-    snapshot.files[name] = data
     if os.access(root / name, os.X_OK):
         snapshot.executable.add(name)
-    return len(data)
+    return snapshot.files[name]
 
 
 def changed_files(first: Path, second: Path) -> list[str]:
@@ -183,15 +266,28 @@ def put_back_what_is_known(folder: Path) -> None:
 def tampering(folder: Path, digest: str, used: Collection[str] = ()) -> list[str]:
     """How a stored snapshot differs from what was recorded. Empty if a replay has all it needs."""
     try:
-        hashes = read_manifest(folder)["files"]
+        manifest = read_manifest(folder)
+        hashes = dict(manifest["files"])
     except (UserError, KeyError, TypeError):
         return [f"{MANIFEST} is missing or damaged"]
+    for name in reversed(manifest.get("late", ())):
+        if _digest(hashes) != digest:  # this digest was taken before that file was added
+            hashes.pop(name, None)
     changes = [] if _digest(hashes) == digest else [f"{MANIFEST} was edited"]
     for name, recorded in hashes.items():
-        if not (folder / name).is_file():
-            is_needed = name in used or name.endswith((".py", ".yaml"))
-            changes += [f"{name} was deleted"] if is_needed and recorded != EMPTY else []
-        elif hashlib.sha256((folder / name).read_bytes()).hexdigest() != recorded:
-            changes.append(f"{name} was edited")
+        file = folder / name
+        if not file.is_file():
+            if recorded != EMPTY and (name in used or name.endswith((".py", ".yaml"))):
+                changes.append(f"{name} was deleted")
+        elif hashlib.sha256(file.read_bytes()).hexdigest() != recorded:
+            blanked = manifest.get("blanked", {}).get(name)
+            if not (blanked and _is_filled_in(file, blanked)):
+                changes.append(f"{name} was edited")
     names = (name for name in all_files(folder) if name.endswith((".py", ".yaml")))
-    return changes + [f"{name} was added" for name in names if name not in hashes]
+    return changes + [f"{name} was added" for name in names if name not in manifest["files"]]
+
+
+def _is_filled_in(file: Path, blanked: str) -> bool:
+    """Whether the only edit to an exported file is that its secrets are there again."""
+    pattern = r"""[^\s"']*""".join(map(re.escape, blanked.split(BLANK)))
+    return bool(re.fullmatch(pattern, file.read_bytes().decode(errors="surrogateescape")))

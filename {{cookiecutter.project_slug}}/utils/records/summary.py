@@ -13,7 +13,7 @@ from ..base.errors import UserError
 from ..base.text import format_scores, format_value
 from ._annotations import annotations
 from .record import PROGRESS_FILE, Attempt, RunRecord, script_of
-from .redact import is_secret, scrub
+from .redact import scrub
 from .settings import about, absent
 from .signature import Origin, origin_of
 
@@ -97,9 +97,7 @@ def summarize(folder: Path) -> Summary:
             score=None if run.score is None else float(run.score),
             test=None if test is None else float(test),
             origin=origin.digest(origin.used),
-            settings=scrub(settings)
-            if any(map(is_secret, settings, settings.values()))
-            else settings,
+            settings=scrub(settings),  # an earlier release knew fewer secrets
             inputs=run.attempt["inputs"],
             others={split: score for split, score in splits.items() if score is not None},
             short_name=run.short_name,

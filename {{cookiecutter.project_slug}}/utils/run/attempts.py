@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import re
 import sys
 import uuid
 from collections.abc import Sequence
@@ -29,7 +28,7 @@ from ..records.finding import host_of, is_sweep, note_start
 from ..records.inputs import NAMED_PATH, fingerprint, fingerprints, held_weights, input_paths
 from ..records.mending import mend, name_loose_checkpoints, trust_the_record
 from ..records.record import FIRST_WEIGHTS, RunData, script_of
-from ..records.redact import scrub
+from ..records.redact import STAND_IN, scrub
 from ..records.settings import about, absent, flatten, key_with_role
 from ..records.signature import rounding
 from ..records.snapshot import Snapshot, changed_files, read_snapshot
@@ -91,7 +90,8 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
             goes_further, attempt["changes"] = check_same_experiment(earlier, settings, attempt)
             if run.data["status"] == "finished" and not goes_further:
                 mend(earlier)
-                _warn_of_changes_since_finishing(earlier, attempt, _todays_code(settings, launch))
+                code = _todays_code(settings, launch, earlier.data["attempts"])
+                _warn_of_changes_since_finishing(earlier, attempt, code)
                 return run
             attempt["start_step"] = _newest_step(run)
             if fork := fork_at(earlier, settings, attempt):
@@ -153,10 +153,13 @@ def _named_by_script(
     return {key: path for key, path in named.items() if path not in known}
 
 
-def _todays_code(settings: dict[str, Any], launch: Launch) -> Snapshot:
+def _todays_code(
+    settings: dict[str, Any], launch: Launch, attempts: Sequence[Attempt] = ()
+) -> Snapshot:
     """Only once run.json is there: it keeps the snapshot out of the folder, and off its lock."""
     data = [path for key, path in input_paths(settings).items() if key.startswith(("data", "init"))]
-    return read_snapshot(ROOT, data, launch.configs, launch.more_configs)
+    used = [name for attempt in attempts for name in attempt.get("late", ())]
+    return read_snapshot(ROOT, data, launch.configs, launch.more_configs, used)
 
 
 def _new_record(settings: dict[str, Any]) -> RunData:
@@ -214,7 +217,7 @@ def _record_attempt(
     run: RunFolder, settings: dict[str, Any], launch: Launch, attempt: Attempt
 ) -> None:
     attempts = run.data["attempts"]
-    code = _todays_code(settings, launch)
+    code = _todays_code(settings, launch, attempts)
     attempt |= cast(Attempt, code.store(run.path, attempts))
     # The machinery is left out of the record, unless it has been edited.
     run.stored = frozenset(own_among(code.hashes))
@@ -249,7 +252,7 @@ def _record_attempt(
 
 def _say_what_is_withheld(settings: dict[str, Any]) -> None:
     for key, value in flatten(settings).items():
-        if re.fullmatch(r"\$\{oc\.env:\w+\}", str(value)):
+        if STAND_IN.search(str(value)):
             log.info(
                 f"{key} is taken for a secret, so it is stored as {value}. If it is a setting, "
                 f"write `{key}: {{is_secret: false}}` in {short_path(CONFIGS / 'keys.yaml')}."

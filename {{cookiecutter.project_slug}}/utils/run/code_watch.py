@@ -1,23 +1,24 @@
-"""The code that a run really imports, early or late, held against its snapshot."""
+"""The code that a run really imports, early or late, held against its snapshot or added to it."""
 
 import logging
 import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from ..base.files import IMPORTED_AT, ROOT, project_of
 from ..launch import config_source
 from ..records.changes import file_digest, outside_code
+from ..records.code_files import may_hold_secrets
+from ..records.snapshot import add_late
+from .live_folder import RunFolder
 
 log = logging.getLogger(__name__)
 GENERATED = ("torch.", "triton", "_remote_module", "__m")  # by torch, or else __main__ again
 
 
 class CodeWatch:
-    def __init__(self, folder: Any) -> None:
-        """`folder` is the run's RunFolder, which cannot be named here since it imports this."""
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._count = 0
         self._names: set[str] = set()
@@ -27,14 +28,16 @@ class CodeWatch:
         """Cheap enough for every step, unless there are new modules."""
         if len(sys.modules) == self._count or not self._folder.lock:
             return
-        modules, self._count = dict(sys.modules), len(sys.modules)
-        new, self._names = modules.keys() - self._names, set(modules)
+        modules = dict(sys.modules)
+        new = modules.keys() - self._names
+        self._count = len(modules)
+        self._names = set(modules)
         files = {name: str(getattr(modules[name], "__dict__", {}).get("__file__")) for name in new}
         files |= {str(file): str(file) for file in config_source.files_read}
         for name, file in sorted(files.items()):
             if file not in self._seen and os.path.isabs(file) and not _is_installed(file):
                 self._seen.add(file)
-                self._check(name, Path(file))
+                self._check(name, Path(os.path.normpath(file)))
 
     def _check(self, module: str, file: Path) -> None:
         if file.is_relative_to(ROOT) and project_of(file.parent) in (ROOT, None):
@@ -44,12 +47,13 @@ class CodeWatch:
 
     def _check_own(self, file: Path, name: Path) -> None:
         self._folder.used.add(name.as_posix())
-        stored = self._folder.path / self._folder.attempt["source"] / name
-        if not stored.exists():
-            log.warning(
-                f"{name} is in use but not in the snapshot; see .gitignore. Evaluating, sweeping "
-                "and reproducing all run the snapshot."
-            )
+        source = self._folder.path / self._folder.attempt["source"]
+        stored = source / name
+        if may_hold_secrets(name.as_posix()):
+            log.warning(f"{name} is named like a file of secrets, so a replay will not find it")
+        elif not stored.exists():
+            if file.is_file():
+                self._folder.note_late(name.as_posix(), add_late(source, name.as_posix(), file))
         elif file.suffix == ".py" and file_digest(file) != file_digest(stored):
             self._folder.note_strayed(name.as_posix())
         elif file != stored and file.exists() and IMPORTED_AT < file.stat().st_mtime < time.time():

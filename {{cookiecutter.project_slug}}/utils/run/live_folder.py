@@ -158,6 +158,14 @@ class RunFolder(RunRecord):
         )
         self.update()
 
+    def note_late(self, name: str, digests: dict[str, str]) -> None:
+        """The snapshot has gained this file."""
+        with _writing:
+            self.stored |= {name}
+            self.attempt.setdefault("late", []).append(name)
+            self.attempt.update(cast(Attempt, digests))
+        self.update()
+
     def close(self) -> None:
         if self.lock:
             self.lock.close()

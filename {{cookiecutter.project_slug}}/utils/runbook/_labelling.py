@@ -3,7 +3,7 @@
 from ..base.errors import require
 from ..base.text import printable
 from ..records._annotations import annotating
-from ..records.redact import scrub
+from ..records.redact import blank
 from .inspection import readable_run
 
 
@@ -20,5 +20,5 @@ def note(name: str, words: list[str], clear: bool) -> None:
     """Add a note to a run."""
     require(words or clear, "give the note's text, or --clear")
     with annotating(readable_run(name).path) as said:
-        said["notes"] = [*([] if clear else said["notes"]), *filter(None, [scrub(" ".join(words))])]
+        said["notes"] = [*([] if clear else said["notes"]), *filter(None, [blank(" ".join(words))])]
     print(printable("\n".join(said["notes"]) or "no notes"))

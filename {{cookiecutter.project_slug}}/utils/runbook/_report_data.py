@@ -9,6 +9,7 @@ from ..base.text import format_duration, short_path
 from ..records import RunRecord
 from ..records.intervals import t_limit
 from ..records.ranking import Group, best_first, contests, group_runs, rivals, verdict, verdicts
+from ..records.redact import blank
 from ..records.settings import about, repeats
 from ..records.summary import Summary, format_setting
 from ._filters import fields_of
@@ -26,7 +27,8 @@ def page_data(summaries: Sequence[Summary]) -> dict[str, Any]:
     names = _names(ranked)
     details = details_of(ranked, records)
     runs = {
-        run.path: _facts(run, records.get(run.path), names) | details[run.path] for run in ranked
+        run.path: blank(_facts(run, records.get(run.path), names)) | details[run.path]
+        for run in ranked
     }
     groups = best_first(group_runs(summaries))
     titled = {

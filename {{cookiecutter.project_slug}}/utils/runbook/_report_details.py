@@ -8,10 +8,12 @@ from typing import Any
 
 from ..base.text import short_path
 from ..records import RunRecord
+from ..records.redact import blank
 from ..records.summary import Summary, describe_scores
 from .inspection import circumstances, code_difference, command_of
 
-MEDIA_BYTES, MEDIA_EACH = 30 << 20, 8  # in all; and the most of one name in one run
+MEDIA_BYTES = 30 << 20  # in all
+MEDIA_EACH = 8  # the most of one name in one run
 PICTURED = 30  # the first so many runs show their memory
 DIFF_LINES = 200
 
@@ -21,7 +23,8 @@ def details_of(runs: Sequence[Summary], records: Mapping[str, RunRecord]) -> dic
     details: dict[str, Any] = {run.path: {"blocks": {}, "media": []} for run in runs}
     code: dict[str, list[str]] = {}
     for number, summary in enumerate(run for run in runs if run.path in records):
-        run, first = records[summary.path], records[runs[0].path]
+        run = records[summary.path]
+        first = records[runs[0].path]
         digest = run.attempt["source_digest"]
         if digest not in code:
             code[digest] = code_difference(first, run)
@@ -34,6 +37,7 @@ def details_of(runs: Sequence[Summary], records: Mapping[str, RunRecord]) -> dic
             "Caveats": run.data.get("caveats", []),
             "Changed between attempts": [t for a in run.data["attempts"] for t in a["changes"]],
         }
+        blocks = blank(blocks)
         for title, lines in ({"code": code[digest]} | circumstances(first, run)).items():
             blocks[f"{title.capitalize()}, against {short_path(first.path)}"] = lines
         memory = run.path / "memory.png"
@@ -71,4 +75,4 @@ def _item(file: Path) -> dict[str, str]:
     step = file.stem.rpartition("_")[2].lstrip("0") or "0"
     if file.suffix == ".png":
         return {"step": step, "image": _encoded(file)}
-    return {"step": step, "text": file.read_text("utf-8", "replace")}
+    return {"step": step, "text": blank(file.read_text("utf-8", "replace"))}

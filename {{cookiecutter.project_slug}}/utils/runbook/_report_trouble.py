@@ -37,7 +37,8 @@ def _why_it_stopped(run: Summary, log: str) -> str:
 
 
 def _failure(run: Summary, record: RunRecord) -> dict[str, Any]:
-    log, cause = _end_of_log(record), run.problem or "It failed; see train.log."
+    log = _end_of_log(record)
+    cause = run.problem or "It failed; see train.log."
     if cause.startswith("training diverged"):
         return _divergence(run, cause, log)
     resume = runs_line("resume", record.path, "--current-code")
@@ -56,9 +57,11 @@ def _divergence(run: Summary, cause: str, log: str) -> dict[str, Any]:
     if step != run.step:
         cause += f" The run noticed this, and ended, at step {run.step}."
     if fork := re.search(r"lower rate:\n(.+)", log):
-        advice, command = "To go on from its last checkpoint with a lower rate:", fork[1]
+        advice = "To go on from its last checkpoint with a lower rate:"
+        command = fork[1]
     else:
-        advice, command = "Give its command again, with a lower rate:", command_of(Path(run.path))
+        advice = "Give its command again, with a lower rate:"
+        command = command_of(Path(run.path))
     return {"cause": cause, "hasDiverged": True, "step": step, "advice": advice, "command": command}
 
 

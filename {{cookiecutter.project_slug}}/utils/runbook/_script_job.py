@@ -27,9 +27,10 @@ _before_any_script: set[str] = set()  # the names of modules
 
 
 def run_script(cfg: DictConfig, run: Run) -> None:
-    name, args = cfg.start.script, resolve(cfg)["args"] or {}
+    name = cfg.start.script
+    args = resolve(cfg)["args"] or {}
     script = ROOT / name
-    require(script.is_file(), f"there is no script {name} in {ROOT}; see .gitignore")
+    require(script.is_file(), f"there is no script {name} in {ROOT}")
     if not _foreign.uses_get_run(script):
         signals.stop_at_once(True)  # there will be no step between which ranks could agree
     _forget_earlier_jobs()
@@ -79,9 +80,12 @@ def _sharing_the_process_group() -> Iterator[None]:
 @contextmanager
 def _noting_what_is_parsed(run: Run, args: dict[str, Any]) -> Iterator[None]:
     """Record the script's settings as argparse gives them to it, defaults included."""
-    parse, seed = argparse.ArgumentParser.parse_known_args, run.cfg.seed
+    parse = argparse.ArgumentParser.parse_known_args
+    seed = run.cfg.seed
     is_seed_given = any(word.startswith("seed=") for word in HydraConfig.get().overrides.task)
-    unknown, parsed, depth = dict(args), dict[str, Any](), 0
+    unknown = dict(args)
+    parsed: dict[str, Any] = {}
+    depth = 0
 
     def parse_and_note(parser: argparse.ArgumentParser, *given: Any, **options: Any) -> Any:
         nonlocal depth
@@ -99,7 +103,7 @@ def _noting_what_is_parsed(run: Run, args: dict[str, Any]) -> Iterator[None]:
             parsed.update(_plain(vars(namespace)))
             if parsed.get("seed") == seed:
                 del parsed["seed"]  # so that seeds are repeats of one setting
-            run.folder.note_parsed(scrub(unknown | parsed))
+            run.folder.note_parsed(scrub({"args": unknown | parsed})["args"])
         return namespace, rest
 
     def fail(parser: argparse.ArgumentParser, message: str) -> None:

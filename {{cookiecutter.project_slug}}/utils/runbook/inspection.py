@@ -16,6 +16,7 @@ from ..records.mending import config_was_edited
 from ..records.metrics_file import thinned
 from ..records.provenance import differences, recorded_packages
 from ..records.record import SPARE_MANIFEST, describe_fork, script_of
+from ..records.redact import blank, blank_source, scrub
 from ..records.snapshot import tampering
 from ..records.summary import (
     Summary,
@@ -42,7 +43,9 @@ def readable_run(name: str) -> RunRecord:
 
 def command_of(run: Path) -> str:
     file = run / "command.sh"
-    return file.read_text("utf-8", "replace").partition("\n")[2].strip() if file.exists() else "-"
+    if not file.exists():
+        return "-"
+    return blank(file.read_text("utf-8", "replace").partition("\n")[2].strip())
 
 
 def hardware_of(run: RunRecord) -> dict[str, object]:
@@ -88,7 +91,7 @@ def show(name: str) -> None:
     facts += [("command", command_of(run.path))]
     if run.status in ("interrupted", "failed"):
         facts += [("continue", resume_line(run.path))]
-    print(format_table(facts))
+    print(blank(format_table(facts)))
     started = (a for a in data["attempts"] if not a.get("fork", {}).get("is_pending"))
     for number, attempt in enumerate(started, start=1):
         git = attempt["git"]
@@ -97,7 +100,8 @@ def show(name: str) -> None:
         )
         problems += [f"not the {name} that ran" for name in attempt.get("strayed", ())]
         commit = f"commit {git['commit'][:10]} on {git['branch']}" if git else "no git"
-        duration, devices = format_duration(attempt["seconds"]), ", ".join(attempt["devices"])
+        duration = format_duration(attempt["seconds"])
+        devices = ", ".join(attempt["devices"])
         lines = [
             f"{attempt['time']}, {duration}, from step {attempt['start_step']}",
             f"{attempt['host']}: {devices}; torch {attempt['versions']['torch']}",
@@ -112,8 +116,8 @@ def show(name: str) -> None:
         lines += [f"inexact: {reason}" for reason in attempt.get("inexact", ())]
         lines += attempt["changes"] + ([attempt["error"]] if "error" in attempt else [])
         remark = " (trained no step)" if attempt.get("false_start") else ""
-        _section(f"\nattempt {number}{remark}", lines)
-    _section("\nsettings", (format_settings({k: v}) for k, v in run.settings.items()))
+        _section(f"\nattempt {number}{remark}", blank(lines))
+    _section("\nsettings", (format_settings({k: v}) for k, v in scrub(run.settings).items()))
 
 
 def histories(runs: Sequence[Summary]) -> dict[str, list[Row]]:
@@ -149,7 +153,8 @@ def _code(run: RunRecord) -> dict[str, bytes]:
 
 
 def code_difference(first: RunRecord, second: RunRecord) -> list[str]:
-    old, new = _code(first), _code(second)
+    old = _code(first)
+    new = _code(second)
     scripts = [run.settings.get("script", script_of(run.attempt)) for run in (first, second)]
     pairs = [(name, name) for name in sorted(differences(old, new))]
     lines = []
@@ -157,10 +162,10 @@ def code_difference(first: RunRecord, second: RunRecord) -> list[str]:
         lines.append(f"script: {scripts[0]} -> {scripts[1]}")
         pairs[:0] = [(scripts[0], scripts[1])] if old.get(scripts[0]) != new.get(scripts[1]) else []
     for name, other in pairs:
-        texts = old.get(name, b""), new.get(other, b"")
+        texts = blank_source(name, old.get(name, b"")), blank_source(other, new.get(other, b""))
         a, b = (text.decode(errors="replace").splitlines() for text in texts)
         diff = difflib.unified_diff(a, b, f"a/{name}", f"b/{other}", n=2, lineterm="")
-        lines += list(diff) or [f"{name} differs only in line ends or in being there"]
+        lines += list(diff) or [f"{name} differs only in a secret, in line ends or in being there"]
     return lines
 
 
@@ -181,7 +186,7 @@ def circumstances(first: RunRecord, second: RunRecord) -> dict[str, list[str]]:
 def diff(first: str, second: str) -> None:
     """What differs between two runs: config, code, packages, data and hardware."""
     a, b = readable_run(first), readable_run(second)
-    _section("config", differences(a.settings, b.settings).values())
+    _section("config", differences(scrub(a.settings), scrub(b.settings)).values())
     _section("code", code_difference(a, b))
     for title, lines in circumstances(a, b).items():
         _section(title, lines)
