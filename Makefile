@@ -41,7 +41,8 @@ test: lint
 quick: lint
 	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m "not slow"
 
-# make pin RELEASE=COMMIT: tests/test_releases.py then holds today's code to that release.
+# make pin RELEASE=COMMIT: tests/test_releases.py then opens what that release stores.
+# Set LATEST_RELEASE in tests/helpers.py to it as well.
 pin:
 	git archive -o tests/releases/$(RELEASE).tar.gz $(RELEASE) cookiecutter.json hooks '$(TEMPLATE)'
 

@@ -26,6 +26,10 @@ import quick_start
 
 REPO = Path(__file__).resolve().parent.parent
 TEMPLATE = REPO / "{{cookiecutter.project_slug}}"
+ARCHIVES = {
+    file.name.partition(".")[0]: file for file in sorted(REPO.glob("tests/releases/*.tar.gz"))
+}
+LATEST_RELEASE = "d18d899"
 BYTECODE = tempfile.TemporaryDirectory()
 # A pytest inside a test would otherwise spend minutes deleting the folders of earlier suites.
 INNER_TEMP = tempfile.TemporaryDirectory()

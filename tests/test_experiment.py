@@ -1,13 +1,11 @@
 """A script with `@experiment` needs one import and no YAML file."""
 
-import shutil
 import sys
 
 import pytest
 import yaml
 
-from helpers import Project, assert_same_state, generate, record, rows, torchrun
-from test_releases import ARCHIVES
+from helpers import assert_same_state, record, torchrun
 
 FIT = """
 import torch
@@ -105,19 +103,6 @@ def test_the_bare_and_the_named_form(project):
     project.write("sub/named.py", script.format("('own')"))
     project.write("sub/own.yaml", "defaults: [base, _self_]\nrate: 3")
     assert "rate: 3" in project.run("sub/named.py", "--cfg", "job").out
-
-
-@pytest.mark.parametrize("example", ["gan width=8", "ppo rollout=8"])
-def test_the_examples_keep_their_bits_and_continue_released_runs(project, tmp_path, example):
-    shutil.unpack_archive(next(a for a in ARCHIVES if "3e6c49a" in a.name), tmp_path / "release")
-    old, (name, small) = Project(generate(tmp_path / "release", tmp_path)), example.split()
-    command = [f"examples/{name}.py", small, "max_steps=4", "log_every=1"]
-    old.run(*command, "hydra.run.dir=a")
-    old.run(*command, "hydra.run.dir=b", "stop_at_step=2", status=143)
-    project.runs("resume", old / "b", "--current-code")
-    assert record(old / "b")["status"] == "finished"
-    project.run(*command, "hydra.run.dir=a")
-    assert rows(project / "a") == rows(old / "a")
 
 
 def test_what_is_printed_beside_the_bar_reaches_the_log_without_its_frames(fit):

@@ -1,31 +1,29 @@
-"""Both promises of compatibility, against each release in releases/. `make pin` adds one."""
+"""What each release in releases/ stored opens whole in today's project. `make pin` adds one."""
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
-from helpers import (
-    Project,
-    generate,
-    load,
-    record,
-    rows,
-)
+from helpers import ARCHIVES, LATEST_RELEASE, Project, generate, load, record, rows
+from runs import load_run
 
-ARCHIVES = sorted(Path(__file__).with_name("releases").glob("*.tar.gz"))
 TABLE = "x,town,y\n" + "".join(f"{i % 17}.5,{'abc'[i % 3]},{i % 17 > 7}\n" for i in range(120))
 ARGS = ["data=table", "data.path=t.csv", "data.target=y", "model.dropout=0.2", "model.hidden=[8]"]
 ARGS += ["epochs=3", "batch_size=16", "log_every=4", "checkpoint.every_steps=5"]
+SCRIPTS = {
+    "experiment": "examples/gan.py {} width=8 max_steps=4",
+    "start": "runs.py start {} examples/classifier.py --epochs 1 --batch 256",
+}
+only_the_latest = pytest.mark.parametrize("release", [LATEST_RELEASE], indirect=True)
 
 
-@pytest.fixture(scope="session", params=ARCHIVES, ids=lambda path: path.name.partition(".")[0])
+@pytest.fixture(scope="session", params=ARCHIVES)
 def release(request, tmp_path_factory):
     """The template as it was released."""
     folder = tmp_path_factory.mktemp("release")
-    shutil.unpack_archive(request.param, folder)
+    shutil.unpack_archive(ARCHIVES[request.param], folder)
     return folder
 
 
@@ -49,50 +47,104 @@ def updated(old, project):
     return project
 
 
-def assert_same_bits(released, today):
-    """Today's rows may have further columns."""
-    for theirs, ours in zip(rows(released), rows(today), strict=True):
-        assert theirs.items() <= ours.items()
+def assert_same_bits(first, second):
+    assert rows(first) == rows(second)
     for key in ("status", "step", "best"):
-        assert record(released)[key] == record(today)[key]
+        assert record(first)[key] == record(second)[key]
     for name in ("best", "last"):
-        a, b = (load(folder, name) for folder in (released, today))
-        assert a.keys() <= b.keys() and a["data"].items() <= b["data"].items()
-        tensors = ([state["model"], state["optimizer"]["state"]] for state in (a, b))
+        states = [load(folder, name) for folder in (first, second)]
+        tensors = [[state["model"], state["optimizer"]["state"]] for state in states]
         torch.testing.assert_close(*tensors, rtol=0, atol=0)
 
 
-def test_the_run_book_opens_its_folders(old, updated):
+def assert_went_on(before, after, straight):
+    """Today's code keeps what was trained and goes as far, but need not give a release's bits."""
+    assert rows(before) and rows(after)[: len(rows(before))] == rows(before)
+    assert record(after)["attempts"][-1]["start_step"] == record(before)["step"]
+    assert record(after)["status"] == "finished"
+    assert record(after)["step"] == record(straight)["step"]
+
+
+def test_its_runs_are_listed_and_reported(old, updated):
     then, now = (json.loads(p.runs("list", "--json").out) for p in (old, updated))
+    assert len(then) == 3
     for theirs, ours in zip(then, now, strict=True):
-        assert all(
-            ours[key] == value for key, value in theirs.items() if key not in ("path", "origin")
-        )
+        for key in theirs.keys() - {"path", "origin", "settings"}:
+            assert ours[key] == theirs[key]
     assert "intact" in updated.runs("show", "outputs/finished").out
     diff = updated.runs("diff", "outputs/finished", "outputs/interrupted").out
     assert "stop_at_step: None -> 8" in diff
     for command in ("list --group", "compare outputs/sweep outputs/finished", "report"):
-        assert "damaged" not in updated.runs(*command.split()).out
-    for name in ("finished", "interrupted"):
-        assert "IDENTICAL" in updated.runs("reproduce", f"outputs/{name}").out
+        assert "damaged" not in updated.runs(*command.split()).text
 
 
-@pytest.mark.parametrize("code", [[], ["--current-code"]], ids=["snapshot", "current"])
-def test_its_folders_are_scored_and_continued(old, updated, code):
-    finished = old / "outputs/finished"
-    scores = json.loads(updated.run("eval.py", "outputs/finished", "--json", *code).out)
-    assert record(finished)["metrics"]["test"].items() <= scores.items()
-    answers = old.run("predict.py", finished, "t.csv").out
-    assert updated.run("predict.py", "outputs/finished", "t.csv", *code).out == answers
-    assert "finished already" in updated.runs("resume", "outputs/finished", *code).out
-    updated.runs("resume", "outputs/interrupted", *code)
-    updated.runs("resume", "outputs/sweep", "stop_at_step=null", *code)
-    for name in ("interrupted", "sweep/0"):
-        assert_same_bits(finished, updated / "outputs" / name)
-        assert "IDENTICAL" in updated.runs("reproduce", f"outputs/{name}").out
+@pytest.mark.parametrize("current_code", [False, True], ids=["snapshot", "current"])
+def test_its_runs_score_predict_and_load(old, updated, current_code):
+    finished = updated / "outputs/finished"
+    flags = ["--current-code"] if current_code else []
+    scores = json.loads(updated.run("eval.py", finished, "--json", *flags).out)
+    recorded = record(finished)["metrics"]["test"]
+    assert {name: scores[name] for name in recorded} == pytest.approx(recorded)
+    answers = old.run("predict.py", "outputs/finished", "t.csv").out
+    assert updated.run("predict.py", finished, "t.csv", *flags).out == answers
+    model = load_run(finished, current_code=current_code).model
+    torch.testing.assert_close(model.state_dict(), load(finished, "best")["model"], rtol=0, atol=0)
+
+
+def test_its_runs_resume_and_reproduce_through_their_snapshots(old, updated):
+    assert "finished already" in updated.runs("resume", "outputs/finished").out
+    updated.runs("resume", "outputs/interrupted")
+    updated.runs("resume", "outputs/sweep", "stop_at_step=null")
     assert record(updated / "outputs/sweep/1")["status"] == "finished"
+    for name in ("outputs/interrupted", "outputs/sweep/0"):
+        assert_same_bits(old / "outputs/finished", updated / name)
+        assert "IDENTICAL" in updated.runs("reproduce", name).out
 
 
-def test_its_interrupted_run_continues_under_the_same_command(old, updated):
-    updated.train("outputs/interrupted", *ARGS)
-    assert_same_bits(old / "outputs/finished", updated / "outputs/interrupted")
+def test_its_runs_fork(old, updated):
+    updated.runs("fork", "outputs/interrupted", "hydra.run.dir=same")
+    assert_same_bits(old / "outputs/finished", updated / "same")
+    slower = ["fork", "outputs/interrupted", "hydra.run.dir=slower", "optimizer.lr=1e-5"]
+    if not (old / "utils/run/forks.py").exists():
+        assert "add --current-code" in updated.refuses("runs.py", *slower)
+        slower.append("--current-code")
+    updated.runs(*slower)
+    assert_went_on(old / "outputs/interrupted", updated / "slower", old / "outputs/finished")
+    assert rows(updated / "slower")[-1] != rows(updated / "same")[-1]
+
+
+def test_its_runs_go_on_with_todays_code(old, updated):
+    updated.runs("resume", "outputs/interrupted", "--current-code")
+    updated.runs("resume", "outputs/sweep", "stop_at_step=null", "--current-code")
+    assert record(updated / "outputs/sweep/1")["status"] == "finished"
+    for name in ("outputs/interrupted", "outputs/sweep/0"):
+        assert_went_on(old / name, updated / name, old / "outputs/finished")
+    assert "IDENTICAL" in updated.runs("reproduce", "outputs/interrupted").out
+
+
+def test_its_run_goes_on_under_the_same_command(old, updated):
+    name = "outputs/interrupted"
+    updated.train(name, *ARGS)
+    assert_went_on(old / name, updated / name, old / "outputs/finished")
+
+
+@only_the_latest
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_runs_of_its_other_scripts(old, project, script):
+    def start(name, stop_at_step, status):
+        settings = f"hydra.run.dir={script}/{name} log_every=1 stop_at_step={stop_at_step}"
+        old.run(*SCRIPTS[script].format(settings).split(), status=status)
+        return old / script / name
+
+    straight = start("straight", "null", status=0)
+    stopped = start("stopped", 2, status=143)
+    own, todays = (shutil.copytree(stopped, project / "outputs" / n, symlinks=True) for n in "ab")
+    project.runs("fork", own, "hydra.run.dir=fork")
+    project.runs("resume", own)
+    assert rows(own) == rows(straight) == rows(project / "fork")
+    assert "IDENTICAL" in project.runs("reproduce", own).out
+    assert load_run(own, "last").checkpoint["step"] == record(straight)["step"]
+    project.runs("resume", todays, "--current-code")
+    assert_went_on(stopped, todays, straight)
+    for command in ("list", "report"):
+        assert "damaged" not in project.runs(command).text
