@@ -16,6 +16,7 @@ from helpers import (
     rows,
     write_images,
 )
+from utils.base.files import digest_of_files
 from utils.records import inputs
 from utils.records.changes import changed_inputs
 from utils.records.inputs import fingerprints
@@ -128,7 +129,9 @@ def test_a_mapped_file_is_an_input_and_a_databases_lock_is_none(project):
 def test_a_lock_that_an_earlier_release_counted_is_no_change(tmp_path):
     for name in ("data.mdb", "lock.mdb"):
         (tmp_path / name).write_text(name)
-    attempt = {"inputs": {"data.path": inputs.fingerprint(tmp_path, with_locks=True)}, "cwd": "/"}
+    with_the_lock = digest_of_files(tmp_path, sorted(tmp_path.iterdir()))
+    assert with_the_lock != inputs.fingerprint(tmp_path)
+    attempt = {"inputs": {"data.path": with_the_lock}, "cwd": "/"}
     run = SimpleNamespace(sound_attempt=attempt, config={"data": {"path": str(tmp_path)}})
     assert changed_inputs(run, inputs.fingerprints(run.config)) == []
     (tmp_path / "data.mdb").write_text("other")

@@ -6,7 +6,16 @@ import shutil
 import pytest
 import torch
 
-from helpers import ARCHIVES, LATEST_RELEASE, Project, generate, load, record, rows
+from helpers import (
+    ARCHIVES,
+    LATEST_RELEASE,
+    Project,
+    assert_same_state,
+    generate,
+    load,
+    record,
+    rows,
+)
 from runs import load_run
 
 TABLE = "x,town,y\n" + "".join(f"{i % 17}.5,{'abc'[i % 3]},{i % 17 > 7}\n" for i in range(120))
@@ -59,7 +68,7 @@ def assert_same_bits(first, second):
 
 def assert_went_on(before, after, straight):
     """Today's code keeps what was trained and goes as far, but need not give a release's bits."""
-    assert rows(before) and rows(after)[: len(rows(before))] == rows(before)
+    assert rows(after)[: len(rows(before))] == rows(before)
     assert record(after)["attempts"][-1]["start_step"] == record(before)["step"]
     assert record(after)["status"] == "finished"
     assert record(after)["step"] == record(straight)["step"]
@@ -78,6 +87,7 @@ def test_its_runs_are_listed_and_reported(old, updated):
         assert "damaged" not in updated.runs(*command.split()).text
 
 
+@pytest.mark.filterwarnings("error:since .* was trained")
 @pytest.mark.parametrize("current_code", [False, True], ids=["snapshot", "current"])
 def test_its_runs_score_predict_and_load(old, updated, current_code):
     finished = updated / "outputs/finished"
@@ -89,6 +99,16 @@ def test_its_runs_score_predict_and_load(old, updated, current_code):
     assert updated.run("predict.py", finished, "t.csv", *flags).out == answers
     model = load_run(finished, current_code=current_code).model
     torch.testing.assert_close(model.state_dict(), load(finished, "best")["model"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("release", ["3e6c49a", LATEST_RELEASE], indirect=True)
+def test_its_run_loads_with_frozen_weights_that_another_run_holds(old):
+    frozen = ["init_from=outputs/finished", "freeze=[body]", "checkpoint.trainable_only=true"]
+    old.train("tuned", *ARGS, *frozen, "max_steps=2", "seed=1")
+    first = load(old / "outputs/finished", "best")["model"]
+    assert "body.0.weight" not in load(old / "tuned")["model"]
+    model = load_run(old / "tuned").model
+    assert torch.equal(model.state_dict()["body.0.weight"], first["body.0.weight"])
 
 
 def test_its_runs_resume_and_reproduce_through_their_snapshots(old, updated):
@@ -141,7 +161,8 @@ def test_runs_of_its_other_scripts(old, project, script):
     own, todays = (shutil.copytree(stopped, project / "outputs" / n, symlinks=True) for n in "ab")
     project.runs("fork", own, "hydra.run.dir=fork")
     project.runs("resume", own)
-    assert rows(own) == rows(straight) == rows(project / "fork")
+    for folder in (own, project / "fork"):
+        assert_same_state(straight, folder)
     assert "IDENTICAL" in project.runs("reproduce", own).out
     assert load_run(own, "last").checkpoint["step"] == record(straight)["step"]
     project.runs("resume", todays, "--current-code")

@@ -1,6 +1,7 @@
 """Writes and links that are whole or absent, and locks that die with their process."""
 
 import errno
+import hashlib
 import json
 import logging
 import os
@@ -22,6 +23,8 @@ PACKAGE = __name__.partition(".")[0]  # utils, or runkit in a repository that it
 OUR_CONFIGS = ROOT / PACKAGE / "configs"
 CONFIGS = ROOT / "configs" if PACKAGE == "utils" else OUR_CONFIGS  # a host's are not for us
 MANIFEST = ".snapshot.json"  # the file that marks a snapshot
+HASHED_FILES = 10_000
+HASHED_BYTES = 1 << 30
 IMPORTED_AT = time.time()
 # Closing any descriptor of a file drops this process's lock on it, so these must not be reopened.
 _locks: WeakValueDictionary[Path, BinaryIO] = WeakValueDictionary()
@@ -32,6 +35,21 @@ def project_of(path: Path) -> Path | None:
     """The snapshot or the working copy that `path` lies in, if any."""
     path = path.resolve()
     return next((p for p in (path, *path.parents) if p == ROOT or (p / MANIFEST).exists()), None)
+
+
+def digest_of_files(top: Path, files: list[Path]) -> str:
+    """Hashes every name and size, and the contents as far as HASHED_FILES and HASHED_BYTES go."""
+    stride = 1 + len(files) // HASHED_FILES
+    allowance = HASHED_BYTES // max(1, len(files) // stride)
+    digest = hashlib.sha256()
+    for index, file in enumerate(files):
+        with suppress(OSError):  # the reader will say what is wrong with it
+            digest.update(ascii((file.relative_to(top).parts, file.stat().st_size)).encode())
+            if index % stride == 0 and file.is_file():
+                with file.open("rb") as stream:
+                    while chunk := stream.read(min(1 << 20, allowance - stream.tell())):
+                        digest.update(chunk)
+    return digest.hexdigest()[:16]
 
 
 def checkpoint_path(directory: str | Path, step: int, kind: str = "step") -> Path:

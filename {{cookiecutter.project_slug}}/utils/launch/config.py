@@ -83,7 +83,7 @@ def check_config(config: DictConfig) -> dict[str, Any]:
     settings = resolve(config)
     folder = config_folder(config)
     name = config.hydra.job.config_name
-    declared = {"skip_finished": False} | declared_in(folder / name)  # an older base.yaml lacks it
+    declared = declared_in(folder / name)
     is_replay = _is_replay(config)  # which adds what today's code has gained, with ++
     added = [key_of(o) for o in config.hydra.overrides.task if o.startswith("++")]
     home = (

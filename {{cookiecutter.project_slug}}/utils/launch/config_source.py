@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from ..base.errors import UserError
 from ..base.files import CONFIGS, OUR_CONFIGS, PACKAGE, ROOT, project_of
 from ..base.text import detect_encoding
+from ..records.migrate import with_todays_targets
 
 # Without its @package line, such a file's settings would land under a key that nothing reads.
 ALWAYS_GLOBAL = ("experiment/", "launch/")
@@ -51,7 +52,7 @@ class TextConfigSource(ConfigSource):
             text = file.read_text(detect_encoding(file))
             if Path(self.path).match(f"{PACKAGE}/configs"):  # which may go by another name
                 text = text.replace("_target_: utils.", f"_target_: {PACKAGE}.")
-            config = OmegaConf.create(text)
+            config = OmegaConf.create(with_todays_targets(text))
         except (yaml.YAMLError, UnicodeError) as error:
             raise UserError(f"{file} is not valid YAML: {error}") from error
         package = re.search(r"^(?:---)?[ \t]*#+[ \t]*@package\b[: \t]*(\S+)", text, re.MULTILINE)

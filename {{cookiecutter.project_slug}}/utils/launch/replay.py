@@ -52,8 +52,7 @@ def attempt_command(
         kept = [default for default in attempt.get("defaults", ()) if key_of(default) not in given]
         first = next((i for i, arg in enumerate(args) if "=" in arg and arg[0] != "-"), len(args))
         args[first:first] = kept
-    if current_code or "config" in attempt:
-        args.insert(0, f"--config-path={folder / attempt['source'] / config_of(attempt).parent}")
+    args.insert(0, f"--config-path={folder / attempt['source'] / config_of(attempt).parent}")
     env = environment(attempt)
     env |= import_path(script, env)
     return Command(script, args, attempt.get("processes", 1), working_directory(attempt), env)

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..base.errors import require
 from ._listings import what_changed
-from .inputs import input_paths
-from .migrate import is_earlier_fingerprint
+from .inputs import fingerprint, input_paths, visible_files
+from .migrate import earlier_fingerprints
 from .provenance import changed_packages
 from .record import RunRecord
 from .settings import key_with_role
@@ -45,7 +45,11 @@ def changed_inputs(run: RunRecord, inputs: Mapping[str, str]) -> list[str]:
     own = {key_with_role("first weights"), "items"}  # read only at step 0, and only once loaded
     keys = [key for key in recorded if key not in own and recorded[key] != inputs.get(key)]
     paths = input_paths(run.config, Path(run.sound_attempt["cwd"])) if keys else {}
-    return [k for k in keys if not is_earlier_fingerprint(recorded[k], inputs.get(k), paths.get(k))]
+    for key, path in paths.items():
+        is_that_folder = key in keys and path.is_dir() and fingerprint(path) == inputs.get(key)
+        if is_that_folder and recorded[key] in earlier_fingerprints(path, visible_files(path)):
+            keys.remove(key)
+    return keys
 
 
 def _with_files(run: RunRecord, keys: list[str]) -> list[str]:

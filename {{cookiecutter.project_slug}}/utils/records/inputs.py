@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError
+from ..base.files import digest_of_files
 from .finding import find_folder, split_off_module, weights_file
 from .record import FIRST_WEIGHTS, RUN_FILE, SWEEP_FILE, RunRecord
 from .settings import about, flatten, key_with_role
@@ -17,8 +18,6 @@ from .settings import about, flatten, key_with_role
 LITTER = ("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir")
 SHORT_NAME = re.compile(r"([bdfghjklmnprstvz][aeiou]){3}[bdfghjklmnprstvz]")  # a run's
 _REWRITTEN_BY_READERS = ("lock.mdb", "-lock", "-shm")  # the locks of LMDB and of SQLite
-HASHED_FILES = 10_000
-HASHED_BYTES = 1 << 30
 NAMED_PATH = "path "  # starts the key of an input that a script names, and no setting does
 
 
@@ -114,32 +113,18 @@ def _without_locks(files: list[Path]) -> list[Path]:
     return [file for file in files if not file.name.endswith(_REWRITTEN_BY_READERS)]
 
 
-def fingerprint(path: Path, with_locks: bool = False) -> str:
-    """Hashes every name and size, and the contents as far as HASHED_FILES and HASHED_BYTES go."""
+def fingerprint(path: Path) -> str:
+    """Of a file, a folder, a glob or another run."""
     if not path.exists():  # a glob
         matches = sorted(glob.glob(str(path), recursive=True))
-        files = [*map(Path, matches)]
-        kept = files if with_locks else _without_locks(files)
-        parts = "".join(fingerprint(file, with_locks) for file in kept)
+        parts = "".join(map(fingerprint, _without_locks([*map(Path, matches)])))
         return hashlib.sha256(parts.encode()).hexdigest()[:16]
     if (path / RUN_FILE).is_file():  # another run, which counts by its weights
         with suppress(UserError):
             run = RunRecord.read(path)
             parts = "".join(map(fingerprint, filter(None, map(run.checkpoint, ("best", "last")))))
             return hashlib.sha256(parts.encode()).hexdigest()[:16]
-    files = visible_files(path) if path.is_dir() else [path]
-    files = files if with_locks or files == [path] else _without_locks(files)
-    stride = 1 + len(files) // HASHED_FILES
-    allowance = HASHED_BYTES // max(1, len(files) // stride)
-    digest = hashlib.sha256()
-    for index, file in enumerate(files):
-        with suppress(OSError):  # the reader will say what is wrong with it
-            digest.update(ascii((file.relative_to(path).parts, file.stat().st_size)).encode())
-            if index % stride == 0 and file.is_file():
-                with file.open("rb") as stream:
-                    while chunk := stream.read(min(1 << 20, allowance - stream.tell())):
-                        digest.update(chunk)
-    return digest.hexdigest()[:16]
+    return digest_of_files(path, _without_locks(visible_files(path)) if path.is_dir() else [path])
 
 
 def fingerprints(

@@ -8,7 +8,7 @@ import yaml
 from ..base.errors import UserError
 from ..base.files import link_or_copy, point_at, write_json
 from .checkpoint_file import read_checkpoint
-from .record import RunRecord, read_json
+from .record import RunRecord, parse_config, read_json
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def trust_the_record(run: RunRecord) -> None:
             f"{run.path / 'config.yaml'} is not what the run had, so it is passed over. "
             "To change a setting, give key=value."
         )
-        run.config = yaml.safe_load(run.sound_attempt["config_yaml"])
+        run.config = parse_config(run.sound_attempt["config_yaml"])
 
 
 def mend(run: RunRecord) -> None:

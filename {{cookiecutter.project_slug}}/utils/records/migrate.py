@@ -1,10 +1,19 @@
-"""All that today's code knows about what earlier releases stored."""
+"""All that today's code knows about what earlier releases stored.
+
+Records and configs are brought up to date as they are read. Their files stay as they are, since a
+run's own snapshot reads them too.
+"""
 
 import hashlib
+import re
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from .inputs import fingerprint
+from ..base._override import Override
+from ..base.files import PACKAGE, digest_of_files
 
 # The template's record left these files out in version 1. These are their marks in that version.
 UNLISTED_IN_VERSION_1 = {
@@ -13,15 +22,45 @@ UNLISTED_IN_VERSION_1 = {
     "tests/test_resume.py": [["473e32d401bd", "820e6fe1ba9c32c714f541729299f7275f74e6e6"]],
 }
 
+# Configs once named these targets without the `training.` in front.
+MOVED_TARGETS = re.compile(
+    rf"\b{PACKAGE}\.(schedules\.warmup_and_decay|muon\.Muon|trackers\.(TensorBoard|WandB))\b"
+)
 
-def is_earlier_fingerprint(recorded: str, today: str | None, path: Path | None) -> bool:
-    """Whether an input's two fingerprints differ only because the first was taken another way."""
-    if recorded == hashlib.sha256().hexdigest()[:16]:  # another run's folder counted as empty
-        return True
-    if path is None or not path.is_dir():
-        return False
-    # A database's lock file counted as data.
-    return fingerprint(path, with_locks=True) == recorded and fingerprint(path) == today
+
+def with_todays_targets(config_text: str) -> str:
+    return MOVED_TARGETS.sub(rf"{PACKAGE}.training.\1", config_text)
+
+
+def complete_attempt(attempt: dict[str, Any]) -> None:
+    """The first release recorded its script and its config only as part of the command line."""
+    if "script" in attempt or "argv" not in attempt:
+        return
+    typed = Path(attempt["argv"][0]).name
+    attempt["script"] = "train.py" if typed.startswith("_") else typed  # Slurm starts _submit.py
+    flags = {key: value for _, key, value in map(Override.of, attempt["args"])}
+    attempt["config"] = f"configs/{flags.get('--config-name', 'train')}"
+
+
+def is_of_first_release(snapshot: Path) -> bool:
+    """That code cannot give a fork other settings, and does not guard its held-out splits.
+
+    Its attempts also lack `pinned`, the settings that came from the surroundings.
+    """
+    return (snapshot / PACKAGE / "rundir.py").exists()
+
+
+def import_model_tools() -> ModuleType:
+    """training/model.py of the snapshot that is being imported from, which may have it on top."""
+    home = f"{PACKAGE}.training" if find_spec(f"{PACKAGE}.training") else PACKAGE
+    return import_module(f"{home}.model")
+
+
+def earlier_fingerprints(folder: Path, files: list[Path]) -> set[str]:
+    """What earlier releases may have recorded for an input folder that holds these files."""
+    as_empty = hashlib.sha256().hexdigest()[:16]  # for another run's folder
+    with_locks = digest_of_files(folder, files)  # a database's lock file counted as data
+    return {as_empty, with_locks}
 
 
 def update_checkpoint(saved: dict[str, Any], is_train_py: bool, patience: int | None) -> None:

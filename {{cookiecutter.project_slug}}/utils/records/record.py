@@ -14,7 +14,6 @@ from typing import Any, TypedDict, cast
 
 import yaml
 
-from ..base._override import Override
 from ..base.errors import UserError, require
 from ..base.files import (
     MANIFEST,
@@ -24,6 +23,7 @@ from ..base.files import (
     lacks_locks,
     stale_mark,
 )
+from .migrate import complete_attempt, with_todays_targets
 from .settings import flatten
 
 FORMAT = 1
@@ -118,14 +118,11 @@ class RunData(TypedDict, total=False):
 
 
 def script_of(attempt: Mapping[str, Any]) -> str:
-    """An attempt from before scripts were recorded has the name in its argv."""
-    typed = Path(attempt["argv"][0]).name
-    return attempt.get("script", "train.py" if typed.startswith("_") else typed)
+    return attempt["script"]
 
 
 def config_of(attempt: Mapping[str, Any]) -> Path:
-    flags = [value for _, key, value in map(Override.of, attempt["args"]) if key == "--config-name"]
-    return Path(attempt.get("config", f"configs/{flags[0] if flags else 'train'}"))
+    return Path(attempt["config"])
 
 
 def describe_fork(attempt: Attempt) -> str:
@@ -165,7 +162,13 @@ def read_record(path: Path, **shape: type) -> dict[str, Any]:
     for key, kind in shape.items():
         if not isinstance(record.get(key), kind):
             raise Damaged(f"{path} is damaged (no valid {key!r})")
+    for attempt in record.get("attempts", ()):
+        complete_attempt(attempt)
     return record
+
+
+def parse_config(text: str) -> Any:
+    return yaml.load(with_todays_targets(text), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 @dataclass
@@ -193,8 +196,8 @@ class RunRecord:
     def config(self) -> dict[str, Any]:
         file = self.path / "config.yaml"
         try:
-            config = yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        except (OSError, yaml.YAMLError) as error:
+            config = parse_config(file.read_text("utf-8"))
+        except (OSError, UnicodeError, yaml.YAMLError) as error:
             raise UserError(f"{file} is damaged or missing") from error
         require(isinstance(config, dict), f"{file} is damaged")
         return config

@@ -10,12 +10,13 @@ from typing import Any
 
 from ..base._override import key_of
 from ..base.errors import did_you_mean, require
-from ..base.files import PACKAGE, ROOT, temporary_name, writing
+from ..base.files import ROOT, temporary_name, writing
 from ..base.text import short_path
 from ..launch import replay
 from ..records import RunRecord, default_outputs
 from ..records.finding import check_place, claim_stamped_folder
 from ..records.mending import trust_the_record
+from ..records.migrate import is_of_first_release
 from ..records.settings import absent, flatten, may_fork
 from .branching import announce_fork, attempts_until, copy_until
 from .inspection import readable_run
@@ -96,6 +97,6 @@ def _check(
         "make it longer, or give an earlier --step",
     )
     require(
-        not values or (code / PACKAGE / "run/forks.py").exists(),
+        not values or not is_of_first_release(code),
         "this run's snapshot is too old to take other settings; add --current-code",
     )

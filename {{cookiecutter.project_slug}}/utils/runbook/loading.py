@@ -137,7 +137,7 @@ def _warn_of_other_code(run: RunRecord, source: Path, model: Any) -> None:
         changes.append(f"packages differ ({'; '.join(packages)})")
     files = {getattr(sys.modules.get(type(m).__module__), "__file__", "") for m in model.modules()}
     for file in (Path(file) for file in files if Path(file or "").is_relative_to(source)):
-        for name in re.findall(r"^\s+(?:from|import) ([\w.]+)", file.read_text("utf-8"), re.M):
+        for name in re.findall(r"^ +(?:from|import) ([\w.]+)", file.read_text("utf-8"), re.M):
             stem = name.replace(".", "/")
             for late in [*source.glob(f"{stem}.py"), *source.glob(f"{stem}/*.py")]:
                 if file_digest(late) != file_digest(ROOT / late.relative_to(source)):

@@ -32,6 +32,7 @@ from ..records.changes import changed_outside_code, changed_training_data, recut
 from ..records.finding import find_folder
 from ..records.inputs import fingerprints, held_weights
 from ..records.mending import mend
+from ..records.migrate import is_of_first_release
 from ..records.provenance import changed_packages, differences
 from ..records.record import config_of, script_of
 from ..records.settings import about, flatten, table
@@ -81,7 +82,7 @@ def _replayable(run: RunRecord, attempt: Attempt) -> Attempt:
 
 def _check_old_snapshot(run: RunRecord, overrides: list[str]) -> None:
     """One from before held-out splits were guarded would cut them anew without a word."""
-    if "pinned" not in run.attempt and run.checkpoint_steps():
+    if is_of_first_release(run.path / run.attempt["source"]) and run.checkpoint_steps():
         inputs = fingerprints(run.config, replay.working_directory(run.attempt))
         for _, key, value in map(Override.of, overrides):
             inputs |= fingerprints({key: value})

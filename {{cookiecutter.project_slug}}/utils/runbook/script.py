@@ -12,7 +12,7 @@ For predict.py, the task needs `predict(model, inputs)`, and the info needs `rea
 task needs `sample(model, count, device)`. `load_run` needs only `build_model`.
 """
 
-import importlib.util
+import importlib
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -21,7 +21,8 @@ from typing import Any
 from ..base.errors import require
 from ..base.files import PACKAGE, ROOT
 from ..records import RunRecord
-from ..records.finding import split_off_module
+from ..records.finding import split_off_module, weights_file
+from ..records.migrate import import_model_tools
 from ..records.record import script_of
 from ..records.settings import key_with_role
 
@@ -60,17 +61,14 @@ def trained_model(
 ) -> tuple[Any, Any]:
     """The model with a checkpoint's weights, and its task."""
     from ..checkpoint import load_checkpoint, restore
-    from ..records import weights_file
 
     model, task = script.build_model(cfg, info | {"get_step": lambda: saved["step"]}, device)
-    if (first := cfg.get(key_with_role("first weights"))) and saved.get("run.frozen", {}).get(
-        "model"
-    ):
+    first = cfg.get(key_with_role("first weights"))
+    if first and saved.get("run.frozen", {}).get("model"):  # the checkpoint leaves these out
         module = split_off_module(first)[1]
         named: dict[str, Any] = {"module": module} if module else {}
         named |= {"data_info": info} if "names" in info else {}
-        home = "training.model" if importlib.util.find_spec(f"{PACKAGE}.training") else "model"
-        tools = importlib.import_module(f"{PACKAGE}.{home}")  # the snapshot's, of any release
+        tools = import_model_tools()
         tools.load_matching_weights(model, load_checkpoint(weights_file(first)), **named)
     restore(saved, model=model)
     return model, task
