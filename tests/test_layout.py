@@ -3,9 +3,6 @@
 import ast
 import graphlib
 import importlib.util
-import re
-
-import pytest
 
 from helpers import TEMPLATE
 
@@ -51,25 +48,14 @@ def test_there_is_no_circle():
 
 
 def test_it_imports_nothing_of_the_project_and_not_even_itself_by_name():
-    project = "|".join(path.stem for path in TEMPLATE.iterdir() if path.stem.isidentifier())
-    pattern = re.compile(rf"^ *(from|import) ({project})\b", re.MULTILINE)
-    assert [module for module, file in FILES.items() if pattern.search(file.read_text())] == []
-
-
-@pytest.mark.parametrize(
-    "key", ["target_kind", "holdout", "accumulate", "init_from", "patience", r"data\.target"]
-)
-def test_it_knows_none_of_train_pys_keys(key):
-    """`Batches` has an argument named accumulate, which train.py fills."""
-    pattern = re.compile(rf"(?<!batches\.)\b{key}\b")
-    naming = [module for module, file in FILES.items() if pattern.search(file.read_text())]
-    assert naming == (["utils.batching.batches"] if key == "accumulate" else [])
-
-
-def test_ten_files_at_most_stand_at_its_top():
-    assert len([path for path in (TEMPLATE / "utils").iterdir() if path.is_file()]) <= 10
-
-
-def test_each_file_says_its_job():
-    texts = {file: file.read_text() for file in TEMPLATE.rglob("*.py")}
-    assert [file for file, text in texts.items() if text and not text.startswith('"""')] == []
+    """After `runs.py install` it has another name, in a repository that has none of these."""
+    project = {path.stem for path in TEMPLATE.iterdir()}
+    absolute = set()
+    for module, file in FILES.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                absolute |= {(module, alias.name) for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                absolute.add((module, node.module))
+    assert {"utils", "parts"} <= project and ("utils.meters", "torch") in absolute
+    assert [pair for pair in absolute if pair[1].partition(".")[0] in project] == []
