@@ -278,7 +278,7 @@ def test_a_short_run_gets_a_curve(tmp_path, call):
 @pytest.mark.parametrize(
     ("body", "settings", "words"),
     [
-        ("run.epochs(2)", {"max_steps": 7}, "max_steps=7 would do nothing"),
+        ("run.epochs(2)", {"max_steps": 7}, "max_steps=7 is not the length"),
         ("run.epochs(2.5)", {}, "needs a number of epochs, not 2.5"),
         ("run.loader([1, 2])", {}, "needs a DataLoader, not a list"),
         ("for _ in run.epochs(2): run.steps(3)", {}, "one after another"),

@@ -96,6 +96,22 @@ def test_mistakes_are_named(fit, old, new, args, message):
     assert not (fit / "outputs").exists()
 
 
+def test_max_steps_is_refused_unless_it_is_the_loops_length_or_declared(fit):
+    fit.edit("deep/er/fit.py", "run.steps(cfg.max_steps,", "run.steps(cfg.max_steps // 2,")
+    fit.run("deep/er/fit.py", "max_steps=4")
+    fit.edit("deep/er/fit.py", "max_steps=8, ", "")
+    assert "declare it in its own config" in fit.refuses("deep/er/fit.py", "max_steps=4")
+
+
+def test_a_config_that_the_command_line_chose_is_in_command_sh(project):
+    project.write("go.py", "from utils import experiment\nexperiment('train')(lambda c, r: 0)()")
+    project.write("more/other.yaml", "defaults: [base, _self_]")
+    project.run("go.py", "-cp", project / "more", "-cn", "other", "hydra.run.dir=a")
+    project.run("go.py", "hydra.run.dir=b")
+    assert (project / "a/command.sh").read_text().endswith("/more' --config-name=other\n")
+    assert "--config" not in (project / "b/command.sh").read_text()
+
+
 def test_the_bare_and_the_named_form(project):
     script = "from utils import experiment\n@experiment{}\ndef go(cfg, run): pass\ngo()"
     project.write("bare.py", script.format(""))

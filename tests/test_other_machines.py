@@ -20,10 +20,10 @@ NOISY = "experiment=noisy"
 
 def test_the_doctor_passes_here_and_fails_a_run_that_cannot_repeat(project):
     lines = project.runs("doctor").out.splitlines()
-    assert [line[:2] for line in lines] == ["ok"] * 5 and "gave the same bits" in lines[-1]
+    assert [line[:2] for line in lines] == ["ok"] * 5 and "resumed from step 7" in lines[-1]
     assert not list((project / "outputs").iterdir())
     project.edit("utils/runbook/trial.py", ", optimizer=optimizer)", ")")
-    assert "ended differently" in project.runs("doctor", "max_steps=60", status=1).out
+    assert "what differs" in project.runs("doctor", "max_steps=60", status=1).out
 
 
 NO_LOCKS = """

@@ -1,40 +1,43 @@
-"""The test that a generated project ships can fail."""
+"""The test that a generated project ships guards the right scripts, and can fail."""
 
-import os
+import re
 import shutil
 
-FOREIGN = """
+LOOP = """
 import torch
 from utils import get_run
 
-weight, count = torch.zeros(1), iter(range(999))
-for step in get_run().steps(500, weight=weight):
-    weight += next(count)
+def fit():
+    weight, count = torch.zeros(1), iter(range(999))
+    for step in get_run().steps(500, weight=weight):
+        weight += next(count)
+"""
+UNRELATED = """
+# from utils import get_run
+from guarded import experiment
+open("it ran", "w")
 """
 
 
-def failure_of(project, script=""):
-    env = {"TRAIN_ARGS": script}
-    return project.run("-m", "pytest", "-v", env=env, status=1).out
-
-
-def test_it_fails_without_a_script_and_finds_one_that_uses_get_run(project):
+def test_it_fails_without_a_script_and_finds_those_that_use_a_run(project):
+    found = project.run("-m", "pytest", "--collect-only", "-q").out
+    examples = {f"examples/{name}.py" for name in ("classifier", "gan", "ppo")}
+    assert set(re.findall(r"one\[(.*)\]", found)) == {"train.py", *examples}
     shutil.rmtree(project / "examples")
     (project / "train.py").unlink()
-    assert "no script has @experiment" in failure_of(project)
-    project.write("mine/main.py", FOREIGN)
-    output = failure_of(project)
-    assert "[mine/main.py] FAILED" in output and "passed to run.track()" in output
+    assert "no script has @experiment" in project.run("-m", "pytest", status=1).out
+
+    project.write("mine/loop.py", LOOP)
+    project.write("mine/main.py", "from loop import fit\nfit()")
+    project.write("guarded.py", "from utils import get_run\nif __name__ == '__main__': get_run()")
+    project.write("deploy.py", UNRELATED)
+    output = project.run("-m", "pytest", "-v", status=1).out
+    verdicts = dict(re.findall(r"one\[(.*)\] ([A-Z]+)", output))
+    assert verdicts == {"mine/main.py": "FAILED", "guarded.py": "SKIPPED"}
+    assert "count is an iterator" in output and not (project / "it ran").exists()
 
 
-def test_it_catches_a_forgotten_scheduler_that_steps_once_an_epoch(project):
-    project.patch("        scheduler.step()\n", "")
-    project.patch("run.end_step()", "scheduler.step()")
-    project.patch("scheduler=scheduler, ", "")
-    assert "passed to run.track()" in failure_of(project, "train.py")
-
-
-def test_the_projects_own_test_catches_a_metric_with_state(project):
+def test_it_catches_a_metric_with_state(project):
     old = "        return means\n"
     project.edit(
         "tasks/classify.py", old, "        return means | {'seen': vars(self).pop('seen')}\n"
@@ -42,6 +45,5 @@ def test_the_projects_own_test_catches_a_metric_with_state(project):
     counter = "vars(self).setdefault('counter', iter(range(999)))"  # a plain number is restored
     old = '        return {"loss": '
     project.edit("tasks/classify.py", old, f"        self.seen = next({counter})\n{old}")
-    env = {"TRAIN_ARGS": "train.py", "PATH": os.environ["PATH"]}
-    result = project.run("-m", "pytest", env=env, status=1)
-    assert "passed to run.track()" in result.out
+    result = project.run("-m", "pytest", env={"TRAIN_ARGS": "model=mlp"}, status=1)
+    assert re.search(r"what differs: first at step \d+ \(train: seen", result.out), result.out

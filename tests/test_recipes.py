@@ -177,4 +177,4 @@ def test_the_projects_own_test_catches_an_untracked_ema(project):
     project.edit("train.py", "model=ema.module, ema=ema, trained=model", "model=model")
     env = {"TRAIN_ARGS": "train.py"}
     result = project.run("-m", "pytest", env=env, status=1)
-    assert "passed to run.track()" in result.out
+    assert "changes in the loop but is not tracked" in result.out

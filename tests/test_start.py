@@ -122,7 +122,6 @@ def test_three_lines_give_resume_extension_and_forks(looped):
         "runs.py", "start", "hydra.run.dir=b", "mine/main.py", "--epochs=2"
     )
     assert looped.refuses("runs.py", "resume", "b", "--lr=0.5").endswith("fork b --lr=0.5\n")
-    assert "ignore max_steps" in looped.refuses("runs.py", "start", "max_steps=2", "mine/main.py")
     looped.runs("resume", "b", "--epochs", "5", "stop_at_step=null")
     assert_same_state(looped / "a", looped / "b")
     looped.runs("fork", "a", "--epochs=7", "--lr", "0.5", "hydra.run.dir=c")
@@ -174,8 +173,7 @@ def test_mistakes_are_named_and_help_creates_nothing(foreign):
     for words, message in {
         "": "name a script",
         "gone.py": "there is no script",
-        "train.py": "run `python train.py`",
-        "max_steps=3 mine/main.py": "would ignore max_steps",
+        "max_steps=3 mine/main.py": "Use a flag of the script's own",
         "seed=1 mine/main.py --seed 2": "give it once",
     }.items():
         assert message in foreign.refuses("runs.py", "start", *words.split())
@@ -184,6 +182,12 @@ def test_mistakes_are_named_and_help_creates_nothing(foreign):
     foreign.edit("mine/main.py", "exit(0)", "exit(3)")
     assert "exited with status 3" in foreign.refuses("runs.py", "start", "mine/main.py")
     assert {run["status"] for run in json.loads(foreign.runs("list", "--json").out)} == {"failed"}
+
+
+def test_a_script_that_starts_its_own_job_is_refused(project):
+    project.write("own.py", "import hydra\nhydra.main(version_base=None)(lambda cfg: None)()")
+    for script in ("train.py", "own.py"):
+        assert "run it with `python`" in project.refuses("runs.py", "start", script)
 
 
 def test_importing_get_run_loads_nothing_heavy(project):

@@ -1,4 +1,4 @@
-"""Guards your edits: each script, stopped and continued, must end as if it never stopped.
+"""Guards your edits: each script, killed and resumed, must end as if it had never stopped.
 
 TRAIN_ARGS="model=cnn" tries other settings, and TRAIN_ARGS="main.py --lr 0.1" another script alone.
 """
@@ -13,79 +13,51 @@ from pathlib import Path
 import pytest
 
 from utils.base.files import ROOT
-from utils.launch._foreign import imported_by, texts_in, uses_get_run
-from utils.launch.config import declared_in
-from utils.launch.entry import PACKAGE, config_named_in, is_entry
-from utils.launch.overrides import literal
-from utils.launch.replay import import_path
-from utils.records import RunRecord
-from utils.records.checkpoint_file import differing_entries, read_checkpoint
 from utils.records.code_files import code_files
+from utils.runbook.check import NO_LOOP
 
-ROUND = 5  # the steps between validations, where a script lets us choose
-HINT = "Is everything that carries over between steps passed to run.track(), steps() or epochs()?"
+# Such as `from utils import experiment` or `utils.get_run()`, outside a comment.
+USES_A_RUN = r"^[^#\n]*\butils(\.job)?(\.| import .*)\b(experiment|get_run|execute)\b"
+
+
+def imports(text, name):
+    """As `import lab.loop`, `from loop import fit` or `from lab import loop` do lab/loop.py."""
+    module = re.escape(Path(name).stem)
+    package = re.escape(Path(name).parent.name or ".")
+    forms = rf"(from|import) [\w.]*\b{module}|from (\.|[\w.]*{package}) import .*\b{module}"
+    return re.search(rf"^\s*({forms})\b", text, re.MULTILINE)
+
+
+def scripts():
+    """The files that use a run. One that is only a module gives way to the files that import it."""
+    names = (name for name in code_files(ROOT, [], {}) if name.endswith(".py"))
+    own = (name for name in names if not name.startswith(("utils/", "tests/")))
+    texts = {name: (ROOT / name).read_text("utf-8", errors="replace") for name in own}
+    found = [name for name, text in texts.items() if re.search(USES_A_RUN, text, re.MULTILINE)]
+    for name in found:  # which grows on the way
+        importers = [other for other in texts if other != name and imports(texts[other], name)]
+        if importers and "__main__" not in texts[name]:
+            found += [other for other in importers if other not in found]
+        else:
+            yield name
 
 
 def commands():
-    if own := shlex.split(os.environ.get("TRAIN_ARGS", "")):
-        return [own if own[0].endswith(".py") else ["train.py", *own]]
-    names = (name for name in code_files(ROOT, [], {}) if name.endswith(".py"))
-    files = [ROOT / n for n in names if not n.startswith((f"{PACKAGE}/", "tests/"))]
-    imported = {module for file in files for module in imported_by(file)}
-    programs = [file for file in files if file not in imported or "__main__" in texts_in(file)]
-    scripts = [
-        file for file in files if is_entry(file) or (file in programs and uses_get_run(file))
-    ]
-    return [[script.relative_to(ROOT).as_posix()] for script in scripts]
-
-
-def shortening(script):
-    """Only settings that the script reads. A stop keeps any other script short."""
-    declared = declared_in(config) if (config := config_named_in(script)) else {}
-    short = {"eval_every": ROUND, "patience": "null"}
-    settings = ["log_every=4", *(f"{k}={value}" for k, value in short.items() if k in declared)]
-    has_length = re.search(rb"cfg\.max_steps|run\.plan\(", script.read_bytes())
-    return settings + ([f"max_steps={2 * ROUND + 2}"] if has_length and is_entry(script) else [])
-
-
-def train(command, folder, stop):
-    script = ROOT / command[0]
-    settings = [*shortening(script), f"hydra.run.dir={literal(folder)}", f"stop_at_step={stop}"]
-    words = [*command, *settings] if is_entry(script) else ["runs.py", "start", *settings, *command]
-    env = os.environ | import_path(script)
-    result = subprocess.run(
-        [sys.executable, *words], cwd=ROOT, env=env, capture_output=True, text=True
-    )
-    if result.returncode == 1 and "pip install" in result.stderr:
-        pytest.skip(result.stderr)
-    assert result.returncode in (0, 143), result.stdout + result.stderr  # 143 is a stop
-    run = RunRecord.read(folder)
-    assert not run.data.get("findings"), "\n".join([*run.data["findings"], HINT])
-    return run
-
-
-def written(run: Path):
-    files = [*run.glob("metrics.jsonl"), *run.glob("media/*")]
-    return {file.name: file.read_bytes() for file in files}
+    if arguments := shlex.split(os.environ.get("TRAIN_ARGS", "")):
+        return [arguments]
+    return [[script] for script in scripts()]
 
 
 def test_there_is_a_script_to_guard():
-    assert commands(), "no script has @experiment or hydra.main, or uses get_run"
+    assert commands(), "no script has @experiment or uses get_run"
 
 
 @pytest.mark.parametrize("command", commands(), ids=" ".join)
-def test_stopping_and_resuming_equals_a_straight_run(command, tmp_path):
-    straight, stopped = tmp_path / "straight", tmp_path / "stopped"
-    run = train(command, stopped, stop=2)  # inside the first epoch
-    if not run.has_loop:
-        pytest.skip(f"{command[0]} has no loop of ours")
-    assert run.status == "interrupted", "the run ended before it could be stopped"
-    epoch = max(run.data.get("epoch_steps", 0), ROUND)
-    run = train(command, stopped, stop=max(epoch, run.data["step"]) + 2)  # past that epoch's end
-    last = run.data["step"] + epoch + 1  # and past another end, where a lost scheduler shows
-    ends = [train(command, folder, stop=last) for folder in (straight, stopped)]
-    assert len({(run.status, run.data["step"]) for run in ends}) == 1, HINT
-    assert written(straight) == written(stopped), HINT
-    for link in straight.glob("checkpoints/*st.pt"):  # best and last
-        states = (read_checkpoint(run / "checkpoints" / link.name) for run in (straight, stopped))
-        assert not list(differing_entries(*states)), HINT
+def test_a_killed_and_resumed_run_equals_a_straight_one(command):
+    words = [sys.executable, "runs.py", "check", *command]
+    result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
+    lacks_an_extra = re.search(r"pip install -e \S+\s*$", result.stderr)
+    if lacks_an_extra or NO_LOOP in result.stderr:
+        pytest.skip(result.stderr)
+    if result.returncode:
+        pytest.fail(result.stderr, pytrace=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from .base.errors import plain_errors, require
-from .launch import _inline, launch
+from .launch import early
 from .launch.entry import INLINE, config_called
 
 Train = Callable[..., Any]
@@ -32,9 +32,11 @@ def experiment(config: Train | str | None = None, /, **defaults: Any) -> Any:
             if len(args) + len(kwargs) > 1:
                 return train(*args, **kwargs)
             if args or kwargs:
-                from .job import execute  # late: a sweep is frozen before torch loads
+                from .job import execute  # late: it loads torch
 
                 return execute(train, *args, **kwargs)
+            from .launch.main import start_job  # late: the restart below need not wait for Hydra
+
             with plain_errors():
                 file = _config_of(train, config, defaults)
             return start_job(entry, file)
@@ -48,6 +50,8 @@ def experiment(config: Train | str | None = None, /, **defaults: Any) -> Any:
 
 
 def _config_of(train: Train, name: str | None, defaults: dict[str, Any]) -> Path:
+    from .launch import _inline
+
     script = Path(inspect.getfile(inspect.unwrap(train))).resolve()
     try:
         inspect.signature(train).bind("cfg", "run")
@@ -60,7 +64,5 @@ def _config_of(train: Train, name: str | None, defaults: dict[str, Any]) -> Path
     return config_called(name, script)
 
 
-def start_job(task: Callable[[Any], Any], config: Path) -> None:
-    import hydra
-
-    launch(hydra.main(str(config.parent), config.name, version_base="1.3")(task))
+if early.is_imported_by_the_script():
+    early.start_early()

@@ -1,11 +1,12 @@
 """Hydra callbacks that fill each output directory.
 
 Hydra turns an exception in a callback into a warning, so errors here either exit or are handed
-to the job. torch is imported late: a sweep is frozen before that slow import.
+to the job. torch is imported late, since the process that freezes a sweep does not need it.
 """
 
 import copy
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,9 +23,10 @@ from .launch.config import (
     check_config,
     check_nothing_is_ignored,
     config_folder,
+    declared_in,
     more_config_folders,
 )
-from .launch.entry import INLINE, config_named_in, name_in_project, started_script
+from .launch.entry import name_in_project, started_script
 from .launch.overrides import escape
 from .launch.surroundings import pinned, search_path
 from .records import logs
@@ -92,7 +94,10 @@ class RecordRun(Callback):
     """Checks the config, then writes source/, command.sh, requirements.txt and run.json."""
 
     def __init__(self) -> None:
-        self.script = started_script()  # here, since a launcher's worker has another __main__
+        # These are read here, since a launcher's worker has another __main__ and command line.
+        self.script = started_script()
+        self.has_config_name = any(word.startswith(("-cn", "--config-n")) for word in sys.argv)
+        self.has_config_path = any(word.startswith(("-cp", "--config-p")) for word in sys.argv)
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         from .training import distributed
@@ -142,8 +147,7 @@ class RecordRun(Callback):
         groups = whole["hydra"]["runtime"]["choices"]
         name = config.hydra.job.config_name
         configs = config_folder(config)
-        is_usual = name == INLINE.name or config_named_in(self.script) == configs.resolve() / name
-        args = [] if is_usual else [f"--config-name={name}"]
+        args = [f"--config-name={name}"] if self.has_config_name else []
         args += [override for override in overrides if not override.startswith("launch=")]
         facts = {
             "cwd": config.hydra.runtime.cwd,
@@ -153,6 +157,7 @@ class RecordRun(Callback):
             "args": args,
             "pinned": pinned(whole, settings, str(path)),
             "defaults": _inline.as_overrides(),
+            "declares_max_steps": "max_steps" in declared_in(configs / name, without=["base"]),
             "environment": search_path() | _hash_seed.recorded(),
             "choices": {group: choice for group, choice in groups.items() if group in config},
             "processes": distributed.get_world_size(),
@@ -161,5 +166,5 @@ class RecordRun(Callback):
         # Hydra would write these three before anyone could refuse a wrong folder.
         files = {"hydra.yaml": {"hydra": whole.pop("hydra")}, "overrides.yaml": overrides}
         files["config.yaml"] = whole
-        launch = Launch(facts, files, configs, more_config_folders(config))
+        launch = Launch(facts, files, configs, more_config_folders(config), self.has_config_path)
         return open_run(path, settings, launch)

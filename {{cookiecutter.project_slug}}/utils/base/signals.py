@@ -19,6 +19,7 @@ STOP_SIGNALS = [
     if hasattr(signal, name)
     if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as under nohup
 ]
+KILL_AT = "KILL_AT_STEP"  # environment variable: `runs.py check` kills a run after that step
 received: list[int] = []  # never cleared: a sweep's worker must not start another job
 has_unsaved_work = False  # while it has none, a run may stop in the middle of an evaluation
 _previous: dict[int, Any] = {}
@@ -91,6 +92,14 @@ def hand_on(signum: int) -> None:
     handler = _previous.get(signum)
     if callable(handler) and handler not in (_exit, note_and_forward, signal.default_int_handler):
         handler(signum, None)
+
+
+def kill_this_process() -> None:
+    """With SIGKILL, and with its workers, as a scheduler would."""
+    process = psutil.Process()
+    for one in [*process.children(recursive=True), process]:
+        with suppress(psutil.NoSuchProcess):
+            one.kill()
 
 
 @cache

@@ -1,12 +1,13 @@
 """From a command line to a job. Nothing here imports torch.
 
 entry          which script was started, and with which config
+early          what it does at its first import
 _inline        the settings that it declares in its code
 _hash_seed     starts it again with a fixed PYTHONHASHSEED
 _become        replaces this process with another command
 _project_root  lets it import the project from a subfolder
 _flags         a foreign script's command line as settings
-_foreign       what such a script's text tells of its loop and its data
+_foreign       the data that such a script names
 main           runs that script's Hydra function, with errors in plain words
 overrides      quotes what a person types
 config_source  reads the YAML files
@@ -21,13 +22,11 @@ spawn          starts several ranks on Windows
 slurm          requeues a preempted job
 _submitit      lets a sweep outlive a job that Slurm kills
 restart        eval.py and predict.py, restarted from a run's snapshot
-
-An entry script starts sooner if it imports this first, since the last lines here may restart it.
 """
 
 from collections.abc import Callable
 
-from .entry import config_named_in, is_entry, started_script
+from . import early
 
 
 def launch(main: Callable[[], object]) -> None:
@@ -37,11 +36,5 @@ def launch(main: Callable[[], object]) -> None:
     run_hydra(main)
 
 
-if is_entry(started_script()):
-    from . import _hash_seed
-
-    _hash_seed.fix()
-    if _config := config_named_in(started_script()):
-        from .main import start_early
-
-        start_early(_config)
+if early.is_imported_by_the_script():
+    early.start_early()

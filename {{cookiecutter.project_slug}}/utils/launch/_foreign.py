@@ -1,4 +1,4 @@
-"""What the text of a script that `runs.py start` runs tells of it: its loop and its data."""
+"""For a script that `runs.py start` runs: the lines that it needs, and the data that it names."""
 
 import ast
 import os
@@ -8,11 +8,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ..base.errors import require
-from ..base.files import ROOT
+from ..base.files import PACKAGE, ROOT
 from ..records.finding import default_outputs
 from ..records.inputs import NAMED_PATH, path_in
-from .entry import PACKAGE
 
 THREE_LINES = f"""\
   from {PACKAGE} import get_run
@@ -24,51 +22,12 @@ STARTS_AGAIN = (
 )
 
 
-def _nodes(file: Path) -> list[ast.AST]:
-    with suppress(OSError, SyntaxError, ValueError):  # running it will say what is wrong
-        return list(ast.walk(ast.parse(file.read_bytes())))
-    return []
-
-
-def imported_by(script: Path) -> list[Path]:
-    """The user's own modules that a script imports, directly or through one another."""
-    files = [script]
-    for file in files:  # which grows on the way
-        for node in _nodes(file):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                module = getattr(node, "module", None) or ""
-                names = [module, *(f"{module}.{alias.name}".strip(".") for alias in node.names)]
-                places = (file.parent, script.parent, ROOT)
-                stems = [place / name.replace(".", "/") for place in places for name in names]
-                found = (Path(f"{stem}{end}") for stem in stems for end in (".py", "/__init__.py"))
-                own = (f for f in found if f.is_file() and not f.is_relative_to(ROOT / PACKAGE))
-                files += [one for one in dict.fromkeys(own) if one not in files]
-    return files[1:]
-
-
-def uses_get_run(script: Path) -> bool:
-    nodes = (node for file in [script, *imported_by(script)] for node in _nodes(file))
-    return any("get_run" in (getattr(n, "name", None), getattr(n, "attr", None)) for n in nodes)
-
-
-def check_takes_max_steps(script: Path) -> None:
-    """A setting that changes nothing must not be on record as part of the experiment."""
-    problem = f"{script.name} would ignore max_steps"
-    require(
-        uses_get_run(script),
-        f"{problem}, since it has no loop of ours. Use a flag of its own. With these three lines, "
-        f"stop_at_step would stop it early:\n{THREE_LINES}",
-    )
-    require(
-        any(b"cfg.max_steps" in file.read_bytes() for file in [script, *imported_by(script)]),
-        f"{problem}, since it never reads get_run().cfg.max_steps. Use a flag of its own, or give "
-        "stop_at_step to stop it early.",
-    )
-
-
 def texts_in(script: Path) -> list[str]:
-    constants = (node.value for node in _nodes(script) if isinstance(node, ast.Constant))
-    return [text for text in constants if isinstance(text, str)]
+    with suppress(OSError, SyntaxError, ValueError):  # running it will say what is wrong
+        nodes = ast.walk(ast.parse(script.read_bytes()))
+        constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+        return [text for text in constants if isinstance(text, str)]
+    return []
 
 
 def paths_among(texts: Iterable[str], start: Path) -> dict[str, Path]:

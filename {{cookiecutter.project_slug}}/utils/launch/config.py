@@ -16,7 +16,7 @@ from ..records.settings import absent, flatten, key_with_role, ruled
 from ..records.settings import one_of as one_of
 from ..records.settings import optional as optional
 from ..records.settings import whole as whole
-from . import _foreign, _inline
+from . import _inline
 from .config_source import TextConfigSource, config_groups, shared_configs
 from .entry import INLINE
 
@@ -99,8 +99,11 @@ def check_config(config: DictConfig) -> dict[str, Any]:
             f"unknown setting {key}{hint}. A new one needs {home}.",
         )
     check_values(settings)
-    if settings.get("max_steps") and (script := flatten(settings).get("start.script")):
-        _foreign.check_takes_max_steps(ROOT / script)
+    require(
+        not (settings.get("max_steps") and "start.script" in flatten(settings)),
+        "max_steps does not reach a script that `runs.py start` runs. Use a flag of the script's "
+        "own, or give stop_at_step to stop it early.",
+    )
     return settings
 
 
@@ -159,9 +162,9 @@ def check_values(settings: Mapping[str, Any]) -> None:
     require(has_direction, "best.mode=None must be one of max, min")
 
 
-def declared_in(config: Path) -> dict[str, Any]:
+def declared_in(config: Path, without: Sequence[str] = ()) -> dict[str, Any]:
     """A primary config's keys and defaults. A group is None; it is checked when it is built."""
-    return _declared(_sources_near(config), config.name)
+    return _declared(_sources_near(config), config.name, without)
 
 
 def _sources_near(config: Path) -> list[TextConfigSource]:
@@ -169,18 +172,20 @@ def _sources_near(config: Path) -> list[TextConfigSource]:
     return [TextConfigSource("main", f"text://{folder}") for folder in folders]
 
 
-def _declared(sources: Sequence[TextConfigSource], name: str) -> dict[str, Any]:
+def _declared(
+    sources: Sequence[TextConfigSource], name: str, without: Sequence[str] = ()
+) -> dict[str, Any]:
     source = next((source for source in sources if source.is_config(name.lstrip("/"))), None)
     if name == INLINE.name:
         own: Any = _inline.declared()
-    elif source is None:  # such as _self_
+    elif source is None or name.lstrip("/") in without:  # _self_ has no source
         return {}
     else:
         own = OmegaConf.to_container(source.load_config(name.lstrip("/")).config)
     layers = []
     for entry in own.pop("defaults", []):
         if isinstance(entry, str):
-            layers.append(_declared(sources, entry))
+            layers.append(_declared(sources, entry, without))
         else:
             group = next(iter(entry)).split()[-1].split("@")[-1].lstrip("/").split("/")[0]
             own.setdefault(group, None)

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -18,31 +20,19 @@ from ..base import signals
 from ..base._override import key_of
 from ..base.errors import JobEnded, UserError, did_you_mean, plain_errors, require
 from ..base.files import ROOT
-from . import _submitit, config_source, halving, heap, sweep
-from .entry import INLINE, PACKAGE, name_in_project, started_script
+from . import _hash_seed, _submitit, config_source, halving, sweep
+from .entry import STARTS_ITS_OWN_JOB, is_sweep
 from .overrides import parse_override, prepare_arguments
 
 
-def _is_sweep() -> bool:
-    return bool({"-m", "--multirun"} & {*sys.argv})
-
-
-def start_early(config: Path) -> None:
-    """Called while an entry script is at its first import."""
-    signals.exit_at_once()
-    main, package = sys.modules["__main__"], Path(name_in_project(started_script())).parts[:-1]
-    if not getattr(main, "__package__", None):  # a replay names the script by its file
-        main.__package__ = ".".join(package)
-    if not _is_sweep():
-        heap.pause_collector()
-    elif config == INLINE:
-        return  # its settings are known only once the script has run as far as its function
-    elif sweep.frozen_folder() is None and f"{PACKAGE}.callbacks" not in sys.modules:
-        # Hydra gets only as far as the FreezeSweep callback, which restarts from the snapshot.
-        run_hydra(hydra.main(str(config.parent), config.name, version_base="1.3")(lambda _: None))
+def start_job(task: Callable[[Any], Any], config: Path) -> None:
+    run_hydra(hydra.main(str(config.parent), config.name, version_base="1.3")(task))
 
 
 def run_hydra(main: Callable[[], object]) -> None:
+    is_inside_a_job = GlobalHydra.instance().is_initialized() and HydraConfig.initialized()
+    require(not is_inside_a_job, STARTS_ITS_OWN_JOB)
+    _hash_seed.fix()  # for a script that leaves the import of `experiment` to another module
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
     logging.raiseExceptions = False  # a full disk or a closed pipe is no reason for a traceback
     warnings.filterwarnings("error", module="hydra.*callbacks")  # which makes errors into warnings
@@ -55,9 +45,9 @@ def run_hydra(main: Callable[[], object]) -> None:
                 f"Hydra takes the ${{ in {place} for the start of a reference to a setting; "
                 "rename that folder",
             )
-        sys.argv[1:] = prepare_arguments(sys.argv[1:], _is_sweep())
+        sys.argv[1:] = prepare_arguments(sys.argv[1:], is_sweep())
         is_asking = any(word.startswith(("--cfg", "--info")) for word in sys.argv)
-        require(not (is_asking and _is_sweep()), "--cfg and --info show one job; leave out -m")
+        require(not (is_asking and is_sweep()), "--cfg and --info show one job; leave out -m")
         sweep.check_plugins(sys.argv)
         config_source.register()
         halving.register()

@@ -61,6 +61,7 @@ class Attempt(TypedDict, total=False):
     args: list[str]  # what replays it
     pinned: list[str]  # overrides for the settings that came from its surroundings
     defaults: list[str]  # overrides for those that its script declared without a YAML file
+    declares_max_steps: bool  # its script's own config has that key, and not only base.yaml
     environment: dict[str, str | None]  # variables that a replay needs as they were
     outside: dict[str, dict[str, str]]  # by module, code from beyond the project and its packages
     used: list[str]  # the files of its snapshot that it imported or read

@@ -79,6 +79,7 @@ class Clock:
         self._seed = cfg.seed
         self._stop_at = cfg.stop_at_step or 0
         self._pause_at = float(os.environ.get(PAUSE_AT, "inf"))  # a share of the loop
+        self._kill_at = int(os.environ.get(signals.KILL_AT, 0))
 
     @property
     def is_muted(self) -> bool:
@@ -165,6 +166,9 @@ class Clock:
         if self.is_logging:
             self.write_row()
         self.board.progress.step_done(self.place.step)
+        if self.place.step == self._kill_at:
+            self.store.state.saver.wait()  # so that the step to resume from is known
+            signals.kill_this_process()
 
     def end_step_early(self) -> None:
         """From here to the end of the loop's body, a copy of the state stands ready to be saved."""

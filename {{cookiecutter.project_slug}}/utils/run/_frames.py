@@ -1,6 +1,5 @@
 """The script's variables, as Python's stack shows them, and which of them it will read again."""
 
-import ast
 import ctypes
 import dis
 import gc
@@ -48,15 +47,6 @@ def project_modules() -> dict[str, dict[str, Any]]:
     own = (name for name, file in files.items() if file.startswith(str(ROOT)))
     running = {str(frame.f_globals.get("__name__")): frame.f_globals for frame in script_frames()}
     return {name: spaces[name] for name in own if is_the_users(files[name])} | running
-
-
-def mentions(setting: str) -> bool:
-    """Whether the project's code that is loaded reads an attribute or a key of this name."""
-    files = {str(space.get("__file__")) for space in project_modules().values()}
-    files |= {frame.f_code.co_filename for frame in script_frames()}
-    trees = (ast.parse(Path(file).read_bytes()) for file in files if os.path.isfile(file))
-    nodes = (node for tree in trees for node in ast.walk(tree))
-    return any(setting in (getattr(n, "attr", None), getattr(n, "value", None)) for n in nodes)
 
 
 @dataclass

@@ -17,7 +17,7 @@ from ..base.errors import UserError, require
 from ..base.files import CONFIGS, ROOT, link_or_copy, try_lock, write_json, write_text, writing
 from ..base.text import short_path
 from ..launch import _foreign
-from ..launch.entry import INLINE, STARTER, config_named_in
+from ..launch.entry import STARTER
 from ..launch.replay import train_command, write_command
 from ..launch.sweep import frozen_folder
 from ..records import FORMAT, LOCK_FILE, OUR_FILES, RUN_FILE, Attempt, RunRecord, provenance
@@ -46,6 +46,7 @@ class Launch(NamedTuple):
     hydra_files: dict[str, Any]
     configs: Path
     more_configs: Sequence[Path] = ()
+    has_config_path: bool = False  # on the command line
 
 
 def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
@@ -262,9 +263,8 @@ def _say_what_is_withheld(settings: dict[str, Any]) -> None:
 def _describe_origin(folder: Path, launch: Launch, attempt: Attempt) -> None:
     """command.sh and requirements.txt"""
     script = ROOT / script_of(attempt)
-    usual = INLINE if script_of(attempt) == STARTER else config_named_in(script)
-    is_usual = usual is not None and usual.parent == launch.configs.resolve()
-    flags = [] if is_usual else [f"--config-path={launch.configs}"]
+    needs_path = launch.has_config_path and script_of(attempt) != STARTER
+    flags = [f"--config-path={launch.configs}"] if needs_path else []
     flags += [f"--config-dir={more}" for more in launch.more_configs[:1]]
     command = train_command(script, [*flags, *attempt["args"]], attempt["processes"])
     write_command(folder, command, attempt["cwd"])

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from ..base.errors import UserError, require
 from ..device import get_device
 from ..records.record import Scores
 from ..training import distributed
-from . import _frames
 from ._clock import Clock, Mode
 from ._lifetime import Lifetime
 from ._loader import Loader
@@ -193,10 +192,10 @@ class Run:
         """A setting that changes nothing must not be on record as part of the experiment."""
         if self.cfg.max_steps not in (None, length):
             require(
-                "max_steps}" in OmegaConf.to_yaml(self.cfg) or _frames.mentions("max_steps"),
-                f"max_steps={self.cfg.max_steps} would do nothing, since the script never reads "
-                "it. Leave it out, or write run.steps(cfg.max_steps). To stop a run early, give "
-                "stop_at_step.",
+                self.folder.attempt.get("declares_max_steps"),
+                f"max_steps={self.cfg.max_steps} is not the length of this script's loop. Leave it "
+                "out, or give stop_at_step to stop early. If the script does read max_steps, "
+                "declare it in its own config or in @experiment(max_steps=...).",
             )
 
     def _keep(self, epochs: Iterator[T], length: float) -> Epochs[T]:

@@ -23,6 +23,7 @@ from . import (
     _starting,
     _tidying,
     _updating,
+    check,
     doctor,
     forking,
     inspection,
@@ -55,6 +56,7 @@ def make_parser() -> argparse.ArgumentParser:
         return sub
 
     command("start", _starting.start).usage = _starting.USAGE  # `main` hands it its words
+    command("check", check.check).usage = check.USAGE  # likewise
 
     sub = selecting(command("list", listing.list_runs))
     sub.add_argument(
@@ -166,6 +168,8 @@ def main() -> None:
     with plain_errors():
         if words[:1] == ["start"] and words[1:] not in (["-h"], ["--help"]):
             return _starting.start(words[1:])
+        if words[:1] == ["check"] and words[1:] not in (["-h"], ["--help"]):
+            return check.check(words[1:])
         if any(word.startswith("start.script=") for word in words) and not words[0].isalpha():
             return _starting.start_as_job()  # a replay
     if words[:1] in (["resume"], ["fork"]):

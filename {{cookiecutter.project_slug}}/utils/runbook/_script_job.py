@@ -17,8 +17,9 @@ from omegaconf import DictConfig
 from ..base import signals
 from ..base.errors import UserError, require
 from ..base.files import PACKAGE, ROOT
-from ..launch import _flags, _foreign
+from ..launch import _flags
 from ..launch.config import resolve
+from ..launch.entry import STARTS_ITS_OWN_JOB
 from ..records.redact import scrub
 from ..run import Run
 from ..training import distributed
@@ -31,8 +32,7 @@ def run_script(cfg: DictConfig, run: Run) -> None:
     args = resolve(cfg)["args"] or {}
     script = ROOT / name
     require(script.is_file(), f"there is no script {name} in {ROOT}")
-    if not _foreign.uses_get_run(script):
-        signals.stop_at_once(True)  # there will be no step between which ranks could agree
+    signals.stop_at_once(True)  # there may never be a step between which ranks could agree
     _forget_earlier_jobs()
     argv = [str(script), *_flags.as_words(cfg.start.form, args, cfg.seed)]
     with ExitStack() as stack:
@@ -48,6 +48,9 @@ def run_script(cfg: DictConfig, run: Run) -> None:
                 raise  # the run takes this for a normal end, even from within a loop
             how = f" with status {end.code}" if isinstance(end.code, int) else f": {end.code}"
             raise UserError(f"{name} exited{how}") from end
+        except ValueError as error:  # from a hydra.main of the script's own
+            require("GlobalHydra is already initialized" not in str(error), STARTS_ITS_OWN_JOB)
+            raise
 
 
 def _forget_earlier_jobs() -> None:

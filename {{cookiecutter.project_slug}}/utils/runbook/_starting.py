@@ -8,9 +8,9 @@ from typing import Any
 
 from ..base._override import key_of
 from ..base.errors import UserError, require
-from ..base.files import ROOT
-from ..launch import _hash_seed
-from ..launch.entry import INLINE, PACKAGE, is_entry, name_in_project
+from ..base.files import PACKAGE, ROOT
+from ..launch import _hash_seed, early
+from ..launch.entry import INLINE, name_in_project
 from ..launch.replay import with_overrides
 
 USAGE = "runs.py start [-m] [key=value ...] SCRIPT [ARGS ...]"
@@ -26,14 +26,15 @@ def start(words: list[str]) -> None:
     from ..launch import _flags  # late: `list` need not wait for Hydra
     from ..launch.overrides import literal
 
-    place = next((i for i, w in enumerate(words) if w.endswith(".py") and "=" not in w), None)
-    if place is None:
+    ours, typed, theirs = split_at_script(words)
+    if typed is None:
         raise UserError(f"name a script that ends in .py: {USAGE}")
-    ours, script, theirs = words[:place], Path(words[place]).resolve(), words[place + 1 :]
-    _check_script(script, words[place])
+    script = Path(typed).resolve()
+    _check_script(script, typed)
     if {"-h", "--help"} & {*theirs[: theirs.index("--") if "--" in theirs else None]}:
-        sys.argv[:], sys.path[0:0] = words[place:], [str(script.parent)]
-        runpy.run_path(words[place], run_name="__main__")
+        sys.argv[:] = [typed, *theirs]
+        sys.path.insert(0, str(script.parent))
+        runpy.run_path(typed, run_name="__main__")
         return
     ours = [f"+{word}" if word.startswith("args.") else word for word in ours]
     ours.sort(key=lambda word: word not in ("-m", "--multirun"))  # Hydra refuses it among settings
@@ -45,13 +46,20 @@ def start(words: list[str]) -> None:
     start_as_job()
 
 
+def split_at_script(words: list[str]) -> tuple[list[str], str | None, list[str]]:
+    """Our settings, the script, and its own words. With no script, all words count as its own."""
+    for place, word in enumerate(words):
+        if word.endswith(".py") and "=" not in word:
+            return words[:place], word, words[place + 1 :]
+    return [], None, words
+
+
 def _check_script(script: Path, typed: str) -> None:
     require(os.path.isfile(script), f"there is no script {typed}")
     require(
         script.is_relative_to(ROOT),
         f"{typed} lies outside {ROOT}, so no snapshot would hold it; move it into the project",
     )
-    require(not is_entry(script), f"{typed} starts a Hydra job by itself; run `python {typed}`")
     for own in (script.with_name(f"{PACKAGE}.py"), script.with_name(PACKAGE) / "__init__.py"):
         require(
             script.parent == ROOT or not own.exists(),
@@ -61,13 +69,12 @@ def _check_script(script: Path, typed: str) -> None:
 
 def start_as_job() -> None:
     """With Hydra's arguments, as `start` leaves them and as a replay gives them."""
-    from .._experiment import start_job
     from ..launch import _flags, _inline
-    from ..launch.main import start_early
+    from ..launch.main import start_job
 
     name = Path(_flags.setting_in(sys.argv, _flags.SCRIPT)).stem
     _inline.declare({"name": name, "start": {"script": None, "form": ""}, "args": None})
-    start_early(INLINE)
+    early.start_early()
     start_job(_job, INLINE)
 
 

@@ -2,8 +2,6 @@
 
 from .. import experiment  # isort: skip  (first, so that torch is loaded only once)
 
-import time
-
 import torch
 from omegaconf import DictConfig
 from torch import nn
@@ -11,7 +9,7 @@ from torch import nn
 from ..run import Run
 
 
-@experiment(max_steps=150, log_every=7, checkpoint={"every_steps": 20})
+@experiment(max_steps=100)
 def train(cfg: DictConfig, run: Run) -> None:
     model = nn.Sequential(
         nn.Embedding(10, 16),
@@ -30,7 +28,6 @@ def train(cfg: DictConfig, run: Run) -> None:
         loss.backward()
         optimizer.step()
         run.log(loss=loss)
-        time.sleep(0.02)  # so that the kill comes before the end
 
 
 if __name__ == "__main__":

@@ -18,9 +18,10 @@ def stored_step(run: RunRecord) -> int:
     return max(steps, default=run.data["step"])
 
 
-def first_difference(run: RunRecord, again: RunRecord) -> str | None:
+def first_difference(run: RunRecord, again: RunRecord, has_same_end: bool = False) -> str | None:
+    """With `has_same_end`, both were stopped in the same way, and are compared as finished runs."""
     step = stored_step(run)
-    finished = run.status == "finished"
+    finished = has_same_end or run.status == "finished"
     failure = again.data["attempts"][-1].get("error") or again.data.get("error")
     if failure and again.data["attempts"][-1].get("false_start"):
         return f"the new run did not train: {failure}"
