@@ -169,8 +169,11 @@ def test_secrets_in_flags_reach_the_script_and_no_file(project):
     env = {"GH_PAT": "printed-only"}
     single = project.run("runs.py", "start", "hydra.run.dir=outputs/a", "echo.py", *flags, env=env)
     assert " ".join(flags) in single.out
+    assert single.text.count("args.key is taken for a secret") == 1
     sweep = project.runs("start", "-m", "echo.py", *flags[2:], "--key", f"b{RANDOM},c{RANDOM}")
     assert all(f"{' '.join(flags[2:])} --key {job}{RANDOM}" in sweep.out for job in "bc")
+    (job,) = (project / "outputs").glob("echo/*/0")
+    assert "ARGS_DB_PASS_2" not in (job / "run.json").read_text()  # a stand-in is no new secret
     project.runs("report")
     project.runs("export", "outputs", "-o", "out.zip")
     with zipfile.ZipFile(project / "out.zip") as archive:

@@ -54,8 +54,8 @@ def resolve(cfg: DictConfig) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         key = str(error.full_key)
         problem = str(error).splitlines()[0]
-        if "Environment variable" in problem:
-            problem += f". Set that variable, or give {key}=...; a run stores no secrets"
+        if unset := re.search(r"Environment variable '(\w+)' not found", problem):
+            problem = f"it is read from {unset[1]}. Set that variable, or give {key}=..."
         raise UserError(f"{key}: {problem}") from error
     return values
 

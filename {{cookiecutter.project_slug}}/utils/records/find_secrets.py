@@ -29,8 +29,10 @@ ANY_VALUE = re.compile(
 ANY_BUT_A_WORD = re.compile(r"(^|[._-])(auth|pass|pwd?)$")
 ONLY_IF_RANDOM = re.compile(r"(^|[._-])(key|token|pat)$")
 WORD_OR_NUMBER = re.compile(r"[A-Za-z_.-]{1,15}|[a-z_-]+|[\d.,e+-]+|.{1,5}")
+# What stands where a secret would: a variable, a format field, no value, or the name of a file.
 PLACEHOLDER = re.compile(
-    rf"\\?\$[{{(]|[<\[{{%+,)]|(\$[A-Z_]*|null|None|[Tt]rue|[Ff]alse|~|[?*.]+|{BLANK}|.*\.(json|pem)|)$"
+    r"\\?\$\\?[{(]|[<\[{%+,)]"
+    rf"|(\$[A-Z_]*|null|None|[Tt]rue|[Ff]alse|~|[?*.]+|{BLANK}|.*\.(json|pem)|)$"
 )
 
 TOKEN_SHAPES = [

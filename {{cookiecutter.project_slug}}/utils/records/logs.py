@@ -87,11 +87,12 @@ class _Format(logging.Formatter):
 @contextmanager
 def held() -> Iterator[None]:
     """Keep messages for `release`: train.log may be opened only once the folder is ours."""
-    logging.root.addHandler(_held)
+    others = logging.root.handlers
+    logging.root.handlers = [_held]  # or Hydra's handler would show each message as well
     try:
         yield
     finally:
-        logging.root.removeHandler(_held)
+        logging.root.handlers = others
 
 
 def release() -> None:

@@ -15,7 +15,6 @@ from omegaconf import OmegaConf
 from .. import checkpoint
 from ..base.errors import UserError, require
 from ..base.files import CONFIGS, ROOT, link_or_copy, try_lock, write_json, write_text, writing
-from ..base.text import short_path
 from ..launch import _foreign
 from ..launch.entry import STARTER
 from ..launch.replay import train_command, write_command
@@ -256,7 +255,7 @@ def _say_what_is_withheld(settings: dict[str, Any]) -> None:
         if STAND_IN.search(str(value)):
             log.info(
                 f"{key} is taken for a secret, so it is stored as {value}. If it is a setting, "
-                f"write `{key}: {{is_secret: false}}` in {short_path(CONFIGS / 'keys.yaml')}."
+                f"write `{key}: {{is_secret: false}}` in {CONFIGS.relative_to(ROOT)}/keys.yaml."
             )
 
 
