@@ -2,6 +2,7 @@
 
 The script sees `run`, `cfg` and `reach`. An attempt ends early at `stop_at_step`, or at the nth
 call of `reach()`, where it is "killed": nothing is saved, as after SIGKILL.
+test_generated_loops.py holds these stand-ins against real processes and signals.
 """
 
 import gc
@@ -78,7 +79,8 @@ def _open(path):
 
 def attempt(text, path, kill_at=None, signal_at=None, **settings):
     """Errors other than a stop or the kill come through."""
-    outcome, folder = Outcome(path), _open(path)
+    outcome = Outcome(path)
+    folder = _open(path)
     cfg = OmegaConf.merge(BASE, SETTINGS, settings)
     run = Run(cfg, folder, show_bar=False)
 
@@ -89,7 +91,8 @@ def attempt(text, path, kill_at=None, signal_at=None, **settings):
         if outcome.reached == kill_at:
             raise KeyboardInterrupt  # on which a run saves nothing
 
-    heard, level = _Heard(outcome), logging.root.level
+    heard = _Heard(outcome)
+    level = logging.root.level
     script = path.with_suffix(".py")
     script.write_text(text)
     gc.freeze()  # as a job does with its imports
@@ -136,11 +139,11 @@ class _Hidden(logging.Filter):
 
 def differences(first, second):
     """Between two finished runs: their rows, media, and best and last checkpoints."""
+    assert first.rows, "there is nothing to compare"
     found = [] if first.rows == second.rows else ["metrics.jsonl"]
     media = ({f.name: f.read_bytes() for f in x.folder.glob("media/*")} for x in (first, second))
     found += [] if next(media) == next(media) else ["media"]
-    for link in first.folder.glob("checkpoints/*st.pt"):
-        a, b = (read_checkpoint(x.folder / "checkpoints" / link.name) for x in (first, second))
-        names = differing_entries(a, b)
-        found += [f"{link.name}: {n}" for n in names if not n.startswith("run.variables")]
+    for name in ("last", "best") if first.record["best"].get("step") else ("last",):
+        states = (read_checkpoint(x.folder / f"checkpoints/{name}.pt") for x in (first, second))
+        found += [f"{name}.pt: {entry}" for entry in differing_entries(*states)]
     return found

@@ -2,7 +2,8 @@
 
 The processes, their signals and their files are real. Only the interpreter's start is left out:
 where a script would start Python again, the process (or its fork) forgets the project's modules and
-runs the new script. A command that begins with "--exec" gets none of this.
+runs the new script. A command that begins with "--exec" gets none of this, and
+test_real_starts.py sends each kind of command that way.
 """
 
 import _imp
@@ -80,9 +81,11 @@ def _share_bytecode(folder):
 class Interpreter:
     def __init__(self):
         self.path = [entry for entry in sys.path if entry.startswith(LIBRARIES)]
-        self.finders, self.filters = sys.meta_path[:], warnings.filters[:]
+        self.finders = sys.meta_path[:]
+        self.filters = warnings.filters[:]
         self.hydra = dict(Singleton._instances)
-        execve, popen = os.execve, subprocess.Popen.__init__
+        execve = os.execve
+        popen = subprocess.Popen.__init__
 
         def quick_execve(program, command, env):
             if self._can_run(command, env):
@@ -94,7 +97,8 @@ class Interpreter:
                 options["preexec_fn"] = lambda: self._run_in_a_fork(args[1:], env)
             popen(process, args, *more, **options)
 
-        os.execve, subprocess.Popen.__init__ = quick_execve, quick_popen
+        os.execve = quick_execve
+        subprocess.Popen.__init__ = quick_popen
 
     def _can_run(self, command, env):
         words = [str(word) for word in command if word != "-u"]
@@ -110,7 +114,8 @@ class Interpreter:
 
     def run(self, argv, env):
         self._forget(dict(env))
-        status, sys.argv = 0, [*argv[argv[0] == "-m" :]]
+        status = 0
+        sys.argv = argv[1:] if argv[0] == "-m" else [*argv]
         try:
             if argv[0] == "-m":
                 sys.path.insert(0, os.getcwd())
@@ -141,13 +146,15 @@ class Interpreter:
             if is_own and name != "__main__" and not name.startswith(("torch", "_remote_module")):
                 del sys.modules[name]
         sys.path[:] = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *self.path]
-        sys.meta_path[:], warnings.filters[:] = self.finders, self.filters
+        sys.meta_path[:] = self.finders
+        warnings.filters[:] = self.filters
         sys.path_importer_cache.clear()
         sys.stdout = open(1, "w", 1, errors=sys.__stdout__.errors, closefd=False)  # noqa: SIM115
         sys.stderr = open(2, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
         sys.dont_write_bytecode = True
         Singleton._instances = dict(self.hydra)
-        logging.root.handlers, logging.root.level = [], logging.WARNING
+        logging.root.handlers = []
+        logging.root.level = logging.WARNING
         multiprocessing.process._parent_process = None
         for number in signal.valid_signals():
             if callable(signal.getsignal(number)):

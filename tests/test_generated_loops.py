@@ -1,8 +1,20 @@
 """A slice of the generated loops. benchmarks/resumes.py runs a thousand."""
 
+import signal
+import sys
+
+import pytest
+
+from in_process import Outcome, attempt, differences
 from loop_generator import FORGOTTEN, LOOPS, TABLES, generate, judge
 
 SEEDS = [*range(36), 47]  # that one has a pending gradient on a weight that is not tracked
+# What in_process.py gives a script, from a real run, with a real signal at the nth `reach()`.
+REAL_HEAD = """
+import functools, faults, utils
+run = utils.get_run()
+reach = functools.partial(faults.reach, "loop")
+"""
 
 
 def test_each_loop_resumes_exactly_or_names_the_cause(tmp_path):
@@ -10,6 +22,36 @@ def test_each_loop_resumes_exactly_or_names_the_cause(tmp_path):
     bad = [f"seed {seed} {v}" for seed, v in verdicts.items() if v.kind in ("silent", "accused")]
     assert not bad, "\n".join(bad)
     assert {verdict.kind for verdict in verdicts.values()} == {"exact", "named"}
+
+
+@pytest.mark.parametrize(
+    ("loop", "stop", "status"),
+    [
+        ("epochs of run.loader", "SIGKILL", -signal.SIGKILL),
+        ("two phases", "SIGTERM", 128 + signal.SIGTERM),
+    ],
+)
+def test_a_real_process_and_signal_give_what_the_stand_ins_do(noisy, tmp_path, loop, stop, status):
+    scripts = map(generate, range(1000))
+    script = next(one for one in scripts if loop in one.habits and not one.culprit)
+    straight = attempt(script.text, tmp_path / "straight", **script.settings)
+    noisy.write("main.py", REAL_HEAD + script.text)
+    metric = "loss" if script.settings else "null"
+    settings = [f"best.metric={metric}", "best.mode=min", "device=cpu", "log_every=3"]
+    start = [
+        "runs.py",
+        "start",
+        *settings,
+        "checkpoint.every_steps=2",
+        "hydra.run.dir=a",
+        "main.py",
+    ]
+    fault = {"FAULT": f"loop:{straight.reached * 2 // 3}:{stop}"}
+    noisy.run("--exec", sys.executable, *start, env=fault, status=status)
+    noisy.run(*start)
+    resumed = Outcome(noisy / "a")
+    assert 0 < resumed.start_step < resumed.record["step"]
+    assert differences(straight, resumed) == []
 
 
 def test_a_seed_fixes_the_script_and_a_thousand_use_every_habit():
