@@ -167,12 +167,6 @@ def test_two_ranks_on_one_card_are_refused(with_cards):
 
 
 def test_what_mps_cannot_do(monkeypatch):
-    def as_on_mps(query, key, value, dropout_p=0.0):
-        assert not dropout_p or (query.requires_grad and torch.is_grad_enabled())
-        return attend(query, key, value, dropout_p=dropout_p)
-
-    attend, frozen = torch.nn.functional.scaled_dot_product_attention, torch.ones(1, 2, 3)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", as_on_mps)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     torch.use_deterministic_algorithms(True)
     try:
@@ -180,8 +174,6 @@ def test_what_mps_cannot_do(monkeypatch):
         assert torch.is_deterministic_algorithms_warn_only_enabled()
     finally:
         torch.use_deterministic_algorithms(False)
-    mended = torch.nn.functional.scaled_dot_product_attention
-    assert not mended(frozen, frozen, frozen, dropout_p=0.5).requires_grad
     fused = torch.optim.AdamW([torch.ones(1, requires_grad=True)], fused=True)
     check_scaling(mps, [fused, torch.GradScaler("cpu", enabled=False)])
     with pytest.raises(UserError, match="optimizer.fused=false"):

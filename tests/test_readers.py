@@ -16,6 +16,7 @@ from readers.data import PADDING, Data, Holdout
 from readers.images import load_image
 from tasks.classify import Classify
 from utils.base.errors import UserError
+from utils.base.text import detect_encoding
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -171,6 +172,14 @@ def test_text_counts_each_character_once_however_it_is_saved(tmp_path, caplog):
         letters = [data.info["alphabet"][token] for token in targets[targets != PADDING]]
         assert "".join(letters) == content[481:540]
         assert ("data.encoding" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_short_files_and_late_accents_are_decoded_rightly(tmp_path, encoding):
+    file = tmp_path / "t"
+    for content in ("héllo,kind,£5\n€,y,µg\n", "±,€,©\n", "Zürich,µg,©\n", "a\n" * 10**6 + "é"):
+        file.write_bytes(content.encode(encoding))
+        assert file.read_text(detect_encoding(file)) == content
 
 
 def test_text_memory_stays_near_the_files_size(tmp_path):

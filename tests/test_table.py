@@ -56,7 +56,6 @@ VARIANTS = {
     "excel hint": "sep=;\n" + SEMICOLONS,
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
     "old mac": CLEAN.replace("\n", "\r"),
     "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n\n"),
@@ -79,6 +78,12 @@ def test_a_file_as_people_save_it(read, name):
     assert_same(
         read(VARIANTS[name]), read(CLEAN), decimal_comma=name in ("decimal commas", "thousands")
     )
+
+
+def test_utf16_without_a_mark_is_read_once_its_byte_order_is_given(read):
+    with pytest.raises(UserError, match="data.encoding=utf-16-le"):
+        read(CLEAN.encode("utf-16-le"))
+    assert_same(read(CLEAN.encode("utf-16-le"), encoding="utf-16-le"), read(CLEAN))
 
 
 def test_parquet(read, tmp_path):

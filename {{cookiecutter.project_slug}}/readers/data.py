@@ -17,6 +17,7 @@ from utils.base.text import detect_encoding
 from utils.batching.streams import is_stream
 
 log = logging.getLogger(__name__)
+UNMARKED_UTF16 = "If it is UTF-16 without a byte order mark, set data.encoding=utf-16-le."
 Info = dict[str, Any]
 PADDING = -100  # a token target that does not count; torch's losses skip it too
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")

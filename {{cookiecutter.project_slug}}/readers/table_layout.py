@@ -11,6 +11,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
+from readers.data import UNMARKED_UTF16
 from utils.base.errors import UserError, require
 
 SEPARATORS = ",;\t|"
@@ -86,7 +87,7 @@ def find_layout(
         lines = file.readlines(SAMPLE_CHARACTERS)
         lines += islice(file, max(0, HEADER_WITHIN - len(lines)))
     is_text = "\0" not in "".join(lines).rstrip("\0\x1a")
-    require(is_text, f"{path} is not a text file; save it as CSV")
+    require(is_text, f"{path} is not a text file; save it as CSV. {UNMARKED_UTF16}")
     words = [name for name in expected if _as_number(name) is None]  # a number could be data
     wanted = set() if header is False else {name_key(name) for name in words}
     separator, start = _find_header(lines, separator or SEPARATORS, quoting, wanted, header)

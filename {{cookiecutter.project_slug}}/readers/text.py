@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from readers.data import Data, Holdout, Info, existing, guess_encoding
+from readers.data import UNMARKED_UTF16, Data, Holdout, Info, existing, guess_encoding
 from readers.windows import Windows
 from utils.base.errors import UserError, require
 from utils.base.text import detect_encoding
@@ -19,7 +19,7 @@ def _chunks(path: Path, encoding: str) -> Iterator[np.ndarray]:
     try:
         with path.open(encoding=encoding) as file:
             while text := file.read(1 << 18):
-                require("\0" not in text, f"{path} is not a text file")
+                require("\0" not in text, f"{path} is not a text file. {UNMARKED_UTF16}")
                 yield np.frombuffer(text.encode("utf-32-le"), "<u4")
     except (UnicodeError, LookupError) as error:
         raise UserError(f"{path} is not {encoding} text ({error}); set data.encoding") from error

@@ -16,7 +16,6 @@ import torch
 from .base.errors import require
 from .base.files import try_lock
 from .base.gpu_monitor import GPUMemoryMonitor, card_uuid
-from .training import _mps
 from .training.distributed import gather, get_world_size
 from .training.tensors import map_tensors
 
@@ -68,7 +67,8 @@ def unused_gpu() -> str | None:
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     with GPUMemoryMonitor() as monitor:
-        (count, cuda), cards = monitor.driver(), monitor.generations()
+        count, cuda = monitor.driver()
+        cards = monitor.generations()
     if not count:
         return None
     built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
@@ -92,13 +92,14 @@ def get_device(gpu_id: int | str | torch.device | None = None) -> torch.device:
     valid = re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name)
     require(valid, f"device={gpu_id} is not one of auto, cpu, mps, cuda or cuda:N")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    alone, mps = get_world_size() == 1, torch.backends.mps.is_available()
+    alone = get_world_size() == 1
+    mps = torch.backends.mps.is_available()
     if name == "auto":
         name = "cuda" if count else "mps" if mps and alone else "cpu"
         if name == "cpu" and (problem := unused_gpu()):
             log.warning(f"using the CPU: {problem}")
-    if name == "mps" and mps:
-        _mps.prepare()
+    if name == "mps" and mps and torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(True, warn_only=True)  # Embedding has no such kernel
     if not name.startswith("cuda"):
         require(name == "cpu" or mps, "device=mps is not available here; use device=auto")
         return torch.device(name)
@@ -144,11 +145,14 @@ def check_scaling(device: torch.device, tracked: Collection[Any]) -> None:
 @contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
     """False forbids it in cuDNN, where torch allows it, and leaves matrix products as they are."""
-    backends: list[Any] = [torch.backends.cudnn, *[torch.backends.cuda.matmul] * allowed]
+    backends: list[Any] = [torch.backends.cudnn]
+    if allowed:
+        backends.append(torch.backends.cuda.matmul)
     before = {}
     for backend in backends:
         with suppress(RuntimeError):  # the script's own fp32_precision conflicts, and stands
-            before[backend], backend.allow_tf32 = backend.allow_tf32, allowed
+            before[backend] = backend.allow_tf32
+            backend.allow_tf32 = allowed
     try:
         yield
     finally:

@@ -22,22 +22,18 @@ from rich.cells import cell_len, set_cell_size
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-# Left to choose among all of these, the library takes some short files for UTF-16.
-NARROW, WIDE = ["utf_8", "cp1252"], ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # UTF-16 and UTF-32 need a byte order mark
 
 
 def detect_encoding(path: Path) -> str:
-    """A Unicode form, or else Western Windows."""
-    sample = _telling_part(path)
-    has_zeros = sample.rstrip(b"\0")[:-1].count(0) > len(sample) / 500  # not just a stray one
-    is_wide = has_zeros or sample.startswith((b"\xff\xfe", b"\xfe\xff"))
-    matches = from_bytes(sample, cp_isolation=WIDE if is_wide else NARROW, threshold=math.inf)
-    best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
-    name = codecs.lookup(best.encoding if best else "utf-8").name
+    """The first of ENCODINGS that fits. The library's own ranking misreads some short files."""
+    matches = from_bytes(_sample(path), cp_isolation=ENCODINGS, threshold=math.inf)
+    best = min(matches, key=lambda match: ENCODINGS.index(match.encoding), default=None)
+    name = codecs.lookup(best.encoding).name if best else "utf-8"
     return "utf-8-sig" if best and best.bom and name == "utf-8" else name
 
 
-def _telling_part(path: Path) -> bytes:
+def _sample(path: Path) -> bytes:
     """At most 1 MiB: the file's start, and the blocks after it that are more than ASCII."""
     with path.open("rb") as file:
         blocks = iter(partial(file.read, 1 << 16), b"")
