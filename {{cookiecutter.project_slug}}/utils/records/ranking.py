@@ -92,7 +92,8 @@ def _repeat_of(run: Summary) -> Repeat:
 
 def _setting_of(run: Summary) -> str:
     """The same for a setting's repeats. Files count by name here; their contents are the origin."""
-    return repr(signature({k: v for k, v in run.settings.items() if k not in repeats()}))
+    keys = sorted(run.settings.keys() - set(repeats()))
+    return repr(signature({key: run.settings[key] for key in keys}))
 
 
 def _origins(runs: Sequence[Summary]) -> list[str | None]:

@@ -34,7 +34,7 @@ def signature(config: Mapping[str, Any], attempt: Mapping[str, Any] | None = Non
     flat = flatten(config)
     settings = {
         key: _without_places(key, value, attempt)
-        for key, value in sorted(flat.items())
+        for key, value in flat.items()
         if about(key).resume != "free" and value != about(key).before
         if not is_secret(key, value) and not STAND_IN.fullmatch(str(value))
     }
