@@ -221,7 +221,7 @@ def main() -> None:
         from models.cnn import CNN
         from models.mlp import MLP
         from readers import idx
-        from readers.data import Holdout
+        from readers.holdout import Holdout
         from utils.launch.overrides import literal
 
         split = idx.read(path, Holdout()).train

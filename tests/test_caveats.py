@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from helpers import record, write_images
 from readers import digits, folder, table
 from readers.complete import as_data
-from readers.data import Holdout
+from readers.holdout import Holdout
 from readers.images import from_arrays
 from utils.base.errors import UserError
 

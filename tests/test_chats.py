@@ -11,7 +11,8 @@ import transformers
 from helpers import assert_same_state, record
 from readers import jsonl
 from readers.complete import as_data
-from readers.data import PADDING, Holdout
+from readers.data import PADDING
+from readers.holdout import Holdout
 from tasks.language import Language
 from tasks.scores import SplitScores
 from utils.base.errors import UserError

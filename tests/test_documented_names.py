@@ -111,7 +111,7 @@ def test_the_commands_and_flags_in_the_manual_exist(manual, removed):
     for command, rest in shown:
         if command not in commands:
             missing.add(f"runs.py {command}")
-        elif command not in ("start", "resume", "fork"):  # these pass a script's flags on
+        elif command not in ("start", "check", "resume", "fork"):  # these pass a script's flags on
             flags = set(re.findall(r"(?<![\w-])--[a-z-]+", rest))
             flags -= {*commands[command]._option_string_actions}
             missing |= {f"runs.py {command} {flag}" for flag in flags}

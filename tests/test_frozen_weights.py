@@ -34,7 +34,7 @@ def test_frozen_weights_are_rebuilt_or_refused(project):
 
 THEIR_LOSS = """
 import torch, train
-from readers.data import Holdout
+from readers.holdout import Holdout
 from runs import load_run
 run = load_run("a")
 data, total, count = train.load_data(run.config, Holdout(**run.config.holdout), run.info), 0, 0

@@ -7,7 +7,8 @@ from torch.utils.data import TensorDataset
 
 from helpers import load, rows
 from readers.complete import as_data
-from readers.data import Data, Holdout
+from readers.data import Data
+from readers.holdout import Holdout
 from tasks.language import Language
 from tasks.task import check_splitting, summed
 from utils.base.errors import UserError

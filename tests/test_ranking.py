@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from readers.data import Holdout
+from readers.holdout import Holdout
 from utils.base.errors import UserError
 from utils.records.intervals import half_width, unpaired_half_width
 from utils.records.ranking import best_first, group_runs, lead, verdict, verdicts

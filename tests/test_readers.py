@@ -12,7 +12,8 @@ from torch.utils.data import ChainDataset, TensorDataset
 from helpers import write_images
 from readers import folder, idx, text
 from readers.complete import as_data
-from readers.data import PADDING, Data, Holdout
+from readers.data import PADDING, Data
+from readers.holdout import Holdout
 from readers.images import load_image
 from tasks.classify import Classify
 from utils.base.errors import UserError

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, RandomSampler, TensorDataset
 from helpers import assert_same_state, record, torchrun
 from readers import orders, tokens
 from readers.complete import as_data
-from readers.data import Holdout
+from readers.holdout import Holdout
 from utils.base.errors import UserError
 from utils.batching.batches import Batches
 from utils.batching.orders import shuffled

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from readers import table, table_file
-from readers.data import Holdout
+from readers.holdout import Holdout
 from utils.base.errors import UserError
 
 LINES = ["Größe,mass,town,kind"] + [

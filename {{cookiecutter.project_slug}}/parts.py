@@ -8,7 +8,8 @@ from omegaconf import DictConfig
 from torch import nn
 
 from readers.complete import as_data
-from readers.data import Data, Holdout
+from readers.data import Data
+from readers.holdout import Holdout
 from tasks.scores import SplitScores
 from tasks.task import Task, check_splitting
 from utils.batching.batches import Batches, MicroBatch

@@ -21,7 +21,7 @@ from parts import (
     save_sample,
     try_one_batch,
 )
-from readers.data import Holdout
+from readers.holdout import Holdout
 from tasks.task import summed
 from utils.device import autocast
 from utils.run import Run

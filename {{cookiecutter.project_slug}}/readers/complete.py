@@ -13,7 +13,8 @@ from torch.utils.data import Dataset, Subset
 from readers.baselines import constant_guess
 from readers.caveats import SEVERAL_LABELS, caveats_of
 from readers.copies import item_keys, keys_of, originals_of
-from readers.data import PADDING, TARGET_KEYS, Data, Holdout, Info, class_info, unpack, value_info
+from readers.data import PADDING, TARGET_KEYS, Data, Info, class_info, unpack, value_info
+from readers.holdout import Holdout
 from utils.base.errors import require
 from utils.base.text import first_few, with_progress
 from utils.batching.batches import stack_items

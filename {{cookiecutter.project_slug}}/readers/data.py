@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from readers.copies import ID_KEYS
-from readers.holdout import Holdout as Holdout
 from utils.base.errors import require
 from utils.base.text import detect_encoding
 from utils.batching.streams import is_stream

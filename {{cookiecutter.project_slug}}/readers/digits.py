@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from readers.data import Data, Holdout, Info
+from readers.data import Data, Info
+from readers.holdout import Holdout
 from readers.images import from_arrays
 
 

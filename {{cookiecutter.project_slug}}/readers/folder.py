@@ -8,7 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from readers.data import Data, Holdout, Info, existing
+from readers.data import Data, Info, existing
+from readers.holdout import Holdout
 from readers.images import SAMPLE, Prepare, check_images, image_files, image_info, load_image
 from readers.names import in_order
 from utils.base.errors import require

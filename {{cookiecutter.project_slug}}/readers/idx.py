@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from readers.data import Data, Holdout, Info, existing
+from readers.data import Data, Info, existing
+from readers.holdout import Holdout
 from readers.images import from_arrays
 from utils.base.errors import UserError, require
 from utils.records.inputs import visible_files

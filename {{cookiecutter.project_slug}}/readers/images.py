@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from readers.data import Arrays, Data, Holdout, Info, class_info
+from readers.data import Arrays, Data, Info, class_info
+from readers.holdout import Holdout
 from utils.base.errors import UserError, require
 from utils.base.text import with_progress
 from utils.records.inputs import visible_files

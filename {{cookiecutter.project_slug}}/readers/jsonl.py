@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from readers import chats
-from readers.data import PADDING, Data, Holdout, Info, existing
-from readers.json_file import MAX_BYTES as MAX_BYTES
+from readers.data import PADDING, Data, Info, existing
+from readers.holdout import Holdout
 from readers.json_file import entries
 from utils.base.errors import UserError, needs_extra, require
 from utils.base.text import first_few, with_progress

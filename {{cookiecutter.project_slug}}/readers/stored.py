@@ -5,7 +5,8 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from readers.data import TARGET_KEYS, Data, Holdout, unpack
+from readers.data import TARGET_KEYS, Data, unpack
+from readers.holdout import Holdout
 from utils.batching.batches import stack_items
 from utils.batching.streams import first_items, is_stream
 

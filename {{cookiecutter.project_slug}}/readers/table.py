@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from readers import table_columns
-from readers.data import Arrays, Data, Holdout, Info, class_info, existing, value_info
+from readers.data import Arrays, Data, Info, class_info, existing, value_info
+from readers.holdout import Holdout
 from readers.names import in_order
 from readers.table_cells import Table, by_distinct, counted, label_numbers, usual_spellings
 from readers.table_columns import Encoder, describe_columns, fit_column, values_of, width
 from readers.table_dates import holds_dates, seconds_of
-from readers.table_file import find_column, name_key, read_frame
+from readers.table_file import find_column, read_frame
+from readers.table_layout import name_key
 from utils.base.errors import require
 from utils.base.text import first_few
 
@@ -28,12 +30,21 @@ SHUFFLED_DATES = (
     "{!r} holds dates, but rows are split at random, so the model also learns from later ones. "
     "If it is to predict the future, set data.time to that column."
 )
-Names = Sequence[str | int]
+Name = str | int  # of a column, which goes by its position in a file without a header
+Names = Sequence[Name]
+
+
+class _Roles(NamedTuple):
+    """The columns by what they are for, spelt as in the file."""
+
+    target: str
+    inputs: list[str]
+    categorical: list[str]
 
 
 def read(
     path: str,
-    target: str | int,
+    target: Name,
     holdout: Holdout,
     target_kind: str | None = "class",
     fitted: Info | None = None,
@@ -49,58 +60,112 @@ def read(
     header: bool | None = None,
     quotes: bool | None = None,
     day_first: bool | None = None,
-    group: str | int | None = None,
-    time: str | int | None = None,
+    group: Name | None = None,
+    time: Name | None = None,
 ) -> Data:
+    """configs/data/table.yaml explains the parameters after `fitted`, which are its keys."""
     require(target_kind != "token", "a table has no next token; use task=classify or task=regress")
     by_class = target_kind != "value"
-    as_text = [*categorical, *[target] * by_class, *([] if group is None else [group])]
-    as_text += _category_columns(fitted) if fitted else []
-    own = {} if holdout.whole else {"val": val_path, "test": test_path}
-    tables, targets, layout = {}, {}, {"separator": separator, "header": header}
-    for split, file in ({"train": path} | {k: v for k, v in own.items() if v}).items():
-        found = existing(file, "data.path" if split == "train" else f"data.{split}_path")
-        is_apart = split == "train" or not found.samefile(existing(path))
-        require(is_apart, f"data.{split}_path is the training file")
+    as_text = _text_columns(categorical, target if by_class else None, group, fitted)
+    comma_is_usual = bool(fitted and fitted["decimal_comma"])
+    layout = {"separator": separator, "header": header}
+    tables = {}
+    targets = {}
+    for split, file in _files(path, val_path, test_path, holdout).items():
         cells = read_frame(
-            found, [str(target)], as_text, decimal, missing, encoding, quotes, **layout
+            file, [str(target)], as_text, decimal, missing, encoding, quotes, **layout
         )
-        comma_is_usual = bool(fitted and fitted["decimal_comma"])
-        table = Table(found, cells, decimal, missing, comma_is_usual, also_classes, day_first)
+        table = Table(file, cells, decimal, missing, comma_is_usual, also_classes, day_first)
         tables[split], targets[split] = _split_off_target(table, target, by_class)
+
     table = tables["train"]
-    everything = usual_spellings(targets["train"]) if by_class else targets["train"]
-    column = partial(find_column, table.cells.columns)
-    target = column(target, "data.target")
+    target = find_column(table.cells.columns, target, "data.target")
+    answers = usual_spellings(targets["train"]) if by_class else targets["train"]
     joins_copies = holdout.copies_together and not holdout.whole
-    fits = joins_copies or not fitted  # other data need not have the columns that the keys name
-    labels = [column(name, "data.categorical") for name in categorical if fits]
-    classes = _fit_classes(table, target, everything, labels) if by_class and not fitted else None
+    if fitted and not joins_copies:  # other data need not have the columns that the keys name
+        roles = _Roles(target, inputs=[], categorical=[])
+    else:
+        roles = _find_roles(table, target, ignore, categorical, group)
+    classes = _fit_classes(table, answers, roles) if by_class and not fitted else None
+
+    strata = _ranks(answers) if by_class else np.zeros(len(answers))
+    originals = _as_inputs(table, roles) if joins_copies else None
     rows = {split: np.arange(len(values)) for split, values in targets.items()}
-    strata = _ranks(everything) if by_class else np.zeros(len(everything))
-    left_out = {target, *(column(name, "data.ignore") for name in ignore if fits)}
-    left_out |= set() if group is None or not fits else {column(group, "data.group")}
-    names = [name for name in table.cells.columns if name not in left_out]
-    originals = _as_inputs(table, names, labels) if joins_copies else None
     rows |= _split(tables, strata, holdout, group, time, originals)
-    if (info := fitted) is None:
-        info = classes or value_info(everything.to_numpy()[rows["train"]])
-        columns = [fit_column(table, name, rows["train"], name in labels) for name in names]
+
+    info = fitted
+    if info is None:
+        info = classes or value_info(answers.to_numpy()[rows["train"]])
+        columns = _fit_columns(table, roles, rows["train"])
         describe_columns(columns, target, info)
         info |= _input_info(table, columns, rows["train"])
-        info |= {"headerless": [len(table.cells.columns), target]} if header is False else {}
         require(info["columns"], f"{path} has no column to predict {target!r} from")
-    encoder, splits = Encoder(info["columns"]), dict[str, Arrays]()
-    for split, source in tables.items():
-        mine = [name for name in rows if (name if name in tables else "train") == split]
-        order, sizes = np.concatenate([rows[name] for name in mine]), [len(rows[n]) for n in mine]
-        inputs = encoder.compact(source, order).split(sizes)
-        answers = _encode_targets(source, targets[split], info)[order].split(sizes)
-        splits |= dict(zip(mine, map(partial(_dataset, encoder), inputs, answers), strict=True))
-    is_shuffled = (holdout.drawn or holdout.has_joined_copies) and holdout.cut
-    dated = (table.cells[n] for n in table.cells.columns if is_shuffled and holds_dates(table, n))
-    caveats = [SHUFFLED_DATES.format(own.name) for own in dated if (own != own.iloc[0]).any()][:1]
+        if header is False:
+            info["headerless"] = [len(table.cells.columns), target]
+    splits = _encode_splits(tables, targets, rows, info)
+    caveats = _shuffled_dates(table, holdout)
     return Data(splits["train"], splits["val"], splits["test"], info, caveats=caveats)
+
+
+def _text_columns(
+    categorical: Names, class_column: Name | None, group: Name | None, fitted: Info | None
+) -> list[Name]:
+    """Those in which 007 is not 7."""
+    named = [name for name in (class_column, group) if name is not None]
+    return [*categorical, *named, *(_category_columns(fitted) if fitted else [])]
+
+
+def _files(path: str, val: str | None, test: str | None, holdout: Holdout) -> dict[str, Path]:
+    """By split, for the splits that have a file of their own."""
+    files = {"train": existing(path)}
+    for split, given in {"val": val, "test": test}.items():
+        if given and not holdout.whole:
+            key = f"data.{split}_path"
+            files[split] = existing(given, key)
+            require(not files[split].samefile(files["train"]), f"{key} is the training file")
+    return files
+
+
+def _find_roles(
+    table: Table, target: str, ignore: Names, categorical: Names, group: Name | None
+) -> _Roles:
+    column = partial(find_column, table.cells.columns)
+    labels = [column(name, "data.categorical") for name in categorical]
+    left_out = {target, *(column(name, "data.ignore") for name in ignore)}
+    if group is not None:
+        left_out.add(column(group, "data.group"))
+    return _Roles(target, [name for name in table.cells.columns if name not in left_out], labels)
+
+
+def _fit_columns(table: Table, roles: _Roles, rows: np.ndarray) -> list[Info]:
+    return [fit_column(table, name, rows, name in roles.categorical) for name in roles.inputs]
+
+
+def _encode_splits(
+    tables: dict[str, Table], targets: dict[str, pd.Series], rows: dict[str, np.ndarray], info: Info
+) -> dict[str, Arrays]:
+    """Each file is encoded once, and then cut into the splits that come from it."""
+    encoder = Encoder(info["columns"])
+    datasets = {}
+    for source, table in tables.items():
+        splits = [split for split in rows if source == (split if split in tables else "train")]
+        order = np.concatenate([rows[split] for split in splits])
+        sizes = [len(rows[split]) for split in splits]
+        inputs = encoder.compact(table, order).split(sizes)
+        answers = _encode_targets(table, targets[source], info)[order].split(sizes)
+        for split, own_inputs, own_answers in zip(splits, inputs, answers, strict=True):
+            datasets[split] = _dataset(encoder, own_inputs, own_answers)
+    return datasets
+
+
+def _shuffled_dates(table: Table, holdout: Holdout) -> list[str]:
+    """A caveat for the first column whose dates differ, if the rows were split at random."""
+    if holdout.cut and (holdout.drawn or holdout.has_joined_copies):
+        for name in table.cells.columns:
+            cells = table.cells[name]
+            if holds_dates(table, name) and (cells != cells.iloc[0]).any():
+                return [SHUFFLED_DATES.format(name)]
+    return []
 
 
 def _dataset(encoder: Encoder, compact: Tensor, targets: Tensor) -> Arrays:
@@ -122,7 +187,8 @@ def _split(
     tables: dict[str, Table], strata: Any, holdout: Holdout, group: Any, time: Any, inputs: Any
 ) -> dict[str, np.ndarray]:
     require(group is None or time is None, "give data.group or data.time, not both")
-    table, given = tables["train"], tuple(tables)
+    table = tables["train"]
+    given = tuple(tables)
     if holdout.whole or (group is None and time is None):
         return holdout.split(strata, given, inputs)
     if group is not None:
@@ -137,11 +203,11 @@ def _split(
     return holdout.split_by_time(times, given)
 
 
-def _as_inputs(table: Table, names: list[str], as_text: list[str]) -> Tensor | None:
+def _as_inputs(table: Table, roles: _Roles) -> Tensor | None:
     """The rows as the model would get them, had it trained on all. Only the real fit warns."""
-    table_columns.log.disabled, rows = True, np.arange(len(table.cells))
+    table_columns.log.disabled = True
     try:
-        columns = [*filter(width, (fit_column(table, n, rows, n in as_text) for n in names))]
+        columns = list(filter(width, _fit_columns(table, roles, np.arange(len(table.cells)))))
     finally:
         table_columns.log.disabled = False
     return Encoder(columns).compact(table) if columns else None
@@ -161,7 +227,8 @@ def _refuse_gaps(table: Table, name: str, is_gap: np.ndarray | pd.Series) -> Non
 
 
 def _input_info(table: Table, columns: list[Info], train: np.ndarray) -> Info:
-    numbers, ranges = [column for column in columns if "mean" in column], {}
+    numbers = [column for column in columns if "mean" in column]
+    ranges = {}
     for column in numbers:
         values = values_of(table, column)[train]
         ranges[column["name"]] = [float(np.nanmin(values)), float(np.nanmax(values))]
@@ -177,7 +244,7 @@ def _input_info(table: Table, columns: list[Info], train: np.ndarray) -> Info:
     }
 
 
-def _split_off_target(table: Table, target: str | int, by_class: bool) -> tuple[Table, pd.Series]:
+def _split_off_target(table: Table, target: Name, by_class: bool) -> tuple[Table, pd.Series]:
     """The rows that have a target, and their targets."""
     column = find_column(table.cells.columns, target, f"data.target in {table.path}")
     is_empty = not table.is_parsed(column) and (table.text(column, by_class) == "").all()
@@ -199,10 +266,12 @@ def _split_off_target(table: Table, target: str | int, by_class: bool) -> tuple[
     return table, targets[~absent]
 
 
-def _fit_classes(table: Table, target: str, labels: pd.Series, as_text: list[str]) -> Info:
+def _fit_classes(table: Table, labels: pd.Series, roles: _Roles) -> Info:
+    target = roles.target
+    is_declared = target in roles.categorical
     counts = counted(labels)
     classes = in_order(counts)
-    if target not in as_text and table.number_share(target) > 0.5:
+    if not is_declared and table.number_share(target) > 0.5:
         are_whole = all(name.lstrip("+-").isdigit() for name in classes)
         require(
             len(classes) <= (max(20, len(labels) / 10) if are_whole else 10),
@@ -211,7 +280,7 @@ def _fit_classes(table: Table, target: str, labels: pd.Series, as_text: list[str
         )
     if len({name.casefold() for name in classes}) < len(classes):
         log.warning(f"some classes of {target!r} differ only in letter case: {classes[:20]}")
-    singles = [name for name in counts if counts[name] == 1 and target not in as_text]
+    singles = [name for name in counts if counts[name] == 1 and not is_declared]
     if len(alone := labels[labels.isin(singles)]):
         places = ", ".join(f"{label!r} in row {row}" for row, label in alone.head().items())
         log.warning(
@@ -242,8 +311,10 @@ def read_inputs(
     day_first: bool | None = None,
 ) -> Iterator[tuple[dict[str, object], Tensor]]:
     """The rows of a table that has the run's columns, in any order."""
-    path, missing = existing(source, "INPUT"), [*info["missing"], *missing]
-    names, is_numbered = [column["name"] for column in info["columns"]], "headerless" in info
+    path = existing(source, "INPUT")
+    missing = [*info["missing"], *missing]
+    names = [column["name"] for column in info["columns"]]
+    is_numbered = "headerless" in info
     header = not is_numbered if header is None else header
     as_text = None if is_numbered else _category_columns(info)
     layout = {"separator": separator, "header": header}
@@ -276,7 +347,8 @@ def _novelties(table: Table, column: Info, ranges: Info) -> dict[int, str]:
     values = values_of(table, column)
     if "categories" in column:
         is_gap = (values < 0) & (table.labels(name) == "")
-        is_new, how = (values < 0) & ~is_gap, "were unseen or rare in training"
+        is_new = (values < 0) & ~is_gap
+        how = "were unseen or rare in training"
     else:
         usual = column["mean"] - 3 * column["std"], column["mean"] + 3 * column["std"]
         low, high = ranges.get(column["name"], usual)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from readers import table_dates as dates
 from readers.data import Info, varies
-from readers.names import inputs_of
+from readers.names import WIDTHS, inputs_of
 from readers.table_cells import Table, counted, label_numbers, usual_spellings
 from readers.table_file import find_column
 from utils.base.text import first_few, format_table
@@ -170,7 +170,7 @@ def _parts(column: Info) -> Iterator[list[int]]:
         return
     yield [VALUE, GAP] if column["has_gaps"] else [VALUE]
     for cycle in column.get("cycles", ()):
-        yield from [list(range(7))] if cycle == "weekday" else [[VALUE]] * dates.WIDTHS[cycle]
+        yield from [list(range(7))] if cycle == "weekday" else [[VALUE]] * WIDTHS[cycle]
 
 
 def _values_of_parts(table: Table, column: Info, rows: np.ndarray | slice) -> Iterator[np.ndarray]:
@@ -178,8 +178,3 @@ def _values_of_parts(table: Table, column: Info, rows: np.ndarray | slice) -> It
     yield values if "categories" in column else (values - column["mean"]) / column["std"]
     for cycle in column.get("cycles", ()):
         yield from [dates.weekdays(values)] if cycle == "weekday" else dates.waves(values, cycle)
-
-
-def encode_columns(table: Table, info: Info) -> Tensor:
-    encoder = Encoder(info["columns"])
-    return encoder.expand(encoder.compact(table))

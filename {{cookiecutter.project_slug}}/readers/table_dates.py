@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from readers.names import WIDTHS as WIDTHS
 from readers.table_cells import Table, by_distinct
 from utils.base.errors import UserError, require
 

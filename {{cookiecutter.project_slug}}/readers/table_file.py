@@ -20,9 +20,7 @@ import pandas as pd
 
 from readers.data import guess_encoding
 from readers.table_cells import MISSING, by_distinct
-from readers.table_layout import Layout, find_layout
-from readers.table_layout import name_key as name_key
-from readers.table_layout import tidy as tidy
+from readers.table_layout import Layout, find_layout, name_key, tidy
 from utils.base.errors import UserError, did_you_mean, needs_extra, require
 from utils.base.text import first_few, with_progress, yaml_spellings
 

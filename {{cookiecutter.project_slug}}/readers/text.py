@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from readers.data import UNMARKED_UTF16, Data, Holdout, Info, existing, guess_encoding
+from readers.data import UNMARKED_UTF16, Data, Info, existing, guess_encoding
+from readers.holdout import Holdout
 from readers.windows import Windows
 from utils.base.errors import UserError, require
 from utils.base.text import detect_encoding

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from readers.data import Data, Holdout, Info, existing
+from readers.data import Data, Info, existing
+from readers.holdout import Holdout
 from readers.windows import Windows
 from utils.base.errors import UserError, require
 from utils.records.inputs import visible_files

@@ -15,10 +15,16 @@ import torch
 
 from .base import hints
 from .base.errors import UserError, require
-from .base.files import atomic_open, checkpoint_steps, flush_to_disk, stale_mark, writing
-from .base.files import checkpoint_path as checkpoint_path
-from .base.files import make_symlink as make_symlink
-from .base.files import point_at as point_at
+from .base.files import (
+    atomic_open,
+    checkpoint_path,
+    checkpoint_steps,
+    flush_to_disk,
+    point_at,
+    stale_mark,
+    writing,
+)
+from .base.files import make_symlink as make_symlink  # one of the documented helpers
 from .training import frozen
 from .training.distributed import is_main_process
 from .training.model import get_model_obj

@@ -13,9 +13,6 @@ from ..base.errors import UserError, did_you_mean, require
 from ..base.files import MANIFEST, ROOT, project_of
 from ..base.text import quoting_hint
 from ..records.settings import absent, flatten, key_with_role, ruled
-from ..records.settings import one_of as one_of
-from ..records.settings import optional as optional
-from ..records.settings import whole as whole
 from . import _inline
 from .config_source import TextConfigSource, config_groups, shared_configs
 from .entry import INLINE

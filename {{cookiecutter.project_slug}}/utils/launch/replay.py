@@ -14,7 +14,6 @@ from ..base.files import ROOT, project_of, write_text
 from ..base.text import shell_line, short_path
 from ..records.record import config_of, script_of
 from ..records.snapshot import put_back_what_is_known, tampering
-from ._become import become as become
 
 NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # running a snapshot must not change it
 TRUST = "This runs code that the run's folder holds or names. Use it only on folders you trust."

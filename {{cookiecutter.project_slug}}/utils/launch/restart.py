@@ -19,6 +19,7 @@ from ..records.record import config_of
 from ..records.redact import scrub
 from ..records.settings import about, key_with_role
 from . import replay
+from ._become import become
 from .config import check_values, fill_in, gained_since
 from .config_source import TextConfigSource
 from .overrides import escape, parse_override
@@ -48,7 +49,7 @@ def enter_run(args: argparse.Namespace, script: str) -> RunRecord:
     source = ROOT if args.current_code else replay.verified_source(run.path, run.sound_attempt)
     require((source / script).exists(), f"the run's snapshot has no {script}; add --current-code")
     command = [sys.executable, str(source / script), *sys.argv[1:]]
-    replay.become(command, replay.environment(run.sound_attempt) | {CHOSEN_RUN: str(run.path)})
+    become(command, replay.environment(run.sound_attempt) | {CHOSEN_RUN: str(run.path)})
 
 
 def stored_config(run: RunRecord, overrides: list[str]) -> DictConfig:

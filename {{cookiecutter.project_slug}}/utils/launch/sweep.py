@@ -37,6 +37,7 @@ from ..records.settings import LENGTH, about
 from ..records.snapshot import place_of, read_snapshot, stored_form
 from ..records.summary import summarize
 from . import _hash_seed, _inline, _submitit, replay
+from ._become import become
 from ._growing import job_numbers, without_what_grew
 from .config import config_folder, more_config_folders
 from .entry import name_in_project, started_script
@@ -214,7 +215,7 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
         places.append("hydra.sweep.subdir='${job_folder:${hydra.job.num}}'")
     command = replay.attempt_command(folder, attempt, places)
     _locks.pop().close()
-    replay.become(command.words, command.env | {FROZEN: str(folder.resolve())})
+    become(command.words, command.env | {FROZEN: str(folder.resolve())})
 
 
 def prepare(config: DictConfig) -> None:

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from ..checkpoint import State
 from ..training import distributed
-from ..training.parallel import is_sharded
-from ..training.tensors import as_bytes, checksum, map_tensors
+from ..training.tensors import as_bytes, checksum, is_sharded, map_tensors
 
 
 def differences(state: State, owners: dict[str, Any]) -> dict[int, State]:

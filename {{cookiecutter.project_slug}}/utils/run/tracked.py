@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .. import checkpoint
 from ..base.errors import require
-from ..base.files import flush_to_disk
+from ..base.files import checkpoint_path, flush_to_disk, point_at
 from ..checkpoint import State
 from ..training import frozen
 from ..training.distributed import is_main_process, on_main
@@ -132,7 +132,7 @@ class TrackedState:
 
         A provisional load is followed by the top of an epoch, which may add groups itself.
         """
-        state = checkpoint.load_checkpoint(checkpoint.checkpoint_path(self.directory, step))
+        state = checkpoint.load_checkpoint(checkpoint_path(self.directory, step))
         on_main(self._tidy)
         chosen = {name: one for name, one in self._tracked.items() if name not in spared}
         self._load(state, chosen, edit, is_provisional)
@@ -179,14 +179,14 @@ class TrackedState:
         for leftover in self.directory.glob(".*.tmp"):
             with suppress(PermissionError):  # on Windows, a link to a file that is open
                 leftover.unlink()
-        checkpoint.point_at(checkpoint.list_checkpoints(self.directory)[-1], "last.pt")
+        point_at(checkpoint.list_checkpoints(self.directory)[-1], "last.pt")
 
     def _best_file(self, step: int) -> Path:
-        scored = checkpoint.checkpoint_path(self.directory, step, "scored")
-        return scored if scored.exists() else checkpoint.checkpoint_path(self.directory, step)
+        scored = checkpoint_path(self.directory, step, "scored")
+        return scored if scored.exists() else checkpoint_path(self.directory, step)
 
     def _make_best(self, path: Path) -> None:
-        checkpoint.point_at(path, "best.pt")
+        point_at(path, "best.pt")
         if self.keep:
             checkpoint.prune_checkpoints(self.directory, self.keep, self.kept)
 
@@ -260,12 +260,12 @@ class TrackedState:
 
     def _file_for(self, scored: State, saved: State) -> Path:
         """A checkpoint can stand for a score only if its weights are those that earned it."""
-        path = checkpoint.checkpoint_path(self.directory, scored["step"], "scored")
+        path = checkpoint_path(self.directory, scored["step"], "scored")
         pairs = ((_tensors_in(scored[n]), _tensors_in(saved.get(n))) for n in self._with_weights)
         is_alike = all(len(a) == len(b) and all(map(_is_alike, a, b)) for a, b in pairs)
         if is_alike and scored["step"] == saved["step"]:
             path.unlink(missing_ok=True)
-            return checkpoint.checkpoint_path(self.directory, saved["step"])
+            return checkpoint_path(self.directory, saved["step"])
         checkpoint._write(scored, path)
         return path
 
@@ -287,7 +287,7 @@ class TrackedState:
             best = self._file_for(scored, copy) if scored else None
             checkpoint.save_checkpoint(copy, self.directory)
             if best:
-                checkpoint.point_at(best, "best.pt")
+                point_at(best, "best.pt")
             if self.keep:
                 checkpoint.prune_checkpoints(self.directory, self.keep, kept)
             when_saved()

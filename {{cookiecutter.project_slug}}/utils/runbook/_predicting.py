@@ -10,7 +10,7 @@ import argparse
 import glob
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
@@ -69,7 +69,8 @@ def _load(run: RunRecord, args: argparse.Namespace, method: str) -> _Trained:
     cfg = stored_config(run, args.overrides)
     saved = load_checkpoint(checkpoint_file(run, args.checkpoint))
     set_deterministic(cfg.deterministic)
-    info, device = saved["data"], get_device(cfg.device)
+    info = saved["data"]
+    device = get_device(cfg.device)
     model, task = trained_model(script, cfg, saved, info, device)
     unread = {
         key: value for key, value in run.sound_attempt["inputs"].items() if key[:5] == "data."
@@ -81,12 +82,10 @@ def _load(run: RunRecord, args: argparse.Namespace, method: str) -> _Trained:
     return _Trained(script, cfg, info, device, model, task)
 
 
-def predictions(
-    run: RunRecord, args: argparse.Namespace, *, collator: str
-) -> Iterator[dict[str, Any]]:
-    """`collator` names the project's function, which is imported only from the snapshot."""
+def _predict(run: RunRecord, args: argparse.Namespace, collator: str) -> Iterator[dict[str, Any]]:
     trained = _load(run, args, "predict")
-    cfg, info = trained.cfg, trained.info
+    cfg = trained.cfg
+    info = trained.info
     require(
         "read_inputs" in info,
         "this run's dataset does not say how to read new inputs. Give it info['read_inputs']: "
@@ -128,7 +127,8 @@ def _write_samples(run: RunRecord, args: argparse.Namespace) -> None:
     """Texts go to the screen or a CSV file, and images to a PNG."""
     require(args.samples > 0, "give an INPUT, or --samples N")
     trained = _load(run, args, "sample")
-    samples, output = trained.ask("sample", args.samples, trained.device), args.output
+    samples = trained.ask("sample", args.samples, trained.device)
+    output = args.output
     if not isinstance(samples[0], str):
         from ..run.media import as_png
 
@@ -144,7 +144,7 @@ def _write_samples(run: RunRecord, args: argparse.Namespace) -> None:
     )
 
 
-def check_output(output: Path, source: str, run: RunRecord) -> None:
+def _check_output(output: Path, source: str, run: RunRecord) -> None:
     is_csv = output.suffix.lower() not in (".xlsx", ".xls", ".json", ".parquet")
     require(is_csv, "the output is CSV; give -o a name that ends in .csv")
     if not output.exists():
@@ -162,7 +162,8 @@ def check_output(output: Path, source: str, run: RunRecord) -> None:
         require(not is_it, f"-o names the {what}; choose another file")
 
 
-def main(*, predictions: Callable[[RunRecord, argparse.Namespace], Iterator[Any]]) -> None:
+def main(collator: str) -> None:
+    """`collator` names the project's function, which is imported only from the snapshot."""
     parser = run_parser(__doc__)
     kinds = "a table, an image, a folder or a prompt"
     parser.add_argument("input", nargs="?", metavar="INPUT", help=kinds)
@@ -171,16 +172,18 @@ def main(*, predictions: Callable[[RunRecord, argparse.Namespace], Iterator[Any]
     parser.add_argument("--samples", type=int, default=0, metavar="N", help="in place of INPUT")
     args = parser.parse_intermixed_args()
     if args.samples and args.input:
-        args.input, args.overrides = None, [args.input, *args.overrides]
+        args.overrides = [args.input, *args.overrides]  # argparse took the first one for INPUT
+        args.input = None
     with plain_errors(), logs.to_screen():
-        run, output = enter_run(args, "predict.py"), args.output
+        run = enter_run(args, "predict.py")
+        output = args.output
         is_one = all("=" in word for word in args.overrides)
         require(is_one, "give one INPUT; images can be a folder")
         if output:
-            check_output(output, args.input or "", run)
+            _check_output(output, args.input or "", run)
         if args.input is None:
             return _write_samples(run, args)
-        rows = list(predictions(run, args))
+        rows = list(_predict(run, args, collator))
         table = _as_table(rows)
         if output:
             write_text(output, format_csv(table))

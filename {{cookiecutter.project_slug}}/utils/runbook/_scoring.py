@@ -12,12 +12,11 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from pkgutil import resolve_name
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from ..base._override import key_of
 from ..base.errors import UserError, plain_errors, require
@@ -36,9 +35,69 @@ from .script import import_script, trained_model
 log = logging.getLogger(__name__)
 
 
-def score(run: RunRecord, args: argparse.Namespace, *, read_data: str) -> dict[str, Any]:
-    """`read_data` names the project's function, which is imported only from the snapshot."""
-    train = import_script(run, "eval.py")
+class _Question:
+    """How what is being scored differs from what the run itself scored."""
+
+    def __init__(self, run: RunRecord, args: argparse.Namespace, cfg: DictConfig) -> None:
+        settings: Any = OmegaConf.to_container(cfg)
+        self.current_code = args.current_code
+        self.overrides = {key_of(text): text for text in scrub(args.overrides)}
+        # The fingerprints of the files that the settings name, by key: today's, and the run's.
+        self.inputs = fingerprints(settings, own_folder=run.path)
+        self.recorded = run.sound_attempt["inputs"]
+        self.changed_files = [
+            key
+            for key in self.inputs
+            if key.startswith("data.") and self.inputs[key] != self.recorded.get(key)
+            if key in self.overrides or key in self.recorded
+        ]
+        self.given_files = [key for key in self.changed_files if key in self.overrides]
+
+    @property
+    def is_other_data(self) -> bool:
+        """Another file stands in for the training data, and not only for a held-out split."""
+        return any(not re.search("val|test", key) for key in self.given_files)
+
+    @property
+    def has_same_reader(self) -> bool:
+        return not self.current_code and not any(key.startswith("data") for key in self.overrides)
+
+    @property
+    def unasked_inputs(self) -> dict[str, str]:
+        """Today's fingerprints, in which a file that was replaced on purpose shows no change."""
+        replaced = self.recorded.keys() if "data" in self.overrides else self.overrides.keys()
+        return self.inputs | {key: self.recorded[key] for key in self.recorded.keys() & replaced}
+
+    @property
+    def deciding_overrides(self) -> list[str]:
+        """Those that can change a score, unlike the device or a secret."""
+        return [
+            text
+            for key, text in self.overrides.items()
+            if about(key).resume != "free" and "${oc.env:" not in text
+        ]
+
+    @property
+    def is_on_record(self) -> bool:
+        """Whether the run's own score is an answer to it too."""
+        has_same_files = all(
+            key in self.inputs and self.inputs[key] == self.recorded.get(key)
+            for key in self.overrides
+        )
+        return has_same_files or not self.deciding_overrides
+
+    def folder_suffix(self, changed_items: str | None) -> str:
+        """Another question gets another folder, so that no answer replaces a different one."""
+        parts = [*self.deciding_overrides, *(self.inputs[key] for key in self.changed_files)]
+        if self.current_code:
+            parts.append("current code")
+        if changed_items:
+            parts.append(changed_items)
+        return f"_{zlib.crc32(repr(parts).encode()):08x}" if parts else ""
+
+
+def _score(run: RunRecord, args: argparse.Namespace, read_data: str) -> dict[str, Any]:
+    script = import_script(run, "eval.py")
 
     from ..checkpoint import load_checkpoint
     from ..device import allowing_tf32, autocast, get_device
@@ -48,63 +107,46 @@ def score(run: RunRecord, args: argparse.Namespace, *, read_data: str) -> dict[s
 
     cfg = stored_config(run, args.overrides)
     saved = load_checkpoint(checkpoint_file(run, args.checkpoint))
-    inputs = fingerprints(OmegaConf.to_container(cfg), own_folder=run.path)  # type: ignore[arg-type]
-    recorded = run.sound_attempt["inputs"]
-    changed = [key for key in inputs if key[:5] == "data." and inputs[key] != recorded.get(key)]
-    asked = {key_of(text): text for text in scrub(args.overrides)}
-    is_new_reader = "data" in asked
-    changed = [key for key in changed if key in asked or key in recorded]
-    is_other_data = any(key in asked and not re.search("val|test", key) for key in changed)
-    as_asked = inputs | {key: recorded[key] for key in recorded if key in asked or is_new_reader}
-
+    question = _Question(run, args, cfg)
+    inputs = question.unasked_inputs
     set_deterministic(cfg.deterministic)
     device = get_device(cfg.device)
-    data = resolve_name(read_data)(train, cfg, saved["data"], is_other_data)
-    is_edited = data.info.get("fingerprint") != saved["data"].get("fingerprint")
-    is_same_reader = not args.current_code and not any(key.startswith("data") for key in asked)
-    if is_other_data:
+
+    data = resolve_name(read_data)(script, cfg, saved["data"], question.is_other_data)
+    if question.is_other_data:
         log.info("other data is scored as it is given; nothing checks it for training examples")
     elif args.split != "train":
-        is_same_code = is_same_reader and not changed_outside_code(run)
-        check_holdout(run, as_asked, saved["data"], data.info, is_same_code)
-    notes = ["the dataset's items have changed"] if is_edited and is_same_reader else []
+        is_same_code = question.has_same_reader and not changed_outside_code(run)
+        check_holdout(run, inputs, saved["data"], data.info, is_same_code)
+    items = data.info.get("fingerprint")
+    changed_items = items if items != saved["data"].get("fingerprint") else None
+    notes = (
+        ["the dataset's items have changed"] if changed_items and question.has_same_reader else []
+    )
     try:
-        model, task = trained_model(train, cfg, saved, data.info, device)
+        model, task = trained_model(script, cfg, saved, data.info, device)
     finally:  # once the model's code is imported, and also if that is why it does not load
-        for change in notes + changes_around(run, as_asked):
+        for change in notes + changes_around(run, inputs):
             log.warning(f"since the run, {change}; the score may differ")
-    splits = {name: b for name, b in train.make_batches(cfg, data, task, device).items() if b}
-    split = args.split or next(name for name in ("test", "val", "train") if name in splits)
-    require(split in splits, f"this run has no {split} split; choose from {', '.join(splits)}")
-    for key in changed & asked.keys() if not is_other_data else ():
-        # A split of the user's own takes the place of a held-out one, and the others shift.
-        require(split in key or key in recorded, f"{key} is not the {split} split; set --split")
+
+    splits = script.make_batches(cfg, data, task, device)
+    split = _choose_split(args.split, [name for name in splits if splits[name]], question)
     batches = splits[split]
     shown = MetricLogger().log_every(batches, 200, split) if batches.per_epoch > 200 else batches
     with allowing_tf32(cfg.tf32):
-        scores = train.evaluate(cfg, model, task, shown, device)
-
-    # Another question gets another folder, so that no answer replaces a different one.
-    question = [asked[key] for key in asked if about(key).resume != "free"]
-    question = [text for text in question if "${oc.env:" not in text]
-    is_on_record = not question or all(inputs.get(k, 0) == recorded.get(k) for k in asked)
-    question += [inputs[key] for key in changed]
-    if args.current_code:
-        question.append("current code")
-    question += [data.info["fingerprint"]] if is_edited else []
-    suffix = f"_{zlib.crc32(repr(question).encode()):08x}" if question else ""
-    folder = run.path / "eval" / f"{split}_{args.checkpoint}{suffix}"
-    result = {"split": split, "step": saved["step"], "examples": batches.examples}
-    result |= finite(scores)
+        scores = script.evaluate(cfg, model, task, shown, device)
     log.info(f"{split}, {batches.examples:,} examples, step {saved['step']}")
     log.info(f"  {format_scores(scores)}")
     for caveat in data.info.get("caveats", ()):
         log.info(f"caveat: {caveat}")
-    if is_on_record:
+
+    result = {"split": split, "step": saved["step"], "examples": batches.examples} | finite(scores)
+    if question.is_on_record:
         if args.current_code:
             notes.append("this is today's code")
-        notes += asked.values()
-        result["matches_record"] = compare_with_record(run, result, scores, as_asked, notes)
+        notes += question.overrides.values()
+        result["matches_record"] = compare_with_record(run, result, scores, inputs, notes)
+    folder = run.path / "eval" / f"{split}_{args.checkpoint}{question.folder_suffix(changed_items)}"
     try:
         write_json(folder / "scores.json", result | {"overrides": scrub(args.overrides)})
         if hasattr(task, "write_report"):
@@ -116,7 +158,19 @@ def score(run: RunRecord, args: argparse.Namespace, *, read_data: str) -> dict[s
     return result
 
 
-def main(*, score: Callable[[RunRecord, argparse.Namespace], dict[str, Any]]) -> None:
+def _choose_split(wanted: str | None, splits: list[str], question: _Question) -> str:
+    split = wanted or next(name for name in ("test", "val", "train") if name in splits)
+    require(split in splits, f"this run has no {split} split; choose from {', '.join(splits)}")
+    if not question.is_other_data:
+        # A split of the user's own takes the place of a held-out one, and the others shift.
+        for key in question.given_files:
+            is_that_split = split in key or key in question.recorded
+            require(is_that_split, f"{key} is not the {split} split; set --split")
+    return split
+
+
+def main(read_data: str) -> None:
+    """`read_data` names the project's function, which is imported only from the snapshot."""
     parser = run_parser(__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", default=[])
     parser.add_argument("--split", help="train, val or another; by default test, if there is one")
@@ -125,6 +179,6 @@ def main(*, score: Callable[[RunRecord, argparse.Namespace], dict[str, Any]]) ->
     with plain_errors(), logs.to_screen():
         run = enter_run(args, "eval.py")
         with redirect_stdout(sys.stderr if args.json else sys.stdout):
-            result = score(run, args)
+            result = _score(run, args, read_data)
     if args.json:
         print(json.dumps(result))

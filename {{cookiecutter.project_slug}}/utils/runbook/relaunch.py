@@ -16,6 +16,7 @@ from ..base.errors import UserError, require
 from ..base.files import ROOT, claim_folder
 from ..base.text import printable, short_path
 from ..launch import replay
+from ..launch._become import become
 from ..launch._foreign import STARTS_AGAIN
 from ..launch.entry import STARTER
 from ..records import (
@@ -149,7 +150,7 @@ def resume(
         advice = replay.multi_node_advice(command.script, command.args, attempt)
         sys.exit(f"{advice}\nOr add --processes N here.")
     os.chdir(command.cwd)
-    replay.become(command.words, command.env)
+    become(command.words, command.env)
 
 
 def _stretches(run: RunRecord, last_step: int) -> list[tuple[Attempt, int]]:

@@ -13,8 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..base.errors import require
 from .distributed import get_world_size, is_main_process
 from .model import get_model_obj, without_wrapper_names
-from .tensors import is_sharded as is_sharded
-from .tensors import map_tensors
+from .tensors import is_sharded, map_tensors
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
