@@ -95,7 +95,7 @@ def test_no_run_starts_inside_another_and_those_that_lie_there_survive(lab):
     assert contents(lab / "outputs/mine/inner") == before
 
 
-def test_users_files_and_tagged_runs_stay_and_are_named(lab):
+def test_users_files_and_tagged_runs_stay_and_are_named(lab, tmp_path):
     failing = {"env": {"FAULT": "train:1:raise"}, "status": 1}
     lab.run("fit.py", "-m", "hydra.sweep.dir=outputs/s", "seed=0", **failing)
     lab.write("outputs/s/analysis.ipynb", "{}")
@@ -113,6 +113,7 @@ def test_users_files_and_tagged_runs_stay_and_are_named(lab):
     assert "holds curves.png" in lab.refuses("fit.py", "hydra.run.dir=results")
     (lab / "results/curves.png").unlink()
     lab.run("fit.py", "hydra.run.dir=results")
+    lab.run("fit.py", f"hydra.run.dir={tmp_path}")  # as the project's own test does
     assert lab.runs("show", "latest").out.split()[:2] == ["run", "results"]
     assert "old/table.tex" in lab.runs("delete", "results", "--yes").out
     assert names((lab / "results").rglob("*"), lab / "results") == {"old", "old/table.tex"}
@@ -192,7 +193,8 @@ def test_latest_is_the_last_run_whatever_became_of_it(lab):
     assert "outputs/bad has no checkpoint" in lab.refuses("train.py", "init_from=latest")
     lab.run("fit.py", "-m", "hydra.sweep.dir=outputs/s", "max_steps=0", status=1)
     assert "outputs/s, is a sweep" in lab.refuses("runs.py", "show", "latest")
-    lab.write("outputs/newest/run.json", "{")
+    (lab / "outputs/good/.run.json.spare").unlink()
+    lab.write("outputs/good/run.json", "{")
     assert "damaged" in lab.refuses("runs.py", "show", "latest")
 
 

@@ -112,9 +112,9 @@ def check_nothing_is_ignored(config: DictConfig) -> None:
     """Refuse a setting that would have no effect. A stored run goes on as it began."""
     if _is_replay(config):
         return
-    whole_config: Any = OmegaConf.to_container(config)
-    _check_no_key_is_a_path(whole_config)
-    final = flatten(whole_config)
+    whole: Any = OmegaConf.to_container(config)
+    _check_no_key_is_a_path(whole)
+    final = flatten(whole)
     for key in ("name", key_with_role("first weights")):
         require(str(final.get(key)).strip(), f"{key} is empty (an unset variable?); give a name")
     primary = config_folder(config) / config.hydra.job.config_name

@@ -35,9 +35,10 @@ class _Reader(pickle.Unpickler):
 
     def persistent_load(self, storage: Any) -> tuple[str, str]:
         digest = hashlib.sha256()
-        with self.archive.open(f"{self.folder}/data/{storage[2]}") as member:
-            while self.hash_tensors and (chunk := member.read(1 << 20)):
-                digest.update(chunk)
+        if self.hash_tensors:
+            with self.archive.open(f"{self.folder}/data/{storage[2]}") as member:
+                while chunk := member.read(1 << 20):
+                    digest.update(chunk)
         return storage[1].__name__, digest.hexdigest()
 
 

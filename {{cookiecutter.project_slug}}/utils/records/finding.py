@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -112,7 +113,10 @@ def find_run(name: str | Path) -> RunRecord:
 def note_start(folder: Path) -> None:
     """So that `latest` does not mean an older run when this one lies outside outputs/."""
     outputs = default_outputs()
-    if outputs.is_dir() and not folder.resolve().is_relative_to(outputs.resolve()):
+    real = folder.resolve()
+    is_temporary = real.is_relative_to(Path(tempfile.gettempdir()).resolve())
+    is_a_test = is_temporary and not real.is_relative_to(outputs.parent.resolve())
+    if outputs.is_dir() and not is_a_test and not real.is_relative_to(outputs.resolve()):
         with suppress(UserError):  # someone else's project, or two jobs at once
             write_json(outputs / ELSEWHERE_FILE, str(folder))
 
@@ -140,7 +144,7 @@ def _last_start(record: Path) -> float:
     try:
         return datetime.fromisoformat(read_json(record)["attempts"][-1]["time"]).timestamp()
     except (UserError, LookupError, TypeError, ValueError):  # damaged, or killed at its start
-        return record.lstat().st_mtime
+        return record.lstat().st_mtime if is_ours(record.parent) else 0
 
 
 def split_off_module(name: str | Path) -> tuple[str | Path, str | None]:

@@ -41,7 +41,7 @@ def _note_creation(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if not isinstance(target, str | os.PathLike) or os.path.lexists(target):
         return  # a file that was there before the script wrote to it is not the script's
-    path = Path(os.path.abspath(target))
+    path = Path(os.path.abspath(os.fsdecode(target)))
     for folder in filter(path.is_relative_to, set(_own_folder)):
         created = [path]
         if event == "os.rename":

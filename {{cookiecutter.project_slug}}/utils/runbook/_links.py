@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..base.errors import UserError
 from ..launch.replay import working_directory
@@ -14,6 +14,7 @@ from ..records.finding import run_of
 from ..records.inputs import held_weights, input_paths
 from ..records.record import REUSED_FILE
 from ..records.settings import flatten, key_with_role
+from ..records.summary import Summary
 
 LINK = "a link"
 FORK = "a fork"
@@ -33,11 +34,23 @@ def real_name(path: Path) -> Path:
     return Path(os.path.realpath(path.parent), path.name)
 
 
-def used_by(run: RunRecord) -> dict[str, Path]:
-    """By setting, the other runs, or files within them, that this one reads."""
-    if not run.attempt["inputs"]:
+def used_by(run: RunRecord, settings: Mapping[str, Any] | None = None) -> dict[str, Path]:
+    """By setting, the other runs, or files within them, that this one reads.
+
+    Whoever has its flat `settings` at hand saves the time that its config takes to parse.
+    """
+    # The items of a list are KEY.0, KEY.1 and so on.
+    inputs = {f"{key}." for attempt in run.data["attempts"] for key in attempt["inputs"]}
+    if not inputs:
         return {}
-    paths = input_paths(run.config, working_directory(run.attempt))
+    if not settings or "parsed" in run.attempt:  # whose names are those of the script's parser
+        settings = flatten(run.config)
+    naming = {
+        key: value
+        for key, value in settings.items()
+        if any(name.startswith(f"{key}.") for name in inputs)
+    }
+    paths = input_paths(naming, working_directory(run.attempt))
     own = run.path.resolve()
     return {key: path for key, path in paths.items() if _holder_of(path) not in (None, own)}
 
@@ -54,8 +67,9 @@ def users_of(run: Path) -> Iterator[Use]:
             yield use
 
 
-def uses_around(places: Sequence[Path]) -> Iterator[Use]:
+def uses_around(places: Sequence[Path], known: Sequence[Summary] = ()) -> Iterator[Use]:
     """Those found in these places, in outputs/, and in the working folder and its subfolders."""
+    settings = {run.path: run.settings for run in known}
     seen: dict[str, float] = {}  # how deep each folder has been searched
 
     def visit(folder: Path, depth: float) -> Iterator[Use]:
@@ -70,21 +84,21 @@ def uses_around(places: Sequence[Path]) -> Iterator[Use]:
                     yield from visit(Path(entry), depth - 1)
             elif is_new:
                 with suppress(UserError, KeyError, TypeError):  # a damaged record
-                    yield from _uses_in(entry)
+                    yield from _uses_in(entry, settings.get(str(folder)))
 
     for place in (default_outputs(), *places):
         yield from visit(place, float("inf"))
     yield from visit(Path.cwd(), 1)
 
 
-def _uses_in(file: os.DirEntry[str]) -> Iterator[Use]:
+def _uses_in(file: os.DirEntry[str], settings: Mapping[str, Any] | None) -> Iterator[Use]:
     if file.is_symlink():
         yield from (Use(Path(file), LINK, target) for target in _targets_of(Path(file)))
     elif file.name == REUSED_FILE:
         job = Path(file).parent
         yield Use(job, "skip_finished", run_of(job).resolve())
     elif file.name == RUN_FILE:
-        yield from _uses_of(RunRecord.read(Path(file).parent))
+        yield from _uses_of(RunRecord.read(Path(file).parent), settings)
 
 
 def _targets_of(link: Path) -> list[Path]:
@@ -95,11 +109,11 @@ def _targets_of(link: Path) -> list[Path]:
     return targets
 
 
-def _uses_of(run: RunRecord) -> Iterator[Use]:
+def _uses_of(run: RunRecord, settings: Mapping[str, Any] | None) -> Iterator[Use]:
     if forks := [attempt for attempt in run.data["attempts"] if "fork" in attempt]:
         parent = working_directory(forks[-1]) / forks[-1]["fork"]["parent"]
         yield Use(run.path, FORK, parent.resolve(), has_own_copy=True)
-    for key, path in used_by(run).items():
+    for key, path in used_by(run, settings).items():
         use = Use(run.path, key, Path(os.path.realpath(path)))
         if key == key_with_role("first weights"):
             is_held = bool(held_weights(run))

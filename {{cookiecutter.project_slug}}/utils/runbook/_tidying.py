@@ -179,7 +179,7 @@ def _plan_to_delete(places: list[str], filters: list[str]) -> Plan:
     folders = {Path(run.path).resolve(): Path(run.path) for run in doomed}
     owners = {real_name(file): Path(path) for path, own in contents.items() for file in own.written}
     linked = set()
-    for use in uses_around(tops):
+    for use in uses_around(tops, runs):
         owner = owners.get(use.used) or folders.get(use.used)
         if owner is None or real_name(use.user) in owners or real_name(use.user) in folders:
             continue
@@ -253,7 +253,7 @@ def _plan_to_prune(places: list[str], filters: list[str]) -> Plan:
     plan = Plan()
     runs = _chosen(places, filters, plan)
     uses = defaultdict(list)  # by the folder of the file that is used
-    for use in uses_around(_tops(places)):
+    for use in uses_around(_tops(places), runs):
         if not use.has_own_copy:
             uses[use.used.parent].append(use)
     for run in runs:
