@@ -3,7 +3,7 @@
 from utils.records.signature import signature
 
 CONFIG = {"name": "n", "seed": 1, "lr": 0.1, "data": {"path": "a.csv"}, "log_every": 5}
-ATTEMPT = {"argv": ["train.py"], "processes": 1, "inputs": {"data.path": "abc"}, "folder": "/a"}
+ATTEMPT = {"script": "train.py", "processes": 1, "inputs": {"data.path": "abc"}, "folder": "/a"}
 
 
 def test_places_free_settings_and_usual_values_make_no_difference():

@@ -40,7 +40,7 @@ def signature(config: Mapping[str, Any], attempt: Mapping[str, Any] | None = Non
     }
     return Signature(
         name=str(flat.get("name")),
-        script=script_of(attempt) if "argv" in attempt else None,
+        script=attempt.get("script"),
         settings=settings,
         rounding=rounding({"settings": flat, **attempt}),
     )

@@ -39,11 +39,11 @@ def _changes(run: RunRecord, settings: dict[str, Any], new: Attempt) -> list[Cha
     """A file that has only moved is no change, and nor is one that was edited where it lies."""
     before = _values(run.config)
     now = _values(settings)
-    keys = differences(
+    deciding = differences(
         signature(run.config, run.attempt).settings, signature(settings, new).settings
     )
-    changes = (Change(key, before.get(key), now.get(key)) for key in keys)
-    return [change for change in changes if change.old != change.new]
+    keys = (key for key in differences(before, now) if key in deciding)
+    return [Change(key, before.get(key), now.get(key)) for key in keys]
 
 
 def check_same_experiment(
