@@ -149,6 +149,13 @@ def test_its_run_goes_on_under_the_same_command(old, updated):
 
 
 @only_the_latest
+def test_its_sweep_goes_on_under_the_same_command(old, updated):
+    updated.run("train.py", "-m", "hydra.sweep.dir=outputs/sweep", *ARGS, "seed=0,1")
+    assert_went_on(old / "outputs/sweep/0", updated / "outputs/sweep/0", old / "outputs/finished")
+    assert record(updated / "outputs/sweep/1")["status"] == "finished"
+
+
+@only_the_latest
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_runs_of_its_other_scripts(old, project, script):
     def start(name, stop_at_step, status):

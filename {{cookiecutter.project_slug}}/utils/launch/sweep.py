@@ -30,6 +30,7 @@ from ..records import (
 )
 from ..records.inputs import fingerprints, input_paths
 from ..records.logs import say
+from ..records.migrate import with_todays_targets
 from ..records.ranking_rows import closing_table
 from ..records.record import script_of
 from ..records.redact import scrub
@@ -98,6 +99,10 @@ def _experiment(args: list[str], moved: list[str]) -> list[str]:
     return [arg for arg in deciding if key_of(arg) not in moved]
 
 
+def _config_text(file: Path) -> str:
+    return with_todays_targets(stored_form(file).decode(errors="surrogateescape"))
+
+
 def _check_same_sweep(
     folder: Path,
     earlier: dict[str, Any],
@@ -135,7 +140,7 @@ def _check_same_sweep(
     frozen = folder / earlier["source"] / place_of(configs)
     for file in sorted(frozen.rglob("*.yaml")):
         today = configs / file.relative_to(frozen)
-        if today.exists() and stored_form(today) != stored_form(file):
+        if today.exists() and _config_text(today) != _config_text(file):
             changes.append(f"{short_path(today)} was edited")
     require(
         not changes,
