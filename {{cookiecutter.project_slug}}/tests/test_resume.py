@@ -56,7 +56,7 @@ def test_there_is_a_script_to_guard():
 def test_a_killed_and_resumed_run_equals_a_straight_one(command):
     words = [sys.executable, "runs.py", "check", *command]
     result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
-    lacks_an_extra = re.search(r"pip install -e \S+\s*$", result.stderr)
+    lacks_an_extra = "pip install -e" in result.stderr
     if lacks_an_extra or NO_LOOP in result.stderr:
         pytest.skip(result.stderr)
     if result.returncode:

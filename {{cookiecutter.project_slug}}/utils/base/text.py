@@ -108,7 +108,8 @@ def format_size(size: float) -> str:
 def with_progress(items: Iterable[T], doing: str, total: int = 0) -> Iterator[T]:
     """Silent if it is quick; else a line after five seconds, and ever more seldom from then on."""
     total = len(items) if isinstance(items, Sized) else total
-    began, due = time.monotonic(), 5.0
+    began = time.monotonic()
+    due = 5.0
     for done, item in enumerate(items, start=1):
         yield item
         if (spent := time.monotonic() - began) > due:

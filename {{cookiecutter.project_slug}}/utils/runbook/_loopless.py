@@ -20,7 +20,8 @@ def _output(run: RunRecord) -> list[str]:
 
 def judge(run: RunRecord, again: RunRecord, known: dict[str, list[str]]) -> None:
     """Exits 0 only if the two gave the same output. `known` is what else differs, by title."""
-    old, new = _output(run), _output(again)
+    old = _output(run)
+    new = _output(again)
     where = f"the new run is in {short_path(again.path)}"
     pair = next((pair for pair in zip_longest(old, new) if pair[0] != pair[1]), None)
     if pair is None and again.status == "finished":

@@ -52,21 +52,27 @@ def check(words: list[str]) -> None:
     require(path.is_file(), f"there is no script {path}; name one: {USAGE}")
     print(printable(f"running {path} briefly twice, once with a kill"), flush=True)
     os.environ.update(import_path(path.resolve()))
-    with tempfile.TemporaryDirectory(prefix="check", ignore_cleanup_errors=True) as name:
-        scratch = Path(name)
+    with tempfile.TemporaryDirectory(prefix="check", ignore_cleanup_errors=True) as scratch:
         try:
-            script = Script([str(ROOT / STARTER), "start"], ours, [str(path), *theirs])
-            try:
-                first = first_step(script, scratch / "started")
-            except UserError as error:
-                if STARTS_ITS_OWN_JOB not in str(error):
-                    raise
-                script = Script([str(path)], [*ours, *theirs], [])
-                first = first_step(script, scratch / "by itself")
-            print(f"IDENTICAL: {kill_and_compare(script, first, scratch)}")
+            script, first = _find_its_start(str(path), ours, theirs, Path(scratch))
+            print(f"IDENTICAL: {kill_and_compare(script, first, Path(scratch))}")
         except UserError as error:
             verdict = "DIFFERENT" if isinstance(error, Different) else "NOT CHECKED"
             sys.exit(printable(f"{verdict}: {error}"))
+
+
+def _find_its_start(
+    path: str, ours: list[str], theirs: list[str], scratch: Path
+) -> tuple[Script, RunRecord]:
+    """`runs.py start` takes any script but one that starts its own job, and says so."""
+    script = Script([str(ROOT / STARTER), "start"], ours, [path, *theirs])
+    try:
+        return script, first_step(script, scratch / "started")
+    except UserError as error:
+        if STARTS_ITS_OWN_JOB not in str(error):
+            raise
+    script = Script([path], [*ours, *theirs], [])
+    return script, first_step(script, scratch / "direct")
 
 
 def first_step(script: Script, folder: Path) -> RunRecord:
@@ -183,9 +189,12 @@ def _files(run: RunRecord) -> set[str]:
 def _is_same_file(first: Path, second: Path) -> bool:
     if not (first.exists() and second.exists()):
         return False
-    with suppress(UserError, TypeError):  # torch.save may give equal values other bytes
+    if file_digest(first) == file_digest(second):
+        return True
+    # After a resume, torch.save gives equal values other bytes. Any other file fails to unpickle.
+    with suppress(Exception):
         return not list(differing_entries(read_checkpoint(first), read_checkpoint(second), "file"))
-    return file_digest(first) == file_digest(second)
+    return False
 
 
 def _what_agrees(run: RunRecord) -> str:

@@ -125,7 +125,8 @@ def resume(
         attempt = attempts[-1]
     else:
         run = readable_run(name)
-        folder, attempt = run.path, _replayable(run, run.sound_attempt)
+        folder = run.path
+        attempt = _replayable(run, run.sound_attempt)
         mend(run)
         if not current_code:
             _check_old_snapshot(run, overrides)
@@ -255,7 +256,8 @@ def _keep_verdict(run: RunRecord, again: RunRecord, verdict: str, covered: str) 
 
 def _judge(run: RunRecord, again: RunRecord, covered: str) -> None:
     folder = again.path
-    difference, outside = first_difference(run, again), changed_outside_code(run)
+    difference = first_difference(run, again)
+    outside = changed_outside_code(run)
     if difference is None:
         lines = [f"\nIDENTICAL: {short_path(folder)} has the same bits as {short_path(run.path)}"]
         print(printable("\n  ".join([*lines, f"trained again: {covered}", *outside])))
@@ -280,7 +282,8 @@ def _train_again(
 ) -> RunRecord:
     from ..launch.overrides import literal
 
-    is_copy, has_finished = _attempts_in(folder) > 0, False
+    is_copy = _attempts_in(folder) > 0
+    has_finished = False
     for attempt, until in stretches:
         is_end = run.status == "finished" and attempt is stretches[-1][0]
         own = [f"stop_at_step={'null' if is_end else until}", _folder_override("run", folder)]
