@@ -17,6 +17,7 @@ from helpers import (
     rows,
 )
 from runs import load_run
+from utils.records.record import Damaged, read_record
 
 TABLE = "x,town,y\n" + "".join(f"{i % 17}.5,{'abc'[i % 3]},{i % 17 > 7}\n" for i in range(120))
 ARGS = ["data=table", "data.path=t.csv", "data.target=y", "model.dropout=0.2", "model.hidden=[8]"]
@@ -176,3 +177,10 @@ def test_runs_of_its_other_scripts(old, project, script):
     assert_went_on(stopped, todays, straight)
     for command in ("list", "report"):
         assert "damaged" not in project.runs(command).text
+
+
+@pytest.mark.parametrize("attempts", [None, [1], [{"argv": []}], [{"argv": ["train.py"]}]])
+def test_a_record_that_cannot_be_migrated_counts_as_damaged(tmp_path, attempts):
+    (tmp_path / "sweep.json").write_text(json.dumps({"format": 1, "attempts": attempts}))
+    with pytest.raises(Damaged, match="no valid 'attempts'"):
+        read_record(tmp_path / "sweep.json")

@@ -1,7 +1,6 @@
 """run.json and config.yaml: what they hold, and reading them."""
 
 import hashlib
-import importlib
 import json
 import platform
 import time
@@ -163,8 +162,11 @@ def read_record(path: Path, **shape: type) -> dict[str, Any]:
     for key, kind in shape.items():
         if not isinstance(record.get(key), kind):
             raise Damaged(f"{path} is damaged (no valid {key!r})")
-    for attempt in record.get("attempts", ()):
-        complete_attempt(attempt)
+    try:
+        for attempt in record.get("attempts", ()):
+            complete_attempt(attempt)
+    except (LookupError, TypeError) as error:
+        raise Damaged(f"{path} is damaged (no valid 'attempts')") from error
     return record
 
 
@@ -334,10 +336,3 @@ class RunRecord:
                     continue
                 if isinstance(row, dict) and "step" in row and "split" in row:
                     yield row
-
-
-def __getattr__(name: str) -> Any:
-    """Users' own files import these two from here."""
-    if name not in ("weights_file", "split_off_module"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".finding", __package__), name)

@@ -89,14 +89,15 @@ def _generators_kept() -> Iterator[None]:
     import numpy as np
     import torch
 
-    states = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
         with torch.random.fork_rng(cards):
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextmanager
@@ -113,15 +114,20 @@ def _imports_from(source: Path) -> Iterator[None]:
         ]
         return {name: sys.modules.pop(name) for name in ours}
 
-    before = take_out(), sys.path[:], sys.meta_path[:], sys.dont_write_bytecode
+    modules = take_out()
+    path = sys.path[:]
+    finders = sys.meta_path[:]  # a snapshot may add an import hook
+    dont_write_bytecode = sys.dont_write_bytecode
     sys.path[:] = [str(source), *(entry for entry in sys.path if Path(entry).resolve() != ROOT)]
     sys.dont_write_bytecode = True
     try:
         yield
     finally:
         take_out()
-        sys.modules.update(before[0])
-        sys.path[:], sys.meta_path[:], sys.dont_write_bytecode = before[1:]
+        sys.modules.update(modules)
+        sys.path[:] = path
+        sys.meta_path[:] = finders
+        sys.dont_write_bytecode = dont_write_bytecode
 
 
 def _lies_in(module: Any, folders: tuple[Path, ...]) -> bool:
