@@ -92,8 +92,7 @@ def skipping() -> None:
 
 def checks() -> None:
     """The time inside the run's checks, in train.py's epoch and beside large variables."""
-    from utils.run._audit import Audit
-    from utils.run._witness import Witness
+    from utils.state.audit import Audit, Witness
 
     spent: list[float] = []
     depth = 0

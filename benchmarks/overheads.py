@@ -70,7 +70,7 @@ def startup(root: Path) -> None:
 
 def saving(root: Path) -> None:
     from utils.checkpoint import save_checkpoint
-    from utils.run.saver import BackgroundSaver
+    from utils.state.saver import BackgroundSaver
 
     state = {"step": 1, "model": {str(i): torch.randn(2**21) for i in range(64)}}  # 512 MiB
     write = partial(save_checkpoint, directory=root / "outputs/saved")

@@ -20,8 +20,8 @@ from utils import checkpoint
 from utils.base import signals
 from utils.base.files import ROOT, try_lock
 from utils.records.checkpoint_file import differing_entries, read_checkpoint
+from utils.records.live_folder import RunFolder
 from utils.run import Run
-from utils.run.live_folder import RunFolder
 
 BASE = OmegaConf.load(ROOT / "utils/configs/base.yaml")
 del BASE["hydra"], BASE["defaults"]
@@ -102,9 +102,9 @@ def attempt(text, path, kill_at=None, signal_at=None, **settings):
     outcome.variables = variables
     try:
         with (
-            mock.patch("utils.run._lifetime.Lifetime._draw"),
-            mock.patch("utils.run._lifetime.MemoryRecorder"),
-            mock.patch("utils.run.code_watch.CodeWatch.look", lambda self: None),
+            mock.patch("utils.run.lifetime.Lifetime._draw"),
+            mock.patch("utils.run.lifetime.MemoryRecorder"),
+            mock.patch("utils.state.code_watch.CodeWatch.look", lambda self: None),
             mock.patch("os.fsync"),
             torch.enable_grad(),
         ):

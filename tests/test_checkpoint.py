@@ -19,8 +19,8 @@ from utils.checkpoint import (
     make_symlink,
     save_checkpoint,
 )
-from utils.run.divergence import non_finite
-from utils.run.saver import BackgroundSaver
+from utils.state.divergence import non_finite
+from utils.state.saver import BackgroundSaver
 
 
 def state(step):

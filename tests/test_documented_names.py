@@ -15,10 +15,10 @@ import pytest
 import yaml
 
 from helpers import ARCHIVES, LATEST_RELEASE, REPO, TEMPLATE
+from utils.commands.load_run import LoadedRun
+from utils.commands.main import make_parser
 from utils.records.settings import flatten
 from utils.run import Run
-from utils.runbook._commands import make_parser
-from utils.runbook.loading import LoadedRun
 
 OURS = r"(?:utils|runs|readers|tasks|models|parts)\b"
 USERS_FILES = ["train.py", "parts.py", "tasks/*.py", "readers/*.py", "models/*.py", "examples/*.py"]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from helpers import assert_same_state, load, record
-from utils.training.frozen import FrozenParameters
+from utils.training.model import FrozenParameters
 
 
 def test_a_frozen_tensor_that_changes_is_saved():

@@ -6,7 +6,7 @@ import pytest
 import tomli
 
 from helpers import REPO, Project, assert_same_state, commit_all, contents, generate, record
-from utils.runbook._installing import NEEDS
+from utils.commands.install import NEEDS
 
 MAIN = """
 import argparse

@@ -10,7 +10,16 @@ FILES = {
     ".".join(file.relative_to(TEMPLATE).with_suffix("").parts).removesuffix(".__init__"): file
     for file in (TEMPLATE / "utils").rglob("*.py")
 }
-LAYERS = ["runbook|_experiment", "job", "callbacks", "run", "launch", "records"]  # then the rest
+# Each may import only those after it. All the others come last.
+LAYERS = [
+    "commands|decorator",
+    "job|current",
+    "callbacks|attempts",
+    "launch",
+    "run",
+    "state",
+    "records",
+]
 
 
 def imports_of(module):
@@ -37,7 +46,7 @@ def layer(module):
 
 
 def test_imports_run_one_way():
-    assert "utils.job" in imports_of("utils._experiment")  # a late one, by `from . import`
+    assert "utils.job" in imports_of("utils.decorator")  # a late one, by `from . import`
     pairs = [(module, other) for module in FILES for other in imports_of(module) if other in FILES]
     assert [pair for pair in pairs if layer(pair[1]) < layer(pair[0])] == []
 

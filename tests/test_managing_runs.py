@@ -12,8 +12,8 @@ import pytest
 
 from helpers import Project, assert_same_state, contents, fit
 from utils.base.errors import UserError
+from utils.commands.listing import matching
 from utils.records.summary import Summary
-from utils.runbook._filters import matching
 
 
 def rows_of_the_ranking(project):
@@ -131,8 +131,8 @@ def test_a_killed_fork_leaves_all_of_it_or_nothing(lab):
     fit(lab, "a")
     lab.edit(
         "runs.py",
-        "from utils.runbook._commands import main",
-        "import faults\nfrom utils.runbook._commands import main",
+        "from utils.commands.main import main",
+        "import faults\nfrom utils.commands.main import main",
     )
     fork = ["runs.py", "fork", "outputs/a", "--step", "4", "lr=0.01", "hydra.run.dir=outputs/b"]
     lab.run(*fork, env={"FAULT": "os.rename@run.json:2:SIGKILL"}, status=-9)

@@ -13,7 +13,7 @@ from helpers import assert_same_run, load, record, torchrun
 from utils import checkpoint
 from utils.base import files
 from utils.memory_recorder import MemoryRecorder
-from utils.records import RunRecord
+from utils.records.record import RunRecord
 
 NOISY = "experiment=noisy"
 
@@ -22,7 +22,7 @@ def test_the_doctor_passes_here_and_fails_a_run_that_cannot_repeat(project):
     lines = project.runs("doctor").out.splitlines()
     assert [line[:2] for line in lines] == ["ok"] * 5 and "resumed from step 7" in lines[-1]
     assert not list((project / "outputs").iterdir())
-    project.edit("utils/runbook/trial.py", ", optimizer=optimizer)", ")")
+    project.edit("utils/commands/trial.py", ", optimizer=optimizer)", ")")
     assert "what differs" in project.runs("doctor", "max_steps=60", status=1).out
 
 

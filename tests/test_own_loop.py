@@ -70,7 +70,7 @@ def test_what_a_run_without_a_score_holds_and_shows(walked):
     for command in ("list", "list --group --sort score", "compare latest", "report"):
         assert "None" not in walked.runs(*command.split()).out
     assert "walk.py, has no load_data()" in walked.refuses("eval.py", "latest")
-    assert "runbook/script.py" in walked.refuses("predict.py", "latest", "x")
+    assert "commands/load_run.py" in walked.refuses("predict.py", "latest", "x")
     assert "IDENTICAL" in walked.runs("reproduce", "latest").out
     assert "finished already" in walk(walked, "outputs/run").out
 

@@ -13,8 +13,8 @@ from PIL import Image
 
 from utils.base.errors import UserError
 from utils.launch.config import direction
-from utils.run.media import as_png
-from utils.run.plain import Tracked
+from utils.run.journal import as_png
+from utils.state.plain import Tracked
 from utils.training.build import build
 
 CPU = torch.device("cpu")

@@ -9,10 +9,17 @@ from scipy import stats
 
 from readers.holdout import Holdout
 from utils.base.errors import UserError
-from utils.records.intervals import half_width, unpaired_half_width
-from utils.records.ranking import best_first, group_runs, lead, verdict, verdicts
+from utils.commands.tables import fitted, paper_table
+from utils.records.ranking import (
+    best_first,
+    group_runs,
+    half_width,
+    lead,
+    unpaired_half_width,
+    verdict,
+    verdicts,
+)
 from utils.records.summary import Summary
-from utils.runbook.tables import fitted, paper_table
 
 
 def width_of(result):

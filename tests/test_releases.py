@@ -17,6 +17,7 @@ from helpers import (
     rows,
 )
 from runs import load_run
+from utils.records.migrate import is_of_first_release
 from utils.records.record import Damaged, read_record
 
 TABLE = "x,town,y\n" + "".join(f"{i % 17}.5,{'abc'[i % 3]},{i % 17 > 7}\n" for i in range(120))
@@ -126,7 +127,7 @@ def test_its_runs_fork(old, updated):
     updated.runs("fork", "outputs/interrupted", "hydra.run.dir=same")
     assert_same_bits(old / "outputs/finished", updated / "same")
     slower = ["fork", "outputs/interrupted", "hydra.run.dir=slower", "optimizer.lr=1e-5"]
-    if not (old / "utils/run/forks.py").exists():
+    if is_of_first_release(old.root):
         assert "add --current-code" in updated.refuses("runs.py", *slower)
         slower.append("--current-code")
     updated.runs(*slower)

@@ -158,7 +158,7 @@ def page(browser, book):
 ANSWERS = """
 import json, shlex, sys
 from utils.base.errors import UserError
-from utils.runbook.listing import select
+from utils.commands.listing import select
 
 def answer(text):
     try:

@@ -9,8 +9,15 @@ import pytest
 import yaml
 
 from helpers import TEMPLATE, assert_same_run, commit_all, fit
-from utils.records.find_secrets import is_secret, secrets_in
-from utils.records.redact import blank, blank_source, scrub, scrub_yaml, without_credentials
+from utils.records.redact import (
+    blank,
+    blank_source,
+    is_secret,
+    scrub,
+    scrub_yaml,
+    secrets_in,
+    without_credentials,
+)
 
 NOISY = "experiment=noisy"
 RANDOM = "k3J9x0Qw7Lm2Zp5A" * 2 + "u7Yt"

@@ -110,7 +110,7 @@ def test_a_frozen_array_of_two_rank_jobs_requeues_at_its_time_limit(slurm, noisy
     args += ["hydra.launcher.array_parallelism=1", "hydra.launcher.timeout_min=10"]
     run = noisy.start("train.py", "-m", "hydra.sweep.dir=s", *args, env=PAUSE)
     run.until((noisy / "s/source").exists)
-    for name in ("faults.py", "utils/run/loop.py", "configs/train.yaml"):
+    for name in ("faults.py", "utils/run/run.py", "configs/train.yaml"):
         noisy.write(name, "broken(")
     interrupt(noisy, noisy / "s/0", "scancel", "--signal=USR2", "1_0")
     assert "Winner" in run.wait().out

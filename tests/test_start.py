@@ -9,7 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from helpers import assert_same_state, record, torchrun
-from utils.launch import _flags
+from utils.launch import flags
 from utils.launch.overrides import parse_override, prepare_arguments
 
 MAIN = """
@@ -76,13 +76,13 @@ def looped(foreign):
     ],
 )
 def test_a_command_line_comes_back_as_it_was_typed(words):
-    overrides = prepare_arguments(["start.script=m.py", *_flags.as_overrides(words)], sweep=False)
+    overrides = prepare_arguments(["start.script=m.py", *flags.as_overrides(words)], sweep=False)
     cfg = OmegaConf.create({"seed": 0})
     for key, value in map(parse_override, overrides):
         OmegaConf.update(cfg, key, value)
     plain = OmegaConf.to_container(cfg, resolve=True)
-    assert _flags.as_words(plain["start"]["form"], plain["args"], plain["seed"]) == words
-    assert _flags.as_typed(overrides) == ["start", "m.py", *words]
+    assert flags.as_words(plain["start"]["form"], plain["args"], plain["seed"]) == words
+    assert flags.as_typed(overrides) == ["start", "m.py", *words]
 
 
 def test_an_untouched_script_is_recorded_and_reproduced(foreign):

@@ -13,8 +13,7 @@ from readers import orders, tokens
 from readers.complete import as_data
 from readers.holdout import Holdout
 from utils.base.errors import UserError
-from utils.batching.batches import Batches
-from utils.batching.orders import shuffled
+from utils.batching.batches import Batches, shuffled
 from utils.batching.streams import StreamBatches
 
 CPU = torch.device("cpu")

@@ -30,7 +30,7 @@ def test_a_sweep_is_frozen_and_ranked(project, launch):
     args = ["data=table", "data.path=my data/t.csv", "data.target=y", "epochs=5"]
     run = project.start("train.py", "-m", *args, "optimizer.lr=0,0.01", *launch)
     run.until(lambda: list(project.root.glob("outputs/*/*/source")))
-    for name in ("train.py", "models/mlp.py", "utils/run/loop.py", "configs/model/mlp.yaml"):
+    for name in ("train.py", "models/mlp.py", "utils/run/run.py", "configs/model/mlp.yaml"):
         project.write(name, "broken(")
     run.wait()
     (folder,) = project.root.glob("outputs/default/*")

@@ -133,7 +133,7 @@ def test_links_in_the_docs_lead_somewhere():
     )
 
 
-@pytest.mark.parametrize("package", ["launch", "records", "run", "runbook"])
+@pytest.mark.parametrize("package", ["launch", "records", "run", "state", "commands"])
 def test_each_package_maps_its_files(package):
     folder = TEMPLATE / "utils" / package
     words = re.findall(r"\w+", (folder / "__init__.py").read_text().split('"""')[1])

@@ -16,9 +16,9 @@ import pytest
 
 from helpers import FIT, Process, contents, fit, record
 from utils.base.errors import UserError
+from utils.commands.tidy import delete, prune
 from utils.records.finding import is_run_or_sweep
 from utils.records.written import contents_of
-from utils.runbook._tidying import delete, prune
 
 WRITES = """\
     (run.path / "plots/.new").mkdir(parents=True, exist_ok=True)

@@ -117,7 +117,7 @@ def test_the_usual_metrics_have_a_direction():
 
 
 def test_a_tie_goes_to_the_lower_loss_but_uses_up_patience():
-    from utils.run.best import Best
+    from utils.run.scores import Best
 
     best = Best("acc1", "max")
     for step, (acc1, loss) in enumerate([(100, 0.5), (100, 0.1), (100, 0.1), (50, 0)], start=1):

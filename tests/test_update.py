@@ -8,9 +8,9 @@ import shutil
 import pytest
 
 from helpers import TEMPLATE, Project, commit_all, contents, generate, git
-from utils.records._pristine import RECORD, marks_of
+from utils.commands.update import update
 from utils.records.migrate import UNLISTED_IN_VERSION_1
-from utils.runbook._updating import update
+from utils.records.template_files import RECORD, marks_of
 
 pytestmark = pytest.mark.slow
 KILLER = """

@@ -18,7 +18,7 @@ from utils.checkpoint import load_checkpoint
 from utils.device import autocast
 from utils.records.finding import split_off_module, weights_file
 from utils.run import Run
-from utils.run.best import check_metric
+from utils.run.scores import check_metric
 from utils.training.build import build
 from utils.training.distributed import get_world_size
 from utils.training.model import (

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from utils.base.files import ROOT
+from utils.commands.check import NO_LOOP
 from utils.records.code_files import code_files
-from utils.runbook.check import NO_LOOP
 
 # Such as `from utils import experiment` or `utils.get_run()`, outside a comment.
 USES_A_RUN = r"^[^#\n]*\butils(\.job)?(\.| import .*)\b(experiment|get_run|execute)\b"

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from .base import signals
 from .base.errors import plain_errors, require
 from .base.files import writing
-from .launch import _hash_seed, _inline, sweep
+from .launch import sweep
 from .launch.config import (
     check_config,
     check_nothing_is_ignored,
@@ -26,16 +26,16 @@ from .launch.config import (
     declared_in,
     more_config_folders,
 )
-from .launch.entry import name_in_project, started_script
-from .launch.overrides import escape
-from .launch.surroundings import pinned, search_path
+from .launch.config_source import inline_overrides
+from .launch.entry import name_in_project, recorded_hash_seed, started_script
+from .launch.overrides import escape, pinned, search_path
 from .records import logs
 from .records.finding import check_place, claim_stamped_folder
 from .records.snapshot import place_of
-from .records.written import check_names_are_free
+from .records.written import check_names_are_free, note_new_files
 
 if TYPE_CHECKING:
-    from .run.live_folder import RunFolder
+    from .records.live_folder import RunFolder
 
 _opened: "list[RunFolder | BaseException]" = []
 
@@ -120,7 +120,7 @@ class RecordRun(Callback):
             config.hydra.run.dir = escape(distributed.on_main(choose_folder))
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
-        from .run.file_watch import note_new_files
+        from .state.interpreter import announce_torch_saves
         from .training import distributed
 
         signals.catch()
@@ -130,13 +130,14 @@ class RecordRun(Callback):
                 raise signals.Stopped(signals.pending())
             with logs.held():
                 folder = distributed.on_main(lambda: self._open(config))
+            announce_torch_saves()
             note_new_files(folder.path if folder.is_training else None)
             _opened.append(folder)
         except (Exception, signals.Stopped) as error:
             _opened.append(error)
 
     def _open(self, config: DictConfig) -> "RunFolder":
-        from .run.attempts import Launch, open_run
+        from .attempts import Launch, open_run
         from .training import distributed
 
         path = Path(config.hydra.runtime.output_dir)
@@ -156,9 +157,9 @@ class RecordRun(Callback):
             "folder": str(path),
             "args": args,
             "pinned": pinned(whole, settings, str(path)),
-            "defaults": _inline.as_overrides(),
+            "defaults": inline_overrides(),
             "declares_max_steps": "max_steps" in declared_in(configs / name, without=["base"]),
-            "environment": search_path() | _hash_seed.recorded(),
+            "environment": search_path() | recorded_hash_seed(),
             "choices": {group: choice for group, choice in groups.items() if group in config},
             "processes": distributed.get_world_size(),
             "nodes": distributed.count_nodes(),

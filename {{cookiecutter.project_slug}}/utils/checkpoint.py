@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 
-from .base import hints
-from .base.errors import UserError, require
+from .base.errors import HINTS, OUT_OF_MEMORY, UserError, advice, require
 from .base.files import (
     atomic_open,
     checkpoint_path,
@@ -25,9 +24,8 @@ from .base.files import (
     writing,
 )
 from .base.files import make_symlink as make_symlink  # one of the documented helpers
-from .training import frozen
 from .training.distributed import is_main_process
-from .training.model import get_model_obj
+from .training.model import frozen_stand_ins, get_model_obj, weights_left_out
 from .training.parallel import load_full_state
 
 log = logging.getLogger(__name__)
@@ -122,10 +120,7 @@ def _is_for_lack_of_memory(error: Exception, path: Path) -> bool:
         torch.empty(path.stat().st_size, dtype=torch.uint8)
     except (RuntimeError, MemoryError):
         return isinstance(error, RuntimeError | MemoryError)
-    return (
-        isinstance(error, MemoryError)
-        or hints.advice(str(error), hints.HINTS) == hints.OUT_OF_MEMORY
-    )
+    return isinstance(error, MemoryError) or advice(str(error), HINTS) == OUT_OF_MEMORY
 
 
 def load_checkpoint(path: str | Path) -> State:
@@ -192,9 +187,9 @@ def restore_each(state: State, owners: Mapping[str, Any]) -> None:
         if name not in state:
             log.warning(f"the checkpoint holds no {name!r}, so it starts afresh")
             continue
-        if hashes := frozen.left_out(state, name):
+        if hashes := weights_left_out(state, name):
             module = owner if isinstance(owner, torch.nn.Module) else owner.value  # if tracked
-            state[name].update(frozen.stand_ins(get_model_obj(module), hashes))
+            state[name].update(frozen_stand_ins(get_model_obj(module), hashes))
         try:
             load_full_state(owner, state[name])
         except (RuntimeError, ValueError) as error:

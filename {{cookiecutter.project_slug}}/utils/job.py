@@ -19,25 +19,26 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from ._current import as_current
-from .base import hints, signals
-from .base.errors import JobEnded, UserError
+from .base import signals
+from .base.errors import HINTS, OUT_OF_MEMORY, JobEnded, UserError, advice
 from .base.text import short_path
 from .callbacks import opened_folder
+from .current import as_current
 from .device import allowing_tf32
-from .launch import _foreign, heap, slurm
+from .launch import heap, slurm
 from .launch.config import fill_in, resolve
-from .launch.entry import STARTER
+from .launch.entry import STARTER, STARTS_AGAIN
 from .launch.overrides import escape
 from .launch.replay import resume_line, runs_line
-from .records import RUN_FILE, logs
+from .records import logs
 from .records.inputs import held_weights
+from .records.live_folder import RunFolder
+from .records.record import RUN_FILE
 from .records.redact import blank
 from .records.settings import absent, flatten, key_with_role, table
 from .records.summary import describe_scores
 from .run import Run
-from .run.divergence import Diverged
-from .run.live_folder import RunFolder
+from .state.divergence import Diverged
 from .training import distributed
 from .training.seed import set_deterministic
 
@@ -84,7 +85,7 @@ def execute(train: Train, cfg: DictConfig) -> Any:
                     return distributed.leave()
                 name, step = signal.Signals(stop.signum).name, folder.data["step"]
                 if _is_foreign(folder) and not folder.has_loop:
-                    log.warning(f"stopped by {name}. {_foreign.STARTS_AGAIN}\nTo start it again:")
+                    log.warning(f"stopped by {name}. {STARTS_AGAIN}\nTo start it again:")
                 else:
                     log.warning(f"stopped by {name} at step {step}. To continue:")
                 log.info(resume_line(folder.path))
@@ -98,12 +99,12 @@ def execute(train: Train, cfg: DictConfig) -> Any:
             plain = isinstance(error, UserError)
             message = str(error) if plain else f"{type(error).__name__}: {error}"
             known = (entry.mistakes or {} for key, entry in table().items() if key in cfg)
-            if mistake := hints.advice(message, dict(ChainMap(*known))):
+            if mistake := advice(message, dict(ChainMap(*known))):
                 plain, message = True, f"{mistake} ({error})"
             log.error(message, exc_info=not plain)
-            if hint := hints.advice(message, hints.HINTS):
+            if hint := advice(message, HINTS):
                 parts = key_with_role("parts of a batch")
-                is_split = parts in cfg and hint == hints.OUT_OF_MEMORY
+                is_split = parts in cfg and hint == OUT_OF_MEMORY
                 log.error(f"{hint}; a higher {parts} may be set on resume" if is_split else hint)
             if re.search("Connection (closed|reset) by peer", message) and "gloo" in message:
                 message = "another rank failed or was killed; see train.log"

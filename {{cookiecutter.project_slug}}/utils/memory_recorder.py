@@ -14,9 +14,9 @@ import psutil
 import torch
 
 from .base.files import writing
-from .base.gpu_monitor import GPUMemoryMonitor
 from .base.plots import plot_memory
 from .base.text import format_csv
+from .device import GPUMemoryMonitor
 
 MIB = 2**20
 UNANSWERED = (psutil.Error, OSError)  # a process has gone, or the system will not say

@@ -1,9 +1,20 @@
-"""Mistakes in the input, as opposed to bugs: one line, no traceback."""
+"""Mistakes in the input, which get one line and no traceback, and advice for errors in torch."""
 
 import difflib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+# Errors from inside torch have no type to tell them by. If torch rewords one, only its advice is
+# lost, so nothing else may depend on these patterns.
+OUT_OF_MEMORY = "a smaller batch takes less memory, and so does one that is split into more parts"
+HINTS = {
+    "use_deterministic_algorithms": (
+        "deterministic=false allows this operation, and gives up exact resume"
+    ),
+    "MemoryError|out of memory|allocate memory|not enough memory": OUT_OF_MEMORY,
+}
 
 
 class UserError(Exception):
@@ -44,3 +55,7 @@ def plain_errors() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def advice(message: str, table: dict[str, str]) -> str | None:
+    return next((text for pattern, text in table.items() if re.search(pattern, message)), None)

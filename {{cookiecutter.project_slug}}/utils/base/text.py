@@ -1,4 +1,4 @@
-"""Text in and out: encodings, and users' words kept literal in shells, terminals and CSV."""
+"""Text in and out: encodings, `key=value` words, and users' words kept literal wherever shown."""
 
 import codecs
 import csv
@@ -15,7 +15,7 @@ from datetime import timedelta
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from charset_normalizer import from_bytes
 from rich.cells import cell_len, set_cell_size
@@ -148,3 +148,22 @@ def format_csv(rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(map(spreadsheet_safe, row) for row in rows)
     return text.getvalue()
+
+
+class Override(NamedTuple):
+    prefix: str  # + and ++ add the key, and ~ takes it away
+    key: str
+    value: str | None  # with its quotes, if it has any; None for a word without =
+
+    @classmethod
+    def of(cls, word: str) -> "Override":
+        name, equals, value = word.partition("=")
+        key = name.lstrip("+~")
+        return cls(name.removesuffix(key), key, value if equals else None)
+
+    def with_value(self, value: object) -> str:
+        return f"{self.prefix}{self.key}={value}"
+
+
+def key_of(word: str) -> str:
+    return Override.of(word).key

@@ -20,8 +20,7 @@ from torch.utils.data import IterableDataset
 from ..base.errors import UserError, require
 from ..base.text import with_progress
 from ..training import distributed
-from ..training.loading import one_thread
-from ..training.seed import seed_host
+from ..training.seed import one_thread, seed_host
 from ..training.tensors import as_bytes
 from .batches import Batches, MicroBatch, stack_items, stop_if_asked
 

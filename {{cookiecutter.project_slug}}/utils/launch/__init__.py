@@ -1,32 +1,25 @@
-"""From a command line to a job. Nothing here imports torch.
+"""From a command line to a process. Nothing here imports torch.
 
-entry          which script was started, and with which config
-early          what it does at its first import
-_inline        the settings that it declares in its code
-_hash_seed     starts it again with a fixed PYTHONHASHSEED
-_become        replaces this process with another command
-_project_root  lets it import the project from a subfolder
-_flags         a foreign script's command line as settings
-_foreign       the data that such a script names
+entry          which script was started, and what it does at its first import
 main           runs that script's Hydra function, with errors in plain words
 overrides      quotes what a person types
-config_source  reads the YAML files
+flags          turns the command line of a script without Hydra into settings
+config_source  finds the settings, in YAML files or in the script
 config         checks the composed settings
-surroundings   pins the settings that came from the environment
-heap           makes the imports quicker
+sameness       tells whether a command continues the run in a folder
 sweep          freezes a sweep, and ends it
-_growing       lets a sweep take more values
 halving        the sweeper that goes on with the best jobs only
-replay         the command that runs a stored attempt again
-spawn          starts several ranks on Windows
+replay         builds the command that runs a stored attempt again
+restart        starts eval.py or predict.py again, from a run's snapshot
 slurm          requeues a preempted job
-_submitit      lets a sweep outlive a job that Slurm kills
-restart        eval.py and predict.py, restarted from a run's snapshot
+spawn          starts several ranks on Windows
+heap           makes the imports and the steps quicker
+_project_root  lets a script in a subfolder import the project; it is installed under that name
 """
 
 from collections.abc import Callable
 
-from . import early
+from . import entry
 
 
 def launch(main: Callable[[], object]) -> None:
@@ -36,5 +29,5 @@ def launch(main: Callable[[], object]) -> None:
     run_hydra(main)
 
 
-if early.is_imported_by_the_script():
-    early.start_early()
+if entry.is_imported_by_the_script():
+    entry.start_early()

@@ -8,13 +8,11 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from ..base._override import key_of
 from ..base.errors import UserError, did_you_mean, require
 from ..base.files import MANIFEST, ROOT, project_of
-from ..base.text import quoting_hint
+from ..base.text import key_of, quoting_hint
 from ..records.settings import absent, flatten, key_with_role, ruled
-from . import _inline
-from .config_source import TextConfigSource, config_groups, shared_configs
+from .config_source import TextConfigSource, config_groups, inline_config, shared_configs
 from .entry import INLINE
 
 # What a word of a metric's name starts or ends with; the short ones must be all of the word.
@@ -174,7 +172,7 @@ def _declared(
 ) -> dict[str, Any]:
     source = next((source for source in sources if source.is_config(name.lstrip("/"))), None)
     if name == INLINE.name:
-        own: Any = _inline.declared()
+        own: Any = inline_config()
     elif source is None or name.lstrip("/") in without:  # _self_ has no source
         return {}
     else:

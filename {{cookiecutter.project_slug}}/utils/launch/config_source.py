@@ -1,10 +1,16 @@
-"""How Hydra reads our YAML files. Its own reader misses `# @package` after a byte-order mark."""
+"""Where Hydra finds the settings: in our YAML files, or declared in a script's code.
 
+We read the files ourselves, since Hydra's reader misses `# @package` after a byte-order mark.
+"""
+
+import json
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
@@ -14,11 +20,17 @@ from omegaconf import OmegaConf
 from ..base.errors import UserError
 from ..base.files import CONFIGS, OUR_CONFIGS, PACKAGE, ROOT, project_of
 from ..base.text import detect_encoding
+from ..records.code_files import configs_read
 from ..records.migrate import with_todays_targets
+from ..records.settings import flatten
+from .entry import INLINE
+from .overrides import as_override
 
 # Without its @package line, such a file's settings would land under a key that nothing reads.
 ALWAYS_GLOBAL = ("experiment/", "launch/")
-files_read: set[Path] = set()  # to check that the snapshot has them all
+
+
+_ON_BASE = {"defaults": ["base", "_self_"]}
 
 
 def choices(group: str) -> list[str]:
@@ -47,7 +59,7 @@ class TextConfigSource(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path)
-        files_read.add(file)
+        configs_read.add(file)
         try:
             text = file.read_text(detect_encoding(file))
             if Path(self.path).match(f"{PACKAGE}/configs"):  # which may go by another name
@@ -91,3 +103,27 @@ class UseTextSource(SearchPathPlugin):
 def register() -> None:
     Plugins.instance().register(TextConfigSource)
     Plugins.instance().register(UseTextSource)
+
+
+def declare_inline(defaults: dict[str, Any]) -> None:
+    """Keep settings that a script gives in its code where Hydra's launchers hand them on."""
+    for key, value in defaults.items():
+        try:
+            json.dumps(value)
+        except (TypeError, ValueError) as error:
+            kinds = "a number, text, True, False, None, or a list or dict of those"
+            raise UserError(f"@experiment({key}={value!r}): a setting must be {kinds}") from error
+    ConfigStore.instance().store(INLINE.name, _ON_BASE | defaults)
+
+
+def inline_config() -> dict[str, Any]:
+    """As a primary config. A process that has not started the script knows only base.yaml."""
+    stored = ConfigStore.instance().repo.get(f"{INLINE.name}.yaml")
+    config: Any = OmegaConf.to_container(stored.node) if stored else dict(_ON_BASE)
+    return config
+
+
+def inline_overrides() -> list[str]:
+    """They keep a run's defaults as they were when it goes on with an edited script."""
+    own = {key: value for key, value in inline_config().items() if key not in ("defaults", "hydra")}
+    return [f"++{key}={as_override(value)}" for key, value in flatten(own).items()]

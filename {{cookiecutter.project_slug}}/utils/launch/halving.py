@@ -15,9 +15,9 @@ from hydra.plugins.sweeper import Sweeper
 from omegaconf import MISSING, DictConfig
 
 from ..base import signals
-from ..base._override import key_of
 from ..base.errors import JobEnded, require
 from ..base.files import write_json
+from ..base.text import key_of
 from ..records.finding import run_of
 from ..records.logs import say
 from ..records.record import HALVING_FILE, PAUSE_AT, RUN_FILE, RunRecord, read_json

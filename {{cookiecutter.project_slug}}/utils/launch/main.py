@@ -17,11 +17,11 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from ..base import signals
-from ..base._override import key_of
 from ..base.errors import JobEnded, UserError, did_you_mean, plain_errors, require
 from ..base.files import ROOT
-from . import _hash_seed, _submitit, config_source, halving, sweep
-from .entry import STARTS_ITS_OWN_JOB, is_sweep
+from ..base.text import key_of
+from . import config_source, halving, slurm, sweep
+from .entry import STARTS_ITS_OWN_JOB, fix_hash_seed, is_sweep
 from .overrides import parse_override, prepare_arguments
 
 
@@ -32,7 +32,7 @@ def start_job(task: Callable[[Any], Any], config: Path) -> None:
 def run_hydra(main: Callable[[], object]) -> None:
     is_inside_a_job = GlobalHydra.instance().is_initialized() and HydraConfig.initialized()
     require(not is_inside_a_job, STARTS_ITS_OWN_JOB)
-    _hash_seed.fix()  # for a script that leaves the import of `experiment` to another module
+    fix_hash_seed()  # for a script that leaves the import of `experiment` to another module
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
     logging.raiseExceptions = False  # a full disk or a closed pipe is no reason for a traceback
     warnings.filterwarnings("error", module="hydra.*callbacks")  # which makes errors into warnings
@@ -99,7 +99,7 @@ def _check_group_choices() -> None:
 
 def _ends_a_sweep(error: BaseException, folder: Path) -> bool:
     """Whether this is a job's failure or a stop, which the ranking covers, and not a bug."""
-    if signals.received or isinstance(error, JobEnded) or _submitit.left_no_result(error):
+    if signals.received or isinstance(error, JobEnded) or slurm.left_no_result(error):
         return True
     if isinstance(error, BrokenExecutor):
         print("error: a job was killed (out of memory?), so joblib ended the rest", file=sys.stderr)

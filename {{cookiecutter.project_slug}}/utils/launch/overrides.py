@@ -1,8 +1,9 @@
-"""Command-line overrides: what a person types, in the quoting that Hydra needs."""
+"""Command-line overrides: what a person types, and what a replay needs to give the same."""
 
 import json
 import os
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,22 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from ..base._override import Override, key_of
 from ..base.errors import UserError, require
-from ..base.text import short_path
-from ..records import RUN_FILE, RunRecord, find_run, is_path_key
-from ..records.finding import find_folder, split_off_module
-from ..records.inputs import may_be_path
-from ..records.redact import withhold
+from ..base.files import project_of
+from ..base.text import Override, key_of, short_path
+from ..records.finding import find_folder, find_run, split_off_module
+from ..records.inputs import is_path_key, may_be_path
+from ..records.record import RUN_FILE, RunRecord
+from ..records.redact import is_secret_variable, scrub, withhold
 from ..records.settings import about, flatten
 
 FLAGS = {"-cp": "--config-path", "-cd": "--config-dir", "-cn": "--config-name"}
 # One of the values in a sweep or a list: a quoted text, an interpolation or a bare word.
 ELEMENT = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\$\{[^}]*\}|[^,\[\]\s]+"""
+
+
+# A resolver that reads the environment, or that is given no other setting, such as ${now:%H}.
+FROM_OUTSIDE = re.compile(r"\$\{(oc\.env:|(?!oc\.)[\w.]+:[^$}]*\})")
 
 
 def escape(text: str) -> str:
@@ -156,3 +161,34 @@ def _with_its_run_pinned(argument: str, others: list[str]) -> str:
     earlier = [flatten(run.config).get(given.key) for run in runs if not run.never_trained]
     source = (earlier[-1] if earlier else None) or short_path(find_run("latest").path) + suffix
     return given.with_value(literal(source))
+
+
+def pinned(raw: Mapping[str, Any], resolved: Mapping[str, Any], folder: str) -> list[str]:
+    """Overrides for the settings that would come out otherwise in another shell, or on another day.
+
+    One that lies in the run's own folder is left to follow that folder.
+    """
+    values = flatten(scrub(dict(resolved)))
+    return [
+        f"++{key}={as_override(values[key])}"
+        for key, text in flatten(raw).items()
+        if key in values and FROM_OUTSIDE.search(str(text))
+        if folder not in str(values[key]) and "${" not in str(values[key])
+    ]
+
+
+def variables_in(texts: Iterable[str]) -> dict[str, str | None]:
+    """For a sweep, whose jobs are composed later: the variables that these configs read."""
+    names = {name for text in texts for name in re.findall(r"\$\{oc\.env:(\w+)", text)}
+    return {
+        name: os.environ.get(name)
+        for name in sorted(names)
+        if not is_secret_variable(name, os.environ.get(name, ""))
+    }
+
+
+def search_path() -> dict[str, str | None]:
+    """The part of PYTHONPATH that leads to code outside the project."""
+    folders = [Path(name) for name in os.environ.get("PYTHONPATH", "").split(os.pathsep) if name]
+    outside = [str(folder.absolute()) for folder in folders if project_of(folder) is None]
+    return {"PYTHONPATH": os.pathsep.join(outside)} if outside else {}

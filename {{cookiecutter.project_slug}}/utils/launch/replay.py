@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..base._override import Override, key_of
 from ..base.errors import require
 from ..base.files import ROOT, project_of, write_text
-from ..base.text import shell_line, short_path
+from ..base.text import Override, key_of, shell_line, short_path
 from ..records.record import config_of, script_of
 from ..records.snapshot import put_back_what_is_known, tampering
 
@@ -95,7 +94,7 @@ def write_command(folder: Path, command: Sequence[str], cwd: str | None = None) 
     scripts = (word for word in command if word.endswith(".py") and Path(word).name != "spawn.py")
     script = Path(next(scripts, ROOT / "any.py"))
     if any(word.startswith("start.script=") for word in command):
-        from ._flags import as_typed  # late: runs.py need not wait for Hydra
+        from .flags import as_typed  # late: runs.py need not wait for Hydra
 
         after = command.index(str(script)) + 1
         command = [*command[:after], *as_typed(command[after:])]

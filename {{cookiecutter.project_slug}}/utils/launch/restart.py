@@ -8,20 +8,19 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..base._override import Override
 from ..base.errors import UserError, did_you_mean, require
 from ..base.files import ROOT
-from ..records import RunRecord, find_run, flatten
-from ..records.finding import split_off_module
+from ..base.text import Override
+from ..records.finding import find_run, split_off_module
 from ..records.inputs import held_weights, input_paths
 from ..records.mending import mend, trust_the_record
-from ..records.record import config_of
+from ..records.record import RunRecord, config_of
 from ..records.redact import scrub
-from ..records.settings import about, key_with_role
+from ..records.settings import about, flatten, key_with_role
 from . import replay
-from ._become import become
 from .config import check_values, fill_in, gained_since
 from .config_source import TextConfigSource
+from .entry import become
 from .overrides import escape, parse_override
 
 CHOSEN_RUN = "STORED_RUN"  # environment variable: tells the snapshot which run `latest` was

@@ -1,9 +1,11 @@
-"""A sweep's own folder and process: frozen at launch, ranked at the end."""
+"""A sweep's own folder and process: frozen at launch, given more values, and ranked at the end."""
 
 import importlib.util
+import itertools
 import os
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -13,41 +15,40 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ..base import signals
-from ..base._override import Override, key_of
 from ..base.errors import UserError, require
 from ..base.files import ROOT, try_lock, write_json, writing
-from ..base.text import short_path
-from ..records import (
+from ..base.text import Override, key_of, short_path
+from ..records import provenance
+from ..records.finding import run_folders, run_of
+from ..records.inputs import fingerprints, input_paths
+from ..records.logs import say
+from ..records.migrate import with_todays_targets
+from ..records.ranking_rows import closing_table
+from ..records.record import (
     FORMAT,
     LOCK_FILE,
     RUN_FILE,
     SWEEP_FILE,
     RunRecord,
-    flatten,
-    provenance,
     read_record,
-    run_folders,
+    script_of,
 )
-from ..records.inputs import fingerprints, input_paths
-from ..records.logs import say
-from ..records.migrate import with_todays_targets
-from ..records.ranking_rows import closing_table
-from ..records.record import script_of
 from ..records.redact import scrub
-from ..records.settings import LENGTH, about
+from ..records.settings import LENGTH, about, flatten, repeats
 from ..records.snapshot import place_of, read_snapshot, stored_form
 from ..records.summary import summarize
-from . import _hash_seed, _inline, _submitit, replay
-from ._become import become
-from ._growing import job_numbers, without_what_grew
+from . import replay, slurm
 from .config import config_folder, more_config_folders
-from .entry import name_in_project, started_script
-from .overrides import grid_of, literal
-from .surroundings import search_path, variables_in
+from .config_source import inline_overrides
+from .entry import become, name_in_project, recorded_hash_seed, started_script
+from .overrides import as_override, grid_of, literal, parse_override, search_path, variables_in
 
 FROZEN = "FROZEN_SWEEP"  # environment variable: the folder of the sweep that this process runs
 PLUGINS = {"joblib": "joblib_launcher", "optuna": "optuna_sweeper", "slurm": "submitit_launcher"}
 _locks: list[BinaryIO] = []
+
+
+Grid = Mapping[str, Sequence[str]]
 
 
 def frozen_folder() -> Path | None:
@@ -132,7 +133,7 @@ def _check_same_sweep(
         is_extension = type(old) is type(new) is int and new > old
         if not is_extension:
             changes.append(text)
-    kept = scrub(_inline.as_overrides())
+    kept = scrub(inline_overrides())
     typed = set(map(key_of, args))
     for default in earlier.get("defaults", ()):
         if default not in kept and (key := key_of(default)) not in typed:
@@ -196,7 +197,7 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
     texts = [
         data.decode(errors="replace") for n, data in snapshot.files.items() if n[-5:] == ".yaml"
     ]
-    defaults = scrub(_inline.as_overrides())
+    defaults = scrub(inline_overrides())
     attempt = provenance.describe_start() | {
         "script": name_in_project(started_script()),
         "config": (place_of(configs) / config.hydra.job.config_name).as_posix(),
@@ -204,7 +205,7 @@ def freeze(folder: Path, config: DictConfig) -> NoReturn:
         "defaults": defaults,
         "environment": variables_in([*texts, *args, *defaults])
         | search_path()
-        | _hash_seed.recorded(),
+        | recorded_hash_seed(),
         "length": length,
         "grid": grid,
         **({"numbers": numbers} if numbers else {}),
@@ -231,7 +232,7 @@ def prepare(config: DictConfig) -> None:
     if "submitit" in config.hydra.launcher._target_:
         print("Ending this process leaves the jobs in Slurm's queue; `scancel` stops them, saved.")
         if "optuna" not in config.hydra.sweeper._target_:  # whose later trials count on each answer
-            _submitit.wait_for_every_job()
+            slurm.wait_for_every_job()
     else:
         signals.catch(signals.note_and_forward)
 
@@ -277,3 +278,59 @@ def conclude(folder: Path) -> int:
     if signals.received:
         return 128 + signals.pending()
     return 0 if all_finished else 1
+
+
+def _settings_by_job(sweep: Path) -> dict[int, dict[str, Any]]:
+    found = {}
+    for job in (job for job in sweep.iterdir() if job.name.isdigit()):
+        with suppress(UserError):
+            run = RunRecord.read(run_of(job))
+            found[int(job.name)] = run.attempt["choices"] | run.settings | flatten(run.config)
+    return found
+
+
+def _value_of(key: str, text: str) -> Any:
+    return parse_override(f"{key}={text}")[1]
+
+
+def with_earlier_values(sweep: Path, grid: Grid, overrides: Sequence[str]) -> list[str]:
+    """For `resume`: what is given for a swept key, for the seed, or as a list, joins the sweep."""
+    joined = []
+    for text in overrides:
+        given = Override.of(text)
+        values = next(iter(grid_of([text]).values()), [])
+        if given.key in grid or given.key in repeats() or len(values) > 1:
+            jobs = _settings_by_job(sweep).values()
+            earlier = grid.get(given.key) or [as_override(job.get(given.key)) for job in jobs][:1]
+            distinct = {repr(_value_of(given.key, value)): value for value in [*values, *earlier]}
+            order = dict.fromkeys(
+                repr(_value_of(given.key, value)) for value in [*earlier, *values]
+            )
+            text = given.with_value(",".join(distinct[value] for value in order))
+        joined.append(text)
+    return joined
+
+
+def without_what_grew(args: Sequence[str], old: Grid, new: Grid) -> list[str]:
+    """The arguments, less those of the keys that have kept all their values and gained more."""
+    before = {key: {*old.get(key, ())} for key in new}  # empty if it had a single value
+    grown = [key for key in new if before[key] < {*new[key]}]
+    return [arg for arg in args if key_of(arg) not in grown]
+
+
+def job_numbers(sweep: Path, grid: Grid, is_plain: bool) -> list[int]:
+    """For each job in Hydra's order: the folder that has its values, or else a new one."""
+    require(is_plain, "a halving sweep or a search cannot take more values; start another sweep")
+    jobs = _settings_by_job(sweep)
+    free = itertools.count(
+        1 + max((int(f.name) for f in sweep.iterdir() if f.name.isdigit()), default=-1)
+    )
+    numbers = []
+    for texts in itertools.product(*grid.values()):
+        wanted = {key: _value_of(key, text) for key, text in zip(grid, texts, strict=True)}
+        same = (n for n, job in jobs.items() if all(job.get(k) == v for k, v in wanted.items()))
+        number = next((n for n in same if n not in numbers), None)
+        numbers.append(next(free) if number is None else number)
+    lost = sorted(jobs.keys() - {*numbers})
+    require(not lost, f"these values leave out the sweep's jobs {lost}; keep its earlier values")
+    return numbers

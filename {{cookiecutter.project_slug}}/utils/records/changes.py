@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import require
-from ._listings import what_changed
-from .inputs import fingerprint, input_paths, visible_files
+from .inputs import fingerprint, input_paths, visible_files, what_changed
 from .migrate import earlier_fingerprints
 from .provenance import changed_packages
 from .record import RunRecord

@@ -1,6 +1,11 @@
-"""Which of a project's files are its code, and not data, results or secrets."""
+"""Which of a project's files are its code, and not data, results or secrets.
+
+Imports are found by reading the source. A sweep's jobs and a resumed run import from the snapshot,
+so it must hold a module before anything has imported it.
+"""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,7 +14,7 @@ from pathspec import GitIgnoreSpec
 
 from ..base.files import MANIFEST
 from ..base.text import detect_encoding
-from . import git
+from .provenance import outer_ignore_files, tracked_paths
 from .record import RUN_FILE, SWEEP_FILE
 
 MAX_FILE_BYTES = 1 << 20
@@ -36,14 +41,20 @@ _data = GitIgnoreSpec.from_lines(DATA.split())
 _results = GitIgnoreSpec.from_lines(RESULTS.split())
 _FOLDER_MARKS = {"pyvenv.cfg", "conda-meta", RUN_FILE, SWEEP_FILE, ".hydra", MANIFEST}
 Rules = Sequence[tuple[Path, GitIgnoreSpec]]  # each .gitignore so far, with its folder
+configs_read: set[Path] = set()  # by Hydra, so that a run can check that its snapshot has them all
+
+
+IMPORT = re.compile(r"^[ \t]*(?:from +([\w.]+) +)?import +(\([^()]*\)|.*)", re.MULTILINE)
+DOTTED_NAME = re.compile(r"(?<![\w./-])\w[\w-]*(?:[./][\w-]+)+")
+NAMED_IN_A_CALL = re.compile(r"""(?:import_module|__import__)\(f?["']([\w.]+)""")
 
 
 def code_files(root: Path, leave_out: Iterable[Path], skipped: dict[str, str]) -> Iterator[str]:
     """Their names, in order. `skipped` is told of each that a user might miss, with the reason."""
     inputs = {path.resolve() for path in leave_out} - {root}
     prefixes = tuple(f"{p.relative_to(root).as_posix()}/" for p in inputs if p.is_relative_to(root))
-    tracked = git.tracked_paths(root)
-    outer = [rule for pair in git.outer_ignore_files(root) for rule in _read_rules(*pair)]
+    tracked = tracked_paths(root)
+    outer = [rule for pair in outer_ignore_files(root) for rule in _read_rules(*pair)]
     if _is_ignored(root / "any.py", False, outer):  # the whole project is, so they do not apply
         outer = []
     names = list(_walk(root, "", outer, tracked, ()))
@@ -127,3 +138,39 @@ def _walk(
             yield from _walk(Path(entry), name, rules, tracked, (*above, real))
         elif os.path.isfile(entry):  # not a dangling link, a pipe or a socket
             yield name
+
+
+def modules_named_in(root: Path, name: str, text: str) -> list[str]:
+    """`name` is that of the text's file. A config or a command line names them as `pkg.Model`."""
+    modules = _imported(text) if name.endswith(".py") else DOTTED_NAME.findall(text)
+    found: list[str] = []
+    for module in dict.fromkeys(modules):
+        parts = re.split(r"[./]", module.lstrip("."))
+        dots = len(module) - len(module.lstrip("."))
+        folders = Path(name).parents
+        for folder in folders[dots - 1 : dots] if dots else {Path(name).parent, Path()}:
+            found += _files_on_the_way(root, folder, parts)
+    return found
+
+
+def _imported(text: str) -> list[str]:
+    modules = NAMED_IN_A_CALL.findall(text)
+    for package, names in IMPORT.findall(text):
+        prefix = f"{package}." if package.strip(".") else package
+        for name in re.sub(r"#.*|[()]", "", names).split(","):
+            modules += [prefix + word for word in name.split()[:1]]
+    return modules
+
+
+def _files_on_the_way(root: Path, folder: Path, parts: list[str]) -> list[str]:
+    """Importing a.b runs a/__init__.py too. An unfinished `a.` may mean any module in a/."""
+    files = []
+    for part in parts:
+        if not part:
+            files += [folder / file.name for file in sorted((root / folder).glob("*.py"))]
+            break
+        files += [folder / f"{part}.py", folder / part / "__init__.py"]
+        folder /= part
+        if not os.path.isdir(root / folder):
+            break
+    return [file.as_posix() for file in files if os.path.isfile(root / file)]

@@ -1,24 +1,31 @@
-"""The data that a run reads: where it is, and a fingerprint that shows a change."""
+"""The data that a run reads: where it is, and fingerprints that show which file has changed."""
 
+import ast
 import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError
-from ..base.files import digest_of_files
-from .finding import find_folder, split_off_module, weights_file
-from .record import FIRST_WEIGHTS, RUN_FILE, SWEEP_FILE, RunRecord
+from ..base.files import ROOT, digest_of_files, write_json
+from ..base.text import first_few
+from .finding import default_outputs, find_folder, split_off_module, weights_file
+from .record import FIRST_WEIGHTS, RUN_FILE, SWEEP_FILE, RunRecord, read_json
 from .settings import about, flatten, key_with_role
 
 LITTER = ("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir")
 SHORT_NAME = re.compile(r"([bdfghjklmnprstvz][aeiou]){3}[bdfghjklmnprstvz]")  # a run's
 _REWRITTEN_BY_READERS = ("lock.mdb", "-lock", "-shm")  # the locks of LMDB and of SQLite
 NAMED_PATH = "path "  # starts the key of an input that a script names, and no setting does
+
+
+FILE = "inputs.json"
+MOST_FILES = 200_000  # a larger folder still has its fingerprint
 
 
 def may_be_path(key: str, value: object) -> bool:
@@ -146,3 +153,61 @@ def held_weights(run: RunRecord) -> dict[str, str]:
         return {}
     module = split_off_module(str(flatten(run.config).get(key)))[1]
     return {key: f"{file}:{module}" if module else str(file)}
+
+
+def texts_in(script: Path) -> list[str]:
+    with suppress(OSError, SyntaxError, ValueError):  # running it will say what is wrong
+        nodes = ast.walk(ast.parse(script.read_bytes()))
+        constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+        return [text for text in constants if isinstance(text, str)]
+    return []
+
+
+def paths_among(texts: Iterable[str], start: Path) -> dict[str, Path]:
+    """Those that name data, by their key among a run's inputs. Code and results are none."""
+    wide = [start, ROOT, default_outputs(), Path.home(), Path(tempfile.gettempdir())]
+    paths = {}
+    for text in texts:
+        is_name = (
+            len(text) < 1000
+            and text.isprintable()
+            and not re.search(r"\.py$|^/(proc|sys|dev)\b", text)
+        )
+        path = is_name and path_in("data" if "data" in text.lower() else "", text, start)
+        is_code = path and os.path.isdir(path) and any(path.glob("*.py"))
+        if path and not is_code and not any(f.is_relative_to(path.resolve()) for f in wide):
+            paths[NAMED_PATH + text] = path
+    return paths
+
+
+def _listing(folder: Path) -> dict[str, list[int]]:
+    """Each file's size, and the time of its last change."""
+    found = {}
+    files = _without_locks(visible_files(folder))
+    for file in files if len(files) <= MOST_FILES else ():
+        with suppress(OSError):
+            facts = file.stat()
+            found[file.relative_to(folder).as_posix()] = [facts.st_size, facts.st_mtime_ns]
+    return found
+
+
+def write_listings(run: Path, paths: Mapping[str, Path]) -> None:
+    if listings := {key: _listing(path) for key, path in paths.items() if path.is_dir()}:
+        write_json(run / FILE, listings)
+
+
+def what_changed(run: Path, key: str, path: Path | None) -> str:
+    """Such as "data.path: cat/7.png was added". It is only the key if no file can be named."""
+    if path is None or not path.is_dir():
+        return f"{key}: {path.name}" if path and path.name not in key else key
+    with suppress(UserError, KeyError):
+        then, now = read_json(run / FILE)[key], _listing(path)
+        both = sorted(then.keys() & now.keys())
+        resized = [name for name in both if then[name][0] != now[name][0]]
+        found = [f"{name} was added" for name in sorted(now.keys() - then.keys())]
+        found += [f"{name} is gone" for name in sorted(then.keys() - now.keys())]
+        found += [f"{name} was edited" for name in resized]
+        found = found or [f"{name} was edited" for name in both if then[name] != now[name]]
+        if then and found:
+            return f"{key}: {first_few(found, 3)}"
+    return key

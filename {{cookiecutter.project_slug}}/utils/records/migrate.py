@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..base._override import Override
 from ..base.files import PACKAGE, digest_of_files
+from ..base.text import Override
 
 # The template's record left these files out in version 1. These are their marks in that version.
 UNLISTED_IN_VERSION_1 = {

@@ -9,8 +9,7 @@ from typing import Any
 
 from ..base.text import format_table, format_value, printable
 from .finding import run_of
-from .intervals import Estimate
-from .ranking import Group, best_first, grid_of, group_runs, rivals, verdict
+from .ranking import Estimate, Group, best_first, grid_of, group_runs, rivals, verdict
 from .summary import format_settings, summarize
 
 

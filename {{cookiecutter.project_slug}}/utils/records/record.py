@@ -1,11 +1,14 @@
-"""run.json and config.yaml: what they hold, and reading them."""
+"""run.json, config.yaml and notes.json: what they hold, and reading them.
+
+Tags, notes and verdicts have a file of their own, so that they can change while the run is live.
+"""
 
 import hashlib
 import json
 import platform
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +24,7 @@ from ..base.files import (
     is_locked,
     lacks_locks,
     stale_mark,
+    write_json,
 )
 from .migrate import complete_attempt, with_todays_targets
 from .settings import flatten
@@ -43,6 +47,9 @@ OUR_FILES += ["checkpoints", "data.json", SWEEP_FILE]
 REPRODUCTIONS = "reproductions"  # a folder in outputs/
 Row = dict[str, Any]
 Scores = dict[str, float]
+
+
+FILE = "notes.json"
 
 
 class Attempt(TypedDict, total=False):
@@ -336,3 +343,16 @@ class RunRecord:
                     continue
                 if isinstance(row, dict) and "step" in row and "split" in row:
                     yield row
+
+
+def annotations(run: Path) -> dict[str, Any]:
+    """`tags`, `notes`, `verdicts`, and for a run that `reproduce` made, what it `reproduces`."""
+    found = read_json(run / FILE) if (run / FILE).exists() else {}
+    require(isinstance(found, dict), f"{run / FILE} is damaged; delete it")
+    return {"tags": [], "notes": [], "verdicts": []} | found
+
+
+@contextmanager
+def annotating(run: Path) -> Iterator[dict[str, Any]]:
+    yield (found := annotations(run))
+    write_json(run / FILE, found)

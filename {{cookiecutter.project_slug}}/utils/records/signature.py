@@ -13,11 +13,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from ._pristine import own_files
-from .find_secrets import is_secret
 from .record import RunRecord, script_of
-from .redact import STAND_IN, masked
+from .redact import STAND_IN, is_secret, masked
 from .settings import about, flatten, table
+from .template_files import own_files
 
 
 @dataclass

@@ -1,4 +1,7 @@
-"""A runnable copy of the project's code: reading it, storing it and checking it later."""
+"""A runnable copy of the project's code: reading it, storing it and checking it later.
+
+Its files are read-only, so that runs can share the ones that are equal.
+"""
 
 import hashlib
 import json
@@ -6,6 +9,7 @@ import logging
 import os
 import re
 import shutil
+import stat
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,19 +21,27 @@ from typing import Any
 from ..base.errors import UserError, require
 from ..base.files import MANIFEST, PACKAGE, project_of, temporary_name, write_text, writing
 from . import provenance
-from ._pristine import RECORD, known_marks, own_among
-from .code_files import TOO_LARGE, TOO_MANY, all_files, code_files, may_hold_secrets
-from .find_secrets import BLANK
-from .git import git_state
-from .imports import modules_named_in
+from .code_files import (
+    TOO_LARGE,
+    TOO_MANY,
+    all_files,
+    code_files,
+    may_hold_secrets,
+    modules_named_in,
+)
+from .finding import default_outputs
+from .provenance import git_state
 from .record import SPARE_MANIFEST, read_json, read_manifest
-from .redact import blank_source, scrub_yaml
-from .snapshot_files import find_neighbour, store_file
+from .redact import BLANK, blank_source, scrub_yaml
+from .template_files import RECORD, known_marks, own_among
 
 log = logging.getLogger(__name__)
 MAX_TOTAL_BYTES = 200 << 20
 EMPTY = hashlib.sha256().hexdigest()
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
+
+
+WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 @dataclass
@@ -291,3 +303,43 @@ def _is_filled_in(file: Path, blanked: str) -> bool:
     """Whether the only edit to an exported file is that its secrets are there again."""
     pattern = r"""[^\s"']*""".join(map(re.escape, blanked.split(BLANK)))
     return bool(re.fullmatch(pattern, file.read_bytes().decode(errors="surrogateescape")))
+
+
+def find_neighbour(source: Path) -> Path | None:
+    """The newest snapshot beside this one's run, or else in outputs/."""
+    for place, pattern in ((source.parent.parent, "*"), (default_outputs(), "*/*")):
+        with suppress(OSError, ValueError):  # there is none, or it is being deleted
+            return max(place.glob(f"{pattern}/source/{MANIFEST}"), key=os.path.getmtime).parent
+    return None
+
+
+def store_file(
+    source: Path, name: str, data: bytes, is_executable: bool, neighbour: Path | None = None
+) -> None:
+    file = source / name
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):  # the neighbour lacks the file, or the filesystem cannot link it
+        if neighbour and _may_share(neighbour, name, data, is_executable):
+            return os.link(neighbour / name, file)
+    has_secret = blank_source(name, data) != data
+    mode = 0o777 if is_executable else 0o666
+    file.touch(mode & stat.S_IRWXU if has_secret else mode)
+    file.write_bytes(data)
+    if not has_secret and sys.platform != "win32":  # which would refuse to delete it
+        with suppress(OSError):  # some filesystems have no modes
+            file.chmod(file.stat().st_mode & ~WRITABLE)
+
+
+def _may_share(neighbour: Path, name: str, data: bytes, is_executable: bool) -> bool:
+    """An edit of a shared file would reach every run, so it must be read-only, and our own.
+
+    Root can write to it all the same. It shares only the machinery, which nobody need edit there.
+    """
+    file = neighbour / name
+    facts = file.lstat()
+    if sys.platform == "win32" or facts.st_mode & WRITABLE or facts.st_uid != os.getuid():
+        return False
+    if os.access(file, os.W_OK) and not name.startswith(f"{PACKAGE}/"):
+        return False
+    is_alike = stat.S_ISREG(facts.st_mode) and bool(facts.st_mode & stat.S_IXUSR) == is_executable
+    return is_alike and file.read_bytes() == data

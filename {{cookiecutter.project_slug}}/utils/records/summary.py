@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..base._override import key_of
 from ..base.errors import UserError
-from ..base.text import format_scores, format_value
-from ._annotations import annotations
-from .record import PROGRESS_FILE, Attempt, RunRecord, script_of
+from ..base.text import format_scores, format_value, key_of
+from .record import PROGRESS_FILE, Attempt, RunRecord, annotations, script_of
 from .redact import scrub
 from .settings import about, absent
 from .signature import Origin, origin_of

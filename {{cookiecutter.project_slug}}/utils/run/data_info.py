@@ -5,9 +5,9 @@ from typing import Any
 
 from ..base.files import write_json
 from ..records.changes import check_holdout
+from ..records.live_folder import RunFolder
 from ..records.mending import fitted_info
 from ..training import distributed
-from .live_folder import RunFolder
 
 log = logging.getLogger(__name__)
 Info = dict[str, Any]

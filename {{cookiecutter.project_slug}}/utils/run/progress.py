@@ -1,18 +1,26 @@
-"""What a person sees of a run: a bar on a terminal, plain lines anywhere else."""
+"""Watching a run: a bar on a terminal, plain lines anywhere else, and a profiler's trace."""
 
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
-from ..base.text import format_duration, format_scores
+import torch
+
+from ..base.text import format_duration, format_scores, short_path
 from ..meters import AverageMeter
-from ..records import Row
 from ..records.logs import FILE_ONLY
+from ..records.record import Row
 
 log = logging.getLogger(__name__)
+
+
+SKIPPED = 2
+TRACED = 5  # the first steps allocate and compile
 T = TypeVar("T")
 
 
@@ -110,3 +118,16 @@ def _start_bar(start: int, total: int) -> Any:
     bar.add_task("starting", total=total or None, completed=start, scores="")
     bar.start()
     return bar
+
+
+def profiled(steps: Iterator[T], count: int, path: Path) -> Generator[T, None, None]:
+    """Pass on `count` steps, tracing a few near the start."""
+    yield from islice(steps, min(SKIPPED, max(0, count - 1)))
+    profiler = torch.profiler.profile(record_shapes=True)
+    try:
+        with profiler:
+            yield from islice(steps, TRACED)
+    finally:  # also when the run ends first
+        profiler.export_chrome_trace(str(path))
+        log.info(f"profile: open {short_path(path)} in ui.perfetto.dev")
+    yield from steps

@@ -1,5 +1,6 @@
 """Unwrapping, counting, freezing and pre-loading a model's parameters."""
 
+import hashlib
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,17 +9,22 @@ from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..base.errors import require
-from ..base.text import format_table
-from . import frozen
-from ._by_name import rearrange
-from .tensors import is_sharded
+from ..base.text import first_few, format_table
+from .tensors import as_bytes, is_sharded
 
 log = logging.getLogger(__name__)
 WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights")
 _UNORDERED = ("fingerprint", "cut", "caveats", "missing")  # in the data's info
+
+
+Names = Sequence[str]
+
+
+FROZEN_ENTRY = "run.frozen"  # in a checkpoint: by module, the hash of each tensor that is left out
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def get_model_obj(model: nn.Module) -> nn.Module:
@@ -147,7 +153,7 @@ def load_matching_weights(
     require(is_plain, f"that run tracked {tracked}; choose one, as in RUN:{tracked.split(',')[0]}")
     weights = next((saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), dict)), saved)
     own = model.state_dict()
-    offered = without_wrapper_names(weights, own) | frozen.stand_ins(model, frozen.left_out(saved))
+    offered = without_wrapper_names(weights, own) | frozen_stand_ins(model, weights_left_out(saved))
     by_position = _match_by_name(offered, own, saved.get("data", {}), data_info or {})
     fitting = {
         name: value
@@ -198,3 +204,92 @@ def _is_a_list_of_names(value: Any) -> bool:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def rearrange(
+    offered: dict[str, Any], own: Mapping[str, Tensor], side: str, old: Names, new: Names
+) -> bool:
+    """Change `offered` for one `side`, "inputs" or "classes". Returns whether a layer was found.
+
+    The inputs are the columns of the model's first matrix, and the classes are the rows of its
+    last. The vectors beyond either, such as a bias or a norm, have an entry for each as well.
+    """
+    axes: dict[str, int] = {}
+    for name in list(own)[:: 1 if side == "inputs" else -1]:
+        mine = own[name]
+        theirs = offered.get(name)
+        axis = int(side == "inputs" and getattr(mine, "ndim", 0) > 1)
+        if torch.is_tensor(theirs) and mine.shape[axis : axis + 1] == (len(new),):
+            wanted = (*mine.shape[:axis], len(old), *mine.shape[axis + 1 :])
+            axes |= {name: axis} if theirs.shape == wanted else {}
+        if getattr(mine, "ndim", 0) > 1:
+            break
+    if not any(own[name].ndim > 1 for name in axes):
+        return False
+    places = {name: place for place, name in enumerate(old)}
+    near = {name.casefold(): places[name] for name in sorted(places.keys() - {*new})}
+    places |= {n: near[n.casefold()] for n in new if n not in places and n.casefold() in near}
+    shared = {place: places[name] for place, name in enumerate(new) if name in places}
+    for name, axis in axes.items():
+        values = own[name].detach().cpu().clone()
+        if axis and shared:  # a new input starts with no effect on the answer
+            values.zero_()
+        taken = offered[name].movedim(axis, 0)[list(shared.values())]
+        values.movedim(axis, 0)[list(shared)] = taken.to(values.dtype)
+        offered[name] = values
+    fresh = [name for name in new if name not in places]
+    log.info(
+        f"first weights: {len(shared)} of {len(new)} {side} are matched by name, in "
+        + ", ".join(axes)
+        + (f"; these start afresh: {first_few(fresh, 8)}" if fresh else "")
+    )
+    return True
+
+
+class FrozenParameters:
+    """Those of a module that need no gradient. All ranks must make the same calls."""
+
+    def __init__(self, module: nn.Module) -> None:
+        named = module.named_parameters(remove_duplicate=False)
+        self._tensors = {name: tensor for name, tensor in named if not tensor.requires_grad}
+        self._sums = {name: _quick_sum(tensor) for name, tensor in self._tensors.items()}
+        self._hashes = {name: _hash(tensor) for name, tensor in self._tensors.items()}
+
+    def unchanged(self) -> dict[str, str]:
+        """With their hashes. One that changes without a gradient, as an EMA does, must be saved."""
+        return {
+            name: self._hashes[name]
+            for name, tensor in self._tensors.items()
+            if _quick_sum(tensor) == self._sums[name]
+        }
+
+
+def weights_left_out(checkpoint: Mapping[str, Any], name: str = "model") -> dict[str, str]:
+    return checkpoint.get(FROZEN_ENTRY, {}).get(name, {})
+
+
+def frozen_stand_ins(module: nn.Module, hashes: Mapping[str, str]) -> dict[str, Tensor]:
+    """The module's own tensors for those that were left out, provided that they are the same."""
+    own = module.state_dict() if hashes else {}
+    wrong = [name for name in hashes if name not in own or _hash(own[name]) != hashes[name]]
+    require(
+        not wrong,
+        f"the checkpoint leaves out its frozen weights, and {len(wrong)} of those that were built "
+        f"now are not the same, such as {', '.join(wrong[:2])}. Put back the pretrained weights "
+        "or those that the run began with; `runs.py show` gives a hub model's revision.",
+    )
+    return {name: own[name] for name in hashes}
+
+
+def _whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def _hash(tensor: Tensor) -> str:
+    return hashlib.sha256(as_bytes(_whole(tensor)).data).hexdigest()[:16]
+
+
+def _quick_sum(tensor: Tensor) -> int:
+    """Of its bits, where it lies. Hashing at every save would hold up training."""
+    kind = INTEGERS.get(tensor.element_size(), torch.int64)
+    return int(_whole(tensor.detach()).view(kind).sum(dtype=kind))

@@ -1,15 +1,26 @@
-"""Randomness that is derived from (seed, step, ...), so that none of it has to be saved."""
+"""Randomness that is derived from (seed, step, ...), so that none of it has to be saved.
+
+That covers the generators that a script makes for itself, and those of a loader's workers.
+"""
 
 import hashlib
+import logging
 import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_GLOBAL = (torch.default_generator, np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined]
+
+
+log = logging.getLogger(__name__)
 
 
 def derive_seed(*parts: object) -> int:
@@ -81,3 +92,87 @@ def set_deterministic(deterministic: bool) -> None:
     torch.backends.cudnn.benchmark = not deterministic
     # Filling every new tensor costs time, and only matters to code that reads torch.empty().
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def is_private(value: Any) -> bool:
+    """Whether it is a generator, and none of the global ones, which are seeded at each step."""
+    is_saveable = isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
+    return is_saveable and not any(value is shared for shared in _GLOBAL)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return {**generator.bit_generator.state, "spawned": _spawned(generator)}
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+        if (missing := state.get("spawned", 0) - _spawned(generator)) > 0:
+            generator.spawn(missing)
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _spawned(generator: np.random.Generator) -> int:
+    return getattr(getattr(generator.bit_generator, "seed_seq", None), "n_children_spawned", 0)
+
+
+def state_digest(state: Any) -> int:
+    if isinstance(state, dict | tuple):
+        parts = state.values() if isinstance(state, dict) else state
+        return derive_seed(*(p if type(p) is int else state_digest(p) for p in parts))
+    return derive_seed(np.asarray(state).tobytes() if hasattr(state, "shape") else state)
+
+
+def reseed(generator: Any, *key: object) -> None:
+    """From `key` and its present state, so that two generators stay unlike each other."""
+    seed = derive_seed(*key, state_digest(generator_state(generator)))
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state  # type: ignore[call-arg]
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
+def draws_on_its_own(dataset: Any, workers: int) -> bool:
+    """Whether reading an item moves a generator that the dataset holds. With workers, say so."""
+    owners = [dataset]
+    for owner in owners:  # such as a Subset's dataset, or a transform
+        held = getattr(owner, "__dict__", {}).items()
+        owners += [v for n, v in held if n in ("dataset", "transform") and len(owners) < 10]
+    found = [v for o in owners for v in getattr(o, "__dict__", {}).values() if is_private(v)]
+    if not found or isinstance(dataset, IterableDataset) or hasattr(dataset, "get_batch"):
+        return False
+    before = [generator_state(generator) for generator in found]
+    with generators_kept():
+        dataset[0]
+    has_drawn = [*map(state_digest, before)] != [state_digest(generator_state(g)) for g in found]
+    for generator, state in zip(found, before, strict=True):
+        set_generator_state(generator, state)
+    if has_drawn and workers:
+        log.warning(
+            "the dataset draws from a random generator of its own. Each worker gets a copy of it, "
+            "so the workers repeat each other's draws, and a resume can differ. Draw from the "
+            "global generators, as with np.random.normal(), which are seeded for each batch."
+        )
+    return has_drawn
+
+
+def one_thread() -> AbstractContextManager[None]:
+    """As a worker has. More would round a large sum differently."""
+    threads = torch.get_num_threads()
+    return _lowered_from(threads) if threads > 1 else nullcontext()
+
+
+@contextmanager
+def _lowered_from(threads: int) -> Iterator[None]:
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

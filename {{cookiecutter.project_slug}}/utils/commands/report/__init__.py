@@ -1,0 +1,1 @@
+"""The HTML report: page.py writes it from data.py and details.py, and report.js explains it."""

@@ -1,0 +1,145 @@
+"""Whether a command continues the run in a folder, or is a different experiment."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from ..base.errors import UserError
+from ..base.text import Override, key_of
+from ..records.provenance import differences
+from ..records.record import Attempt, RunRecord, script_of
+from ..records.settings import LENGTH, about, absent, flatten, key_with_role, may_fork
+from ..records.signature import signature
+from . import flags
+from .entry import STARTER
+from .overrides import as_override
+from .replay import runs_line
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Change:
+    """A setting of the signature that a command gives another value than its run has."""
+
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.old} -> {self.new}"
+
+
+def _values(config: dict[str, Any]) -> dict[str, Any]:
+    return flatten(config) | absent(config)
+
+
+def _changes(run: RunRecord, settings: dict[str, Any], new: Attempt) -> list[Change]:
+    """A file that has only moved is no change, and nor is one that was edited where it lies."""
+    before = _values(run.config)
+    now = _values(settings)
+    deciding = differences(
+        signature(run.config, run.attempt).settings, signature(settings, new).settings
+    )
+    keys = (key for key in differences(before, now) if key in deciding)
+    return [Change(key, before.get(key), now.get(key)) for key in keys]
+
+
+def check_same_experiment(
+    run: RunRecord, settings: dict[str, Any], new: Attempt
+) -> tuple[bool, list[str]]:
+    """Refuse a different experiment. Returns whether the run now goes further, and what to say."""
+    if script_of(run.attempt) != script_of(new):
+        _refuse(run, [Change("script", script_of(run.attempt), script_of(new))])
+    if run.attempt.get("fork", {}).get("is_pending"):
+        return True, []  # a fork may change anything, until it has taken a step
+
+    before = _values(run.config)
+    now = _values(settings)
+    typed = {key for prefix, key, _ in map(Override.of, new["args"]) if prefix != "++"}
+    notes = []
+    raised = []
+    refused = []
+    for change in _changes(run, settings, new):
+        key = change.key
+        if key not in before and key not in typed:
+            notes.append(f"{key}={change.new} is a setting that the run did not have")
+        elif about(key).resume == "grows" and not _is_cut_short(run, key, before, now):
+            raised.append(change)
+        else:
+            refused.append(change)
+    if refused:
+        _refuse(run, refused, _fork_advice(run, new, refused + raised))
+
+    if _length(run, before) == _length(run, now):  # such as more epochs under the same max_steps
+        raised = [change for change in raised if change.key not in LENGTH]
+    if not raised:
+        return False, notes
+    limit = key_with_role("early stop")
+    if _has_stopped_early(run) and run.config.get(limit) and all(c.key != limit for c in raised):
+        log.warning(f"this run stopped early, so it goes on only with a higher {limit}, or null")
+        return False, []
+    return True, [f"the run's length changes ({'; '.join(map(str, raised))})", *notes]
+
+
+def _refuse(run: RunRecord, changes: list[Change], advice: str = "") -> NoReturn:
+    raise UserError(
+        f"{run.path} holds a different experiment ({'; '.join(map(str, changes))}). "
+        f"Nothing was changed. Give the run's own settings, or choose another folder.{advice}"
+    )
+
+
+def fork_at(run: RunRecord, settings: dict[str, Any], new: Attempt) -> dict[str, Any] | None:
+    """If the attempt starts where the run was forked: from which parent, and with what changed."""
+    forks = (
+        a["fork"]
+        for a in run.sound_attempts
+        if "fork" in a and a["start_step"] == new["start_step"]
+    )
+    fork = next(forks, None)
+    if not fork or not fork.get("is_pending"):
+        return fork
+    changed = {change.key: [change.old, change.new] for change in _changes(run, settings, new)}
+    return {"parent": fork["parent"], "changed": changed}
+
+
+def _fork_advice(run: RunRecord, new: Attempt, changes: list[Change]) -> str:
+    if not run.checkpoint_steps() or not all(may_fork(change.key) for change in changes):
+        return ""
+    typed = [arg for arg in new["args"] if arg not in run.sound_attempt["args"]]
+    covered = tuple(f"{key_of(arg)}." for arg in typed)
+    typed += [
+        f"{c.key}={as_override(c.new)}" for c in changes if not f"{c.key}.".startswith(covered)
+    ]
+    if script_of(new) == STARTER:  # its flags go as the script takes them
+        words = flags.as_typed([*typed, *(a for a in new["args"] if a.startswith("start."))])
+        typed = [w for w in words[1:] if w != flags.setting_in(new["args"], flags.SCRIPT)]
+    return (
+        f" Or go on from its last checkpoint in a new run:\n{runs_line('fork', run.path, *typed)}"
+    )
+
+
+def _has_stopped_early(run: RunRecord) -> bool:
+    is_short = run.data["step"] < run.data.get("total_steps", 0)
+    return run.data["status"] == "finished" and is_short
+
+
+def _length(run: RunRecord, settings: dict[str, Any]) -> int:
+    steps_per_epoch = run.data.get("steps_per_epoch", 1)
+    return settings.get("max_steps") or settings.get("epochs", 0) * steps_per_epoch
+
+
+def _is_cut_short(run: RunRecord, key: str, before: dict[str, Any], now: dict[str, Any]) -> bool:
+    if key.startswith("args."):  # a flag that was not given had the script's default
+        parsed = run.sound_attempt.get("parsed", {}).get(key.removeprefix("args."))
+        old, new = before.get(key, parsed), now.get(key)
+        return not (type(old) is type(new) is int and new >= old)
+    if key not in LENGTH:  # null is no limit
+        return now[key] is not None and (before[key] is None or now[key] < before[key])
+    attempts = list(run.sound_attempts) or [run.sound_attempt]
+    first = _length(run, next((a for a in attempts if "fork" in a), attempts[-1])["settings"])
+    old, new = _length(run, before), _length(run, now)
+    # An extension can be taken back, as far as it has not been trained.
+    counts_steps = now.get("max_steps") or "steps_per_epoch" in run.data
+    trained = run.data.get("saved_step", 0) if counts_steps else 0
+    return new < max(first, trained) or (run.data["status"] == "finished" and new < old)

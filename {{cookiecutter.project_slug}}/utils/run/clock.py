@@ -1,0 +1,268 @@
+"""The one clock under every loop. Between two steps it logs, saves and stops.
+
+A loop is a row of epochs, and an epoch is either one step or a row of batches. A resume runs the
+script again with its output muted, until it reaches the place that the checkpoint was saved at. If
+that lies inside an epoch, the epoch's start has run twice, so the checkpoint is loaded once more.
+"""
+
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from enum import Enum, auto
+from itertools import count
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from ..base import signals
+from ..base.errors import UserError, require
+from ..records.live_folder import RunFolder
+from ..records.record import PAUSE_AT
+from ..state.place import Place
+from ..training import distributed
+from ..training.seed import seed_everything, seed_step
+from .progress import profiled
+from .scores import Scoreboard
+from .store import Store
+
+log = logging.getLogger(__name__)
+REPLAY_STRAYED = (
+    "the resumed script left its loop before it came back to the place where it was stopped. The "
+    "start of that epoch or step runs again on the saved weights, so move any `break` to its end."
+)
+
+
+class Mode(Enum):
+    REPLAYING = auto()  # a resume is on its way to the saved place, and records nothing
+    BETWEEN_STEPS = auto()
+    IN_A_STEP = auto()
+    ENDED = auto()  # no loop is under way
+    BROKEN = auto()  # a stop or an error has left the loop, and nothing more is recorded
+
+
+class _BreakingOff:
+    """A `with` block around the clock's own work, whose failure the script must not swallow."""
+
+    def __init__(self, clock: "Clock") -> None:
+        self._clock = clock
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None and not isinstance(error, StopIteration | GeneratorExit):
+            self._clock.break_off(error)
+
+
+class Clock:
+    def __init__(self, cfg: DictConfig, folder: RunFolder, device: torch.device, bar: bool) -> None:
+        self.start = folder.attempt["start_step"]
+        self.place = Place(step=self.start)
+        self.mode = Mode.REPLAYING if self.start else Mode.ENDED
+        self.board = Scoreboard(cfg, folder, device, self.place, bar)
+        self.store = Store(cfg, folder, device, self.board)
+        self.failure: BaseException | None = None
+        self.is_logging = False  # whether the step in progress ends in a training row
+        self.has_had_batches = False  # in this epoch
+        self.latest_pass: Callable[[], Any] = lambda: None  # through a loader, if it still exists
+        self.cleanup = ExitStack()
+        self.breaking_off = _BreakingOff(self)
+        self._folder = folder
+        self._device = device
+        self._rank = distributed.get_rank()
+        self._ticks: Iterator[int] = count()  # one is taken at each step, for the profiler
+        self._wants_profile = cfg.profile and not self._rank
+        # These are read once, since a lookup in cfg is slow enough to show in a step.
+        self._seed = cfg.seed
+        self._stop_at = cfg.stop_at_step or 0
+        self._pause_at = float(os.environ.get(PAUSE_AT, "inf"))  # a share of the loop
+        self._kill_at = int(os.environ.get(signals.KILL_AT, 0))
+
+    @property
+    def is_muted(self) -> bool:
+        return self.mode in (Mode.REPLAYING, Mode.BROKEN)
+
+    def enter_loop(self, owners: dict[str, Any], length: float) -> None:
+        """Track these objects from here on. A resume restores them now."""
+        signals.stop_at_once(False)
+        self.end_loop()
+        signals.has_unsaved_work = True
+        self.store.track(owners)
+        self.board.count_epochs(0, 0)
+        if self.mode is Mode.REPLAYING:
+            self.store.catch_up(length)
+        else:
+            self.place.begin_loop(length)
+            self.mode = Mode.BETWEEN_STEPS
+
+    def start_loop(self) -> bool:
+        """Call this when the script asks for its first epoch. False means that none is left."""
+        self.store.meet_the_script()
+        if self.store.is_loop_over:
+            return False
+        self.board.start_loop()
+        if self._wants_profile:
+            left = self.place.total_steps - self.place.step if self.place.total_steps else 10
+            self._ticks = profiled(count(), left, self._folder.path / "profile.json")
+            self.cleanup.enter_context(closing(self._ticks))
+            self._wants_profile = False
+        if not self.place.is_inside_an_epoch:
+            self.mode = Mode.BETWEEN_STEPS
+        self.pause()
+        return True
+
+    def begin_epoch(self) -> None:
+        """A resume inside the epoch runs its top again, at the step that it began at."""
+        self.place.step = self.place.epoch_began
+        self.has_had_batches = False
+        self.latest_pass = lambda: None
+        self.store.audit.note_the_epoch()
+        self.reseed("round", self.place.step)
+
+    def begin_batches(self) -> None:
+        """On a resume, the top of the epoch has now run twice, so the state is loaded again."""
+        self.raise_if_broken()
+        self.store.audit.note_the_top()
+        if self.mode is Mode.REPLAYING:
+            self.store.load_again()
+        self.mode = Mode.BETWEEN_STEPS
+        self.has_had_batches = True
+
+    def set_batches(self, batches: int, readers: int | None) -> None:
+        """Now that it is known how many an epoch has, so is the step at which the loop ends."""
+        place = self.place
+        if place.readers not in (None, readers):
+            change = f"a stream's order depends on its workers: {place.readers} -> {readers}"
+            self._folder.note_change(change)
+        is_news = place.batches is None
+        place.batches = batches
+        place.readers = readers
+        place.set_length(place.length)
+        if is_news:
+            self.board.start_loop()
+
+    def end_batches(self) -> None:
+        if not self.is_logging:  # it was not known which batch would be the last
+            self.write_row()
+        self.reseed("scoring", self.place.step)
+
+    def begin_step(self, is_last: bool, seed: bool = True) -> None:
+        """`is_last` says that it ends an epoch or a loop, and so gets a training row."""
+        step = self.place.step
+        self.mode = Mode.IN_A_STEP
+        self.is_logging = self.board.begin_step(step + 1) or is_last
+        next(self._ticks)
+        if seed:
+            seed_step(self._device, self._seed, step, self._rank)
+
+    def end_step(self) -> None:
+        self.raise_if_broken()
+        self.mode = Mode.BETWEEN_STEPS
+        self.place.step += 1
+        self.store.after_step()
+        if self.is_logging:
+            self.write_row()
+        self.board.progress.step_done(self.place.step)
+        if self.place.step == self._kill_at:
+            self.store.state.saver.wait()  # so that the step to resume from is known
+            signals.kill_this_process()
+
+    def end_step_early(self) -> None:
+        """From here to the end of the loop's body, a copy of the state stands ready to be saved."""
+        self.raise_if_broken()
+        if self.mode is Mode.REPLAYING:
+            self._arrive_in_the_step()
+        elif self.mode is Mode.IN_A_STEP:
+            self.is_logging = True
+            self.end_step()
+            self.store.hold()
+        signals.has_unsaved_work = False
+        self.reseed("scoring", self.place.step)
+
+    def _arrive_in_the_step(self) -> None:
+        """A resume has taken the saved step a second time, only to come to what follows it."""
+        self.store.load_again()
+        self.mode = Mode.BETWEEN_STEPS
+
+    def write_row(self, even_if_empty: bool = True) -> None:
+        self.store.check_finite()
+        self.board.write_training_row(even_if_empty)
+
+    def end_epoch(self) -> None:
+        if self.mode is Mode.ENDED:  # the script has come back to a loop that it had left
+            self.mode = Mode.BETWEEN_STEPS
+            self.store.is_in_a_loop = signals.has_unsaved_work = True
+            self.place.was_left = False
+            return
+        if self.mode is Mode.IN_A_STEP:
+            self.end_step()
+        elif self.mode is Mode.REPLAYING and self.place.batches is None:
+            self._arrive_in_the_step()
+        signals.has_unsaved_work = True
+        self.raise_if_broken()
+        require(self.mode is not Mode.REPLAYING, REPLAY_STRAYED)
+        self.place.end_epoch()
+        self.store.after_epoch()
+        self.pause()
+
+    def pause(self) -> None:
+        """Between two steps: save if that is due, and stop if that was asked."""
+        step = self.place.step
+        is_due, signum = distributed.reduce([self.store.is_save_due(), signals.pending()], "MAX")
+        must_stop = self.start < self._stop_at <= step
+        is_paused = self._is_due_to_pause()
+        if not (is_due or signum or must_stop or is_paused):
+            return
+        if not self.store.save():
+            must_stop = is_paused = False  # these can wait for the epoch's end, and a signal cannot
+        if is_paused:
+            paused = self._folder.data.get("paused", {}) | {str(self._pause_at): step}
+            self._folder.update(paused=paused)
+        if signum or must_stop or is_paused:
+            raise signals.Stopped(signum or (signal.SIGTERM if must_stop else 0))
+
+    def _is_due_to_pause(self) -> bool:
+        """Successive halving pauses a job at the first validation after its share of the loop."""
+        place = self.place
+        best = self.board.best
+        if self._pause_at > 1 or best.latest_step != place.step or not best.latest_scores:
+            return False
+        require(place.total_steps, "halving needs a loop of known length; give it a number")
+        due = place.loop_began + round(self._pause_at * (place.total_steps - place.loop_began), 6)
+        return due <= place.step < place.total_steps
+
+    def end_loop(self, by_break: bool = True) -> None:
+        """Save the loop's last state, before any later code can change it."""
+        self.raise_if_broken()
+        if not self.store.is_in_a_loop:
+            return
+        self.store.audit.obstacle = None
+        if self.mode is Mode.IN_A_STEP:
+            self.is_logging = True
+            self.end_step()
+        require(self.mode is not Mode.REPLAYING or self.store.is_loop_over, REPLAY_STRAYED)
+        self.store.end_loop(by_break)
+        signals.has_unsaved_work = False
+        self.board.end_loop()
+        if not self.place.was_left:  # after a `break` the generators run on, and are saved
+            self.reseed_the_end()
+        if not self.store.has_later_loop:
+            self.mode = Mode.ENDED
+
+    def break_off(self, failure: BaseException) -> None:
+        """Whatever the script does from here on, the run cannot count as finished."""
+        self.mode = Mode.BROKEN
+        self.failure = self.failure or failure
+
+    def raise_if_broken(self) -> None:
+        if self.mode is Mode.BROKEN:
+            raise self.failure or UserError("the loop has failed")
+
+    def reseed(self, *moment: object) -> None:
+        seed_everything(self._device, self._seed, *moment, self._rank)
+
+    def reseed_the_end(self) -> None:
+        self.reseed("end", *([self.place.step] if self.place.loop_began else []))

@@ -1,0 +1,152 @@
+"""The start and the end of an attempt: its memory record, its last save, pictures and status."""
+
+import logging
+import sys
+import time
+from bdb import BdbQuit
+from contextlib import suppress
+
+import torch
+
+from ..base import signals
+from ..base.errors import UserError, require
+from ..base.plots import plot_curves
+from ..base.text import short_path
+from ..device import check_own_cards, describe_device
+from ..memory_recorder import MemoryRecorder
+from ..records.live_folder import RunFolder, beating
+from ..records.metrics_file import finite, thinned
+from ..state import interpreter
+from ..state.divergence import Diverged
+from ..training import distributed
+from ..training.seed import seed_everything
+from .clock import Clock, Mode
+from .loops import LeftByAnError
+
+log = logging.getLogger(__name__)
+
+
+class Lifetime:
+    def __init__(self, folder: RunFolder, device: torch.device, clock: Clock, seed: int) -> None:
+        self._folder = folder
+        self._device = device
+        self._clock = clock
+        self._seed = seed
+        self._memory: MemoryRecorder | None = None
+
+    def mark(self, label: str) -> None:
+        if self._memory:
+            self._memory.record(label)
+
+    def begin(self) -> None:
+        folder = self._folder
+        cleanup = self._clock.cleanup
+        check_own_cards(self._device)
+        folder.note_devices(distributed.gather(describe_device(self._device)))
+        if distributed.is_main_process():
+            cleanup.enter_context(beating(folder.path, self._progress))
+            self._memory = cleanup.enter_context(MemoryRecorder(folder.path, interval=0.25))
+        self.mark("resume" if self._clock.start else "start")
+        log.info(f"run {short_path(folder.path)} on {', '.join(folder.attempt['devices'])}")
+        signals.workers_needed().value = True
+        interpreter.bottom = sys._getframe(2)
+        seed_everything(self._device, self._seed, "start")  # the same on every rank
+
+    def _progress(self) -> dict[str, float | None]:
+        place = self._clock.place
+        board = self._clock.board
+        pace = board.progress.step_time.avg
+        left = place.total_steps - place.step
+        return finite(
+            {
+                "step": place.step,
+                "loss": board.latest_loss,
+                "seconds": time.time() - self._folder.opened,
+                "seconds_left": pace * left if pace and left > 0 else None,
+            }
+        )
+
+    def end(self, error: BaseException | None) -> bool:
+        """Returns whether `error` was only the script's way to end, as sys.exit(0) is."""
+        signals.stop_at_once(False)
+        if isinstance(error, KeyboardInterrupt | BdbQuit):  # which waits for nothing
+            self._close()
+            return False
+        is_exit = isinstance(error, SystemExit) and not error.code
+        if is_exit:
+            self._take_the_exit_for_a_break()
+            error = None
+        was_stopped = isinstance(self._clock.failure or error, signals.Stopped)
+        try:
+            self._conclude(error)
+        finally:
+            has_finished = self._folder.data["status"] == "finished"
+            self._clock.board.journal.close(has_finished, was_stopped)
+        return is_exit
+
+    def _take_the_exit_for_a_break(self) -> None:
+        """To the loop, a sys.exit(0) inside it looked like any error."""
+        clock = self._clock
+        if isinstance(clock.failure, LeftByAnError):
+            clock.mode = clock.failure.mode
+            clock.failure = None
+
+    def _conclude(self, error: BaseException | None) -> None:
+        board = self._clock.board
+        try:
+            if error is None and self._clock.failure is None:
+                self._finish()
+            else:
+                self._keep_the_work(error)
+        finally:
+            self._close()
+            self._draw()
+        if error is None:
+            board.progress.log_speed(board.examples_per_step)
+            self._folder.update(status="finished", **board.outcome())
+
+    def _finish(self) -> None:
+        clock = self._clock
+        clock.end_loop()
+        require(
+            clock.mode is not Mode.REPLAYING,
+            "the script ended before it came to the loop that this run was stopped in. Continue "
+            "it with its own code, as `runs.py resume` does.",
+        )
+        clock.board.journal.open()
+        clock.board.write_training_row(even_if_empty=False)  # what was logged after the loop
+
+    def _keep_the_work(self, error: BaseException | None) -> None:
+        """The first failure is the one to report, also if the script has caught it."""
+        clock = self._clock
+        is_own = clock.failure is not None and not isinstance(clock.failure, LeftByAnError)
+        first = clock.failure if is_own or error is None else error
+        try:
+            if not isinstance(first, Diverged):
+                clock.store.write_held()
+            clock.store.state.saver.wait()
+        except UserError:
+            if isinstance(first, signals.Stopped):  # a stop that could not save is a failure
+                raise
+        if first is not None and first is not error:
+            raise first
+
+    def _close(self) -> None:
+        clock = self._clock
+        signals.workers_needed().value = False
+        signals.has_unsaved_work = False
+        interpreter.bottom = None
+        is_lost = clock.store.audit.saves_only_between_epochs and clock.place.is_inside_an_epoch
+        self._folder.note_step(clock.place.epoch_began if is_lost else clock.place.step)
+        clock.store.code.look()
+        self.mark("end")
+        clock.board.progress.close()
+        clock.cleanup.close()
+
+    def _draw(self) -> None:
+        place = self._clock.place
+        if self._memory and self._clock.board.journal.is_open:
+            with suppress(UserError):  # pictures are not worth failing for
+                self._memory.plot()
+                if rows := thinned(self._folder.rows(), place.step):
+                    plot_curves({"": rows}, self._folder.path / "curves.png", place.starts)
