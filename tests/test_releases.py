@@ -1,6 +1,7 @@
 """What each release in releases/ stored opens whole in today's project. `make pin` adds one."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -9,9 +10,11 @@ import torch
 from helpers import (
     ARCHIVES,
     LATEST_RELEASE,
+    REPO,
     Project,
     assert_same_state,
     generate,
+    git,
     load,
     record,
     rows,
@@ -185,3 +188,22 @@ def test_a_record_that_cannot_be_migrated_counts_as_damaged(tmp_path, attempts):
     (tmp_path / "sweep.json").write_text(json.dumps({"format": 1, "attempts": attempts}))
     with pytest.raises(Damaged, match="no valid 'attempts'"):
         read_record(tmp_path / "sweep.json")
+
+
+@only_the_latest
+def test_its_project_trains_after_the_upgrade_steps(release, project, tmp_path):
+    mine = Project(generate(release, tmp_path))
+    mine.patch("    run.restore_best()\n", "    run.restore_best()\n    print('my own line')\n")
+    mine.train("before", "epochs=2")
+
+    shown = project.runs("update", REPO, "--project", mine.root, "--yes").out
+    diffs = re.findall(r"^```diff\n(.*?)^```", shown, re.MULTILINE | re.DOTALL)
+    assert len(diffs) == 4
+    for diff in diffs:
+        git(mine.root, "apply", mine.write("step.diff", diff))
+
+    assert "my own line" in mine.train("after", "epochs=2").out
+    assert record(mine / "after")["step"] == record(mine / "before")["step"]
+    assert record(mine / "after")["metrics"]["test"]["acc1"] > 80
+    mine.runs("check")
+    assert "IDENTICAL" in mine.runs("reproduce", "before").out
