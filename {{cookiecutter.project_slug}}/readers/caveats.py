@@ -50,7 +50,8 @@ def _copies(
 
 def _trained_on(keys: dict[str, np.ndarray]) -> dict[str, int]:
     """For each held-out split that has any, how many of its keys are in the training split."""
-    train, counts = np.sort(keys["train"]), {}
+    train = np.sort(keys["train"])
+    counts = {}
     for name in (name for name in keys if name != "train"):
         own = np.sort(keys[name])  # in order, they are found many times sooner
         counts[name] = int((train.take(train.searchsorted(own), mode="clip") == own).sum())

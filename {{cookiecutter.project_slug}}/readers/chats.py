@@ -67,7 +67,8 @@ def _message(given: Any, where: str) -> dict[str, Any]:
     role = given.get("role", given.get("from")) if isinstance(given, dict) else None
     is_message = isinstance(role, str) and given.keys() & {"content", "value", "tool_calls"}
     require(is_message, f'{where} is not like {{"role": "user", "content": "..."}}')
-    role, content = str(role).lower(), _text(given.get("content", given.get("value")), where)
+    role = str(role).lower()
+    content = _text(given.get("content", given.get("value")), where)
     return given | {"role": ROLES.get(role, role), "content": content}
 
 
@@ -97,7 +98,8 @@ class Template:
     tokenizer: Any
 
     def __post_init__(self) -> None:
-        self.text, self.ending = "", ""
+        self.text = ""
+        self.ending = ""
         if self.tokenizer.chat_template:
             own = self.tokenizer.get_chat_template()
             self.text = re.sub(DATE_CALL, lambda call: repr(TODAY.strftime(call[2])), own)
@@ -108,7 +110,8 @@ class Template:
             (token for token in yes[_shared(yes, no) :] if token in special), None
         )
         if self.end_token is None:  # without one, the model could never learn to stop
-            self.ending, self.end_token = self.tokenizer.eos_token, self.tokenizer.eos_token_id
+            self.ending = self.tokenizer.eos_token
+            self.end_token = self.tokenizer.eos_token_id
             require(self.ending, "the tokenizer has no end token; choose a language model's")
 
     def tokens(self, messages: Messages, where: str, is_asking: bool = False) -> list[int]:
@@ -122,8 +125,9 @@ class Template:
         ]
         if not self.text:
             lines = [f"{one['role'].capitalize()}: {one['content']}" for one in ended]
-            text = "\n".join(lines + ["Assistant:"] * is_asking)
-            return self.tokenizer(text, verbose=False)["input_ids"]
+            if is_asking:
+                lines.append("Assistant:")
+            return self.tokenizer("\n".join(lines), verbose=False)["input_ids"]
         try:
             return self.tokenizer.apply_chat_template(
                 ended, chat_template=self.text, add_generation_prompt=is_asking, return_dict=True
@@ -138,7 +142,8 @@ class Template:
 
         An answer is what its message adds to the tokens of the chat so far, end token included.
         """
-        tokens, lost = np.array(self.tokens(messages, where), np.int32), 0
+        tokens = np.array(self.tokens(messages, where), np.int32)
+        lost = 0
         targets = np.full_like(tokens, PADDING)
         for turn, message in enumerate(messages):
             if turn and is_answer(message):
@@ -147,7 +152,8 @@ class Template:
                 end = _shared(
                     tokens, tokens if is_last else self.tokens(messages[: turn + 1], where)
                 )
-                targets[start:end], lost = tokens[start:end], lost + (end <= start)
+                targets[start:end] = tokens[start:end]
+                lost = lost + (end <= start)
         return np.stack([tokens, targets]), lost
 
 

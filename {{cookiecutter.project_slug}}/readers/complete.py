@@ -119,7 +119,8 @@ def _complete(
     data: Data, holdout: Holdout, fitted: Info | None, kind: str | None
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Returns each split's targets and originals, as far as they are known."""
-    dataset, is_cut = data.train, not _is_unbounded(data.train)
+    dataset = data.train
+    is_cut = not _is_unbounded(data.train)
     require(
         not is_cut or len(dataset) <= MAX_ITEMS,
         f"{type(dataset).__name__} has over {MAX_ITEMS:,} items, too many to read and split. Give "
@@ -174,7 +175,8 @@ def _complete(
 
 def _look_at(dataset: Any, data: Data, kind: str | None) -> tuple[np.ndarray | None, Any]:
     """Its targets and its originals. No item is read for the sake of the originals alone."""
-    originals, keys = originals_of(dataset), list[np.ndarray]()
+    originals = originals_of(dataset)
+    keys = list[np.ndarray]()
     if originals is not None and not isinstance(originals, list):
         (originals,) = keys_of([originals])  # or each split would take a copy of its rows
     if kind not in ("class", "value"):
@@ -273,7 +275,8 @@ def _check_classes(dataset: Any, targets: np.ndarray, fitted: Info | None) -> No
     names = _class_names(dataset)
     known = fitted["classes"] if fitted else names
     require(names in ([], known), f"the data has the classes {names}, but the run has {known}")
-    low, high = int(targets.min()), int(targets.max())
+    low = int(targets.min())
+    high = int(targets.max())
     require(
         low >= 0 and (not known or high < len(known)),
         f"the labels run from {low} to {high}; number them 0, 1, ... in the order of `classes`",
@@ -304,7 +307,8 @@ def read_targets(dataset: Any, data: Data, keys: list[np.ndarray] | None = None)
         return np.asarray(unpack((data.collate or stack_items)(items))[1])
 
     everything = range(len(dataset))
-    listed, few = _listed_targets(dataset), _few(dataset)
+    listed = _listed_targets(dataset)
+    few = _few(dataset)
     if listed.shape[:1] == (len(dataset),) and np.array_equal(listed[few], read(few)):
         targets = listed
     else:

@@ -63,7 +63,8 @@ def _content(item: Any) -> bytes:
 
 def _row_keys(rows: Any) -> np.ndarray:
     """Sums the words of each row, each with a random factor of its own, modulo 2 ** 64."""
-    keys, factors = np.empty(len(rows), np.uint64), None
+    keys = np.empty(len(rows), np.uint64)
+    factors = None
     step = 1 + CHUNK // max(1, np.prod(rows.shape[1:], dtype=int))
     for start in range(0, len(rows), step):
         chunk = rows[start : start + step]

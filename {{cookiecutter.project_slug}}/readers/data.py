@@ -64,8 +64,10 @@ class Arrays:
         originals: Any = None,  # what `inputs` were made from, if they are prepared already
     ) -> None:
         self.originals = inputs if originals is None else originals
-        self.inputs, self.targets = inputs, targets
-        self.prepare, self.is_random = prepare, is_random
+        self.inputs = inputs
+        self.targets = targets
+        self.prepare = prepare
+        self.is_random = is_random
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -69,7 +69,8 @@ def read(
         parts[split] = [pool[index] for index in indices]
     sample = parts["train"][:: 1 + len(parts["train"]) // SAMPLE]
     info = fitted or image_info((load_image(file, [3, size, size]) for file, _ in sample), names)
-    numbers, splits = {name: number for number, name in enumerate(info["classes"])}, {}
+    numbers = {name: number for number, name in enumerate(info["classes"])}
+    splits = {}
     for split, items in parts.items():
         unknown = sorted({name for _, name in items} - numbers.keys())
         require(not unknown, f"{path} has classes that are not in the training data: {unknown}")

@@ -59,8 +59,14 @@ class Holdout:
             self.has_joined_copies = True
             _, firsts, keys = np.unique(keys_of([originals])[0], True, True)
             return self.split_groups(labels, firsts[keys], given)
-        labels, self.drawn = _numbered(labels) * self.by_class, tuple(self.shares)
+        labels = self._classes(labels)
+        self.drawn = tuple(self.shares)
         return self._as_splits(self._spread(self._deal(labels), np.arange(len(labels)), labels))
+
+    def _classes(self, labels: Any) -> np.ndarray:
+        """The number of each example's class. All count as one unless the split goes by class."""
+        numbers = _numbered(labels)
+        return numbers if self.by_class else np.zeros_like(numbers)
 
     def split_groups(
         self, labels: Any, groups: Any, given: tuple[str, ...] = ()
@@ -69,7 +75,8 @@ class Holdout:
         self._choose_shares(given)
         if self.whole:
             return self.split(labels, given)
-        groups, labels = _numbered(groups), _numbered(labels) * self.by_class
+        groups = _numbered(groups)
+        labels = self._classes(labels)
         pairs, sizes = np.unique(groups * (labels.max() + 1) + labels, return_counts=True)
         holders, held = np.divmod(pairs, labels.max() + 1)
         by_size = sizes.argsort(kind="stable")  # of a group's labels, the last one stands
@@ -88,11 +95,13 @@ class Holdout:
         self._choose_shares(given)
         if self.whole:
             return self.split(times, given)
-        splits, left = {}, np.arange(len(times))
+        splits = {}
+        left = np.arange(len(times))
         for name, share in self.shares.items():
             count = min(len(left), max(1, round(share * len(times)))) if share else 0
             is_late = times[left] >= (np.sort(times[left])[-count] if count else np.inf)
-            splits[name], left = left[is_late], left[~is_late]
+            splits[name] = left[is_late]
+            left = left[~is_late]
             require(len(left), f"there are too few different times for a {name} split")
             if count:
                 self.note_cut(splits[name])
@@ -108,21 +117,26 @@ class Holdout:
         if any(self.shares.values()) or self.folds:
             self.note_cut(labels)
         # Spread each class evenly over 0..1, then cut that line. RandomState's stream is frozen.
-        random, sizes = np.random.RandomState(self.seed % 2**32), np.bincount(labels)
+        random = np.random.RandomState(self.seed % 2**32)
+        sizes = np.bincount(labels)
         order = np.lexsort((random.permutation(len(labels)), labels))
         rank = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
         place = (rank + np.repeat(random.rand(len(sizes)), sizes)) / np.repeat(sizes, sizes)
         place[sizes.cumsum() - 1] = np.inf  # even the rarest class has an example to train on
-        line, spare = order[place.argsort(kind="stable")], len(labels) - len(sizes)
+        line = order[place.argsort(kind="stable")]
+        spare = len(labels) - len(sizes)
         parts: Parts = {}
         for name, share in self.shares.items():
             wanted = max(1, round(share * len(labels))) if share else 0
             count = min(wanted, max(0, spare - (name == "test" and "val" in self.shares)))
             require(count >= bool(share), f"{len(labels)} examples are too few for a {name} split")
-            parts[name], line, spare = line[:count], line[count:], spare - count
+            parts[name] = line[:count]
+            line = line[count:]
+            spare = spare - count
         if not self.folds:
             return {"train": line, **parts}
-        dealt, self.has_folded = order[np.isin(order, line)], True  # class by class, like cards
+        dealt = order[np.isin(order, line)]  # class by class, like cards
+        self.has_folded = True
         require(len(dealt) >= self.folds, f"{len(dealt)} are too few for {self.folds} folds")
         return parts | {fold: dealt[fold :: self.folds] for fold in range(self.folds)}
 
@@ -131,7 +145,8 @@ class Holdout:
 
         `holders` are the examples or groups, once for each of the classes, `held`, that they have.
         """
-        classes, random = held.max() + 1, np.random.RandomState(self.seed % 2**32)
+        classes = held.max() + 1
+        random = np.random.RandomState(self.seed % 2**32)
         if not self.spreads or classes == 1:
             return parts
         homes = np.empty(holders.max() + 1, int)
@@ -142,7 +157,8 @@ class Holdout:
             places = homes[holders] * classes + held
             return np.bincount(places, minlength=len(parts) * classes).reshape(-1, classes)
 
-        counts, moved = count(), []
+        counts = count()
+        moved = []
         for number, own in enumerate(parts.values()):
             lacking = np.flatnonzero((counts[number] == 0) & (counts.max(0) > 1))
             for label in lacking if len(lacking) <= min(MOST_MOVED, len(own)) else ():

@@ -21,7 +21,8 @@ PREFIXES = {"train": "train", "val": "val|valid", "test": "t10k|test"}
 def read(
     path: str, holdout: Holdout, fitted: Info | None = None, flip: bool = False, shift: int = 0
 ) -> Data:
-    files, parts = visible_files(existing(path, folder=True)), {}
+    files = visible_files(existing(path, folder=True))
+    parts = {}
     for split, prefix in PREFIXES.items():
         image_file, label_file = (_find(files, prefix, kind) for kind in ("images", "labels"))
         if split != "train" and not image_file and not label_file:
@@ -31,7 +32,8 @@ def read(
             raise UserError(
                 f"data.path={path} has no file like {wanted}-ubyte or {wanted}-ubyte.gz"
             )
-        images, labels = read_array(image_file), read_array(label_file)
+        images = read_array(image_file)
+        labels = read_array(label_file)
         require(
             images.ndim == 3 and labels.shape == images.shape[:1] and images.size,
             f"{image_file.name} {images.shape} and {label_file.name} {labels.shape} are not "

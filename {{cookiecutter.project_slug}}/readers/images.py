@@ -108,7 +108,8 @@ def _looks_whole(path: Path) -> bool:
 
 
 def image_info(sample: Iterable[Tensor], classes: list[str]) -> Info:
-    moments, brightest = [], 0
+    moments = []
+    brightest = 0
     for image in sample:
         pixels = image.numpy().reshape(len(image), -1).astype(np.float64)
         moments.append((pixels.mean(1), (pixels**2).mean(1)))
@@ -143,10 +144,8 @@ class Prepare:
     def caveats(self) -> list[str]:
         mirrored = "mirrored at random. If left and right matter, set data.flip=false."
         moved = f"moved by up to {self.shift} pixel(s). If position matters, set data.shift=0."
-        return [
-            f"training images are {how}"
-            for how in [mirrored] * self.flip + [moved] * bool(self.shift)
-        ]
+        changes = {mirrored: self.flip, moved: self.shift}
+        return [f"training images are {how}" for how, is_on in changes.items() if is_on]
 
     def __call__(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
@@ -179,7 +178,8 @@ def from_arrays(
     info = fitted or image_info(torch.tensor(sample), classes)
     splits = {}
     for name, (images, labels) in parts.items():
-        shape, wanted = list(images.shape[1:]), info["input_shape"]
+        shape = list(images.shape[1:])
+        wanted = info["input_shape"]
         require(shape == wanted, f"the {name} images have the shape {shape}, not {wanted}")
         augment = name == "train" and (flip or shift > 0)
         prepare = Prepare(info, flip, shift) if name == "train" else Prepare(info)
@@ -197,7 +197,8 @@ def read_inputs(source: str, info: Info) -> Iterator[tuple[dict[str, object], Te
     """One image, or every image under a folder. There, one that is unreadable has no tensor."""
     path = Path(source)
     require(path.exists(), f"{source} does not exist")
-    files, prepare = image_files(path) if path.is_dir() else [path], Prepare(info)
+    files = image_files(path) if path.is_dir() else [path]
+    prepare = Prepare(info)
     require(files, f"there are no images in {source}")
     for file in with_progress(files, "reading the images"):
         try:

@@ -63,9 +63,11 @@ def read(
 ) -> Data:
     require(context > 1, f"data.context={context} must be 2 or more")
     require(bool(prompt) == bool(answer), "give both data.prompt and data.answer, or neither")
-    found, encode = list(entries(existing(path))), load_tokenizer(tokenizer, revision)
+    found = list(entries(existing(path)))
+    encode = load_tokenizer(tokenizer, revision)
     require(found, f"{path} is empty")
-    first, troubles = found[0][1], Counter[str]()
+    first = found[0][1]
+    troubles = Counter[str]()
     keys: chats.Keys | None = None
     if prompt or (field and isinstance(first.get(field), list)):
         keys = [prompt] if isinstance(prompt, str) else list(prompt or [str(field)]), answer
@@ -78,9 +80,11 @@ def read(
         info |= {"chat_keys": keys, "write_outputs": "readers.jsonl.write_answer"}
     else:
         examples, caveats = _texts(found, str(field), encode, context, troubles)
-    wanted, named = "question with an answer", "that answers have the role assistant"
+    wanted = "question with an answer"
+    named = "that answers have the role assistant"
     if not is_chat:
-        wanted, named = f"text in {field!r}", "data.field"
+        wanted = f"text in {field!r}"
+        named = "data.field"
     for name, line in TROUBLES.items():
         if troubles[name]:
             line = line.format(context=context, wanted=wanted, keys=named)
@@ -109,7 +113,9 @@ def _texts(
     for where, entry in found:
         require(isinstance(entry.get(field), str), _unknown(where, entry, f"text in {field!r}"))
     texts = [chats.whole_text(entry[field], where) for where, entry in found if entry[field]]
-    examples, caveats, troubles["empty"] = [], [], len(found) - len(texts)
+    examples = []
+    caveats = []
+    troubles["empty"] = len(found) - len(texts)
     for start in with_progress(range(0, len(texts), 1000), "tokenizing"):
         encoded = encode(texts[start : start + 1000], truncation=True, max_length=context)
         troubles["cut"] += sum(len(tokens) >= context for tokens in encoded["input_ids"])
@@ -131,7 +137,8 @@ def _chats(
     loss_on: str,
     troubles: Counter[str],
 ) -> tuple[list[np.ndarray], list[str]]:
-    examples, unread = list[np.ndarray](), dict[str, None]()
+    examples = list[np.ndarray]()
+    unread = dict[str, None]()
     for where, entry in with_progress(found, "tokenizing"):
         keys = _keys_of(entry, named, where)
         unread |= dict.fromkeys(key for key in entry if key not in ("system", *keys[0], keys[1]))
@@ -141,7 +148,8 @@ def _chats(
             continue
         example, lost = template.example(messages, where)
         if loss_on == "all":
-            example[1], lost = example[0], 0
+            example[1] = example[0]
+            lost = 0
         if (example[1, 1:context] == PADDING).all():
             troubles["unanswered"] += 1
             continue
@@ -190,9 +198,12 @@ def read_inputs(source: str, info: Info) -> Iterator[tuple[dict[str, object], Te
     if "chat_keys" not in info:
         yield {"prompt": source}, torch.tensor(encode(source)["input_ids"])
         return
-    template, found, keys = chats.Template(encode), [("INPUT", {"prompt": source})], None
+    template = chats.Template(encode)
+    found = [("INPUT", {"prompt": source})]
+    keys = None
     if os.path.isfile(source) or re.fullmatch(r"\S+( \S+)?\.(jsonl?|txt|csv)", source):
-        found, keys = list(entries(existing(source, "INPUT"))), info["chat_keys"]
+        found = list(entries(existing(source, "INPUT")))
+        keys = info["chat_keys"]
     for where, entry in with_progress(found, "answering"):
         messages = chats.messages_of(entry, _keys_of(entry, keys, where, False), where)
         is_answered = messages and messages[-1]["role"] == "assistant"

@@ -23,7 +23,7 @@ def inputs_of(column: Mapping[str, Any]) -> list[str]:
         return [f"is {category}" for category in column["categories"]]
     cycles = column.get("cycles", ())
     parts = [f"{cycle} {n + 1}" for cycle in cycles for n in range(WIDTHS[cycle])]
-    return ["value", *["gap"] * column["has_gaps"], *parts]
+    return ["value", "gap", *parts] if column["has_gaps"] else ["value", *parts]
 
 
 def names_in(info: Mapping[str, Any]) -> tuple[list[str], list[str]]:

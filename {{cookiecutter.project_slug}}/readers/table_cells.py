@@ -78,7 +78,8 @@ class Table:
         """The cells, with "" for every way of writing a missing value."""
         own = [word.lower() for entry in self.missing for word in yaml_spellings(entry)]
         words = {*(MISSING_LABELS if is_label else MISSING), *own}
-        classes, longest = self.also_classes if is_label else (), max(map(len, words))
+        classes = self.also_classes if is_label else ()
+        longest = max(map(len, words))
 
         def blank_gaps(cells: pd.Series) -> np.ndarray:
             texts = [*map(str, cells.tolist())]
@@ -124,7 +125,8 @@ class Table:
         if self.is_parsed(column):
             is_comma = self.cells.attrs.get("decimal") == "," and self._vote(column)
             return self.decimal or ("," if is_comma else ".")
-        point, comma = self._parse(column, "."), self._parse(column, ",")
+        point = self._parse(column, ".")
+        comma = self._parse(column, ",")
         if self.decimal or point.equals(comma):
             return self.decimal or "."
         numeric = (name for name in self.cells if self.number_share(str(name)) > 0.5)

@@ -20,7 +20,8 @@ from utils.base.text import first_few, format_table
 log = logging.getLogger(__name__)
 MAX_CATEGORIES = 100  # in a column; rarer and unseen ones are all encoded as "none of these"
 LISTED = 30  # columns that are described one by one
-VALUE, GAP = -2, -3  # in place of the category that an input stands for
+VALUE = -2  # in place of the category that an input stands for
+GAP = -3
 TEXT_RECIPE = "see 'A table's text column' in docs/recipes.md"
 
 
@@ -53,7 +54,8 @@ def fit_column(table: Table, name: str, train: np.ndarray, as_text: bool) -> Inf
 def _fit_scale(column: Info, values: np.ndarray) -> np.ndarray:
     """Returns the values that are not gaps."""
     known = values[~np.isnan(values)]
-    has_gaps, is_varied = len(known) < len(values), len(known) and varies(known)
+    has_gaps = len(known) < len(values)
+    is_varied = len(known) and varies(known)
     if len(known) and (has_gaps or is_varied):
         column |= {"mean": float(known.mean()), "std": float(known.std()) if is_varied else 1.0}
         column["has_gaps"] = has_gaps
@@ -140,12 +142,15 @@ class Encoder:
 
     def __init__(self, columns: list[Info]) -> None:
         self.columns = columns
-        sources, codes = [], []
+        sources = []
+        codes = []
         for number, part in enumerate(part for column in columns for part in _parts(column)):
             sources += [number] * len(part)
             codes += part
-        self.sources, self.codes = torch.tensor(sources), torch.tensor(codes, dtype=torch.float32)
-        self.is_value, self.is_flag = self.codes == VALUE, self.codes == GAP
+        self.sources = torch.tensor(sources)
+        self.codes = torch.tensor(codes, dtype=torch.float32)
+        self.is_value = self.codes == VALUE
+        self.is_flag = self.codes == GAP
 
     def compact(self, table: Table, rows: np.ndarray | slice = slice(None)) -> Tensor:
         """A number for each value or category, and NaN for a gap."""

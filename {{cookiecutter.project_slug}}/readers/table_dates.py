@@ -10,7 +10,8 @@ from pandas.tseries.api import guess_datetime_format
 from readers.table_cells import Table, by_distinct
 from utils.base.errors import UserError, require
 
-DAY, YEAR = 86_400, 365.2425 * 86_400
+DAY = 86_400
+YEAR = 365.2425 * 86_400
 TIME = r"(?:,?[ T]+\d\d?:\d\d.*)?"
 NTH = r"\d\d?(?:st|nd|rd|th)?"
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -65,7 +66,8 @@ def seconds_of(table: Table, name: str, usual: bool | None = None) -> np.ndarray
 
 def _parse_dates(table: Table, name: str, day_first: bool | None) -> np.ndarray:
     def parse(cells: pd.Series) -> np.ndarray:
-        cells, seconds = cells.str.replace(ZONE, r"\1", regex=True), np.full(len(cells), np.nan)
+        cells = cells.str.replace(ZONE, r"\1", regex=True)
+        seconds = np.full(len(cells), np.nan)
         usual = guess_datetime_format(next(filter(None, cells), ""), dayfirst=bool(day_first))
         for form in filter(None, ("ISO8601" if day_first is None else usual, usual, "mixed")):
             left = np.isnan(seconds)
@@ -87,7 +89,8 @@ def _parse_dates(table: Table, name: str, day_first: bool | None) -> np.ndarray:
 
 def cycles_in(seconds: np.ndarray) -> list[str]:
     """Those that the dates go through; a part of one would only repeat the trend."""
-    span, days = np.ptp(seconds), np.sort(pd.unique(seconds // DAY))
+    span = np.ptp(seconds)
+    days = np.sort(pd.unique(seconds // DAY))
     shown = {
         "hour": np.ptp(seconds % DAY) > 0 and span >= DAY,
         "weekday": span >= 7 * DAY and np.diff(days).min() < 7,

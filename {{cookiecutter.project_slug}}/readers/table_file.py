@@ -124,7 +124,8 @@ def _parse_and_check(
     width = max(len(layout.header), *map(len, layout.sample)) + 1  # the last catches a surplus
     parse = partial(_parse, layout, mark, gaps)
     try:
-        frame, skipped = parse(numeric, width), None
+        frame = parse(numeric, width)
+        skipped = None
     except pd.errors.ParserError as error:
         skipped, widest = _check_rows(layout)
         require(widest >= width, f"{layout.path}: {error}. {STRAY_QUOTE}")
@@ -147,7 +148,8 @@ class _Blocks(io.TextIOBase):
 
     def __init__(self, layout: Layout, file: Any) -> None:
         blocks = iter(partial(file.read, BLOCK), "")
-        self.path, total = layout.path, layout.path.stat().st_size // BLOCK
+        self.path = layout.path
+        total = layout.path.stat().st_size // BLOCK
         self.blocks: Iterator[str] = with_progress(blocks, f"reading {layout.path}", total)
 
     def read(self, _size: int | None = -1) -> str:
@@ -230,14 +232,17 @@ def _distinct(column: pd.Series) -> Any:
 
 def _check_rows(layout: Layout) -> tuple[list[int], int]:
     """Refuse a row of the wrong width. Returns the rows without data, and the greatest width."""
-    header, width = layout.header, layout.width
-    skipped, widest = [], 0
+    header = layout.header
+    width = layout.width
+    skipped = []
+    widest = 0
     with layout.opened() as file:
         for number, row in enumerate(layout.rows(file), start=layout.start + 1):
             first = tidy(row[0]) if row else ""
             if len(row) == len(header) and first and first != header[0]:
                 continue
-            cells, widest = [tidy(cell) for cell in row], max(widest, len(row))
+            cells = [tidy(cell) for cell in row]
+            widest = max(widest, len(row))
             if not any(cells) or (cells == header and _is_word(header[0])):
                 skipped.append(number)
             elif len(cells) < width or any(cells[len(header) :]):
@@ -252,7 +257,8 @@ def _check_rows(layout: Layout) -> tuple[list[int], int]:
 
 def _check_quotes(layout: Layout, frame: pd.DataFrame) -> None:
     """Two stray quotes make one cell of all the rows between them."""
-    separator, each = layout.separator, len(layout.header) - 1
+    separator = layout.separator
+    each = len(layout.header) - 1
     for _, column in frame.items():
         cells = [cell for cell in np.asarray(_distinct(column)).tolist() if separator in cell]
         lines = {cell: len(re.findall(r"\n+", cell)) for cell in cells if "\n" in cell}

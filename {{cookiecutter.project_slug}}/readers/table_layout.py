@@ -15,7 +15,9 @@ from readers.data import UNMARKED_UTF16
 from utils.base.errors import UserError, require
 
 SEPARATORS = ",;\t|"
-HEADER_WITHIN, SAMPLE_ROWS, SAMPLE_CHARACTERS = 100, 1000, 1 << 20
+HEADER_WITHIN = 100
+SAMPLE_ROWS = 1000
+SAMPLE_CHARACTERS = 1 << 20
 
 
 def tidy(cell: str) -> str:

@@ -36,16 +36,20 @@ def read(
     require(context > 0, f"data.context={context} must be 1 or more")
     file = existing(path)
     encoding = encoding or guess_encoding(file)
-    seen, length = np.zeros(0x110000, bool), 0
+    seen = np.zeros(0x110000, bool)
+    length = 0
     for chunk in _chunks(file, encoding):
-        seen[chunk], length = True, length + len(chunk)
+        seen[chunk] = True
+        length = length + len(chunk)
     found = "".join(map(chr, seen.nonzero()[0]))
     alphabet = fitted["alphabet"] if fitted else found
     _check_known(found, alphabet, path)
     points = np.array([ord(character) for character in alphabet])
-    tokens, done = np.empty(length, np.min_scalar_type(len(alphabet))), 0
+    tokens = np.empty(length, np.min_scalar_type(len(alphabet)))
+    done = 0
     for chunk in _chunks(file, encoding):
-        tokens[done : done + len(chunk)], done = points.searchsorted(chunk), done + len(chunk)
+        tokens[done : done + len(chunk)] = points.searchsorted(chunk)
+        done = done + len(chunk)
     if not holdout.whole and holdout.val + holdout.test:
         holdout.note_cut(length)
     cuts = [int(length * (1 - share)) for share in (holdout.val + holdout.test, holdout.test)]

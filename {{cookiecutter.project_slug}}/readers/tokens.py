@@ -17,7 +17,8 @@ from utils.base.errors import UserError, require
 from utils.records.inputs import visible_files
 
 CHECKED_AT_FIRST = 1 << 25  # tokens in all; the rest are checked as they are used
-LLM_C_MAGIC, LLM_C_HEADER = 20240520, 1024
+LLM_C_MAGIC = 20240520
+LLM_C_HEADER = 1024
 LLM_C_TYPES = {LLM_C_MAGIC: "uint16", 20240801: "uint32"}  # GPT-2's shards, and Llama 3's
 
 
@@ -58,7 +59,8 @@ class Stretch:
 
     def take(self, places: np.ndarray) -> np.ndarray:
         starts = np.cumsum([0] + [shard.length for shard in self.shards])
-        places, tokens = places + self.start, np.empty(places.shape, np.int64)
+        places = places + self.start
+        tokens = np.empty(places.shape, np.int64)
         numbers = starts.searchsorted(places, side="right") - 1
         for number in np.unique(numbers):
             inside = numbers == number
@@ -115,7 +117,8 @@ def _split_of(name: Path) -> str:
 
 def _hold_out_the_end(parts: dict[str, Stretch], holdout: Holdout, scored: int) -> None:
     """Files with a validation split of their own are taken as they are."""
-    train, length = parts["train"], len(parts["train"])
+    train = parts["train"]
+    length = len(parts["train"])
     for name in ("test", "val") if "val" not in parts else ():
         size = min(int(getattr(holdout, name) * length), scored + 1)
         if holdout.whole:
@@ -127,8 +130,10 @@ def _hold_out_the_end(parts: dict[str, Stretch], holdout: Holdout, scored: int) 
 
 
 def _open(path: Path, vocab_size: int, dtype: str | None) -> Shard:
-    size, head = path.stat().st_size, np.fromfile(path, np.uint16, 1 << 16)
-    offset, length = 0, None
+    size = path.stat().st_size
+    head = np.fromfile(path, np.uint16, 1 << 16)
+    offset = 0
+    length = None
     if head.tobytes().startswith(b"\x93NUMPY"):
         try:
             array = np.load(path, mmap_mode="r")
@@ -138,7 +143,9 @@ def _open(path: Path, vocab_size: int, dtype: str | None) -> Shard:
         return Shard(path, array.dtype, array.offset, array.size, vocab_size)
     magic, _, listed = head[:6].view(np.int32).tolist() if size >= LLM_C_HEADER else (0, 0, 0)
     if magic in LLM_C_TYPES:
-        offset, length, dtype = LLM_C_HEADER, listed, LLM_C_TYPES[magic]
+        offset = LLM_C_HEADER
+        length = listed
+        dtype = LLM_C_TYPES[magic]
     is_padded = len(head) > 16 and head.any() and not head[1::2].any()  # the top halves of uint32s
     kind = np.dtype(dtype or ("uint32" if vocab_size > 2**16 or is_padded else "uint16"))
     count, spare = divmod(size - offset, kind.itemsize)

@@ -44,7 +44,8 @@ class _StandIn:
     resumed = is_logging = False
 
     def __init__(self) -> None:
-        self.step, self.path = 0, Path.cwd()
+        self.step = 0
+        self.path = Path.cwd()
         self._last_step = math.inf
 
     @cached_property

@@ -48,7 +48,8 @@ Train = Callable[[DictConfig, Run], None]
 
 def execute(train: Train, cfg: DictConfig) -> Any:
     """Call `train` in this job's folder. Returns the best validation score, or None."""
-    hydra, rank = HydraConfig.get(), distributed.get_rank()
+    hydra = HydraConfig.get()
+    rank = distributed.get_rank()
     in_sweep = hydra.mode == RunMode.MULTIRUN
     pool = multiprocessing.parent_process() if in_sweep else None
     if pool and pool.pid:
@@ -83,7 +84,8 @@ def execute(train: Train, cfg: DictConfig) -> Any:
                 if not stop.signum:
                     log.info(f"paused at step {folder.data['step']}")
                     return distributed.leave()
-                name, step = signal.Signals(stop.signum).name, folder.data["step"]
+                name = signal.Signals(stop.signum).name
+                step = folder.data["step"]
                 if _is_foreign(folder) and not folder.has_loop:
                     log.warning(f"stopped by {name}. {STARTS_AGAIN}\nTo start it again:")
                 else:
@@ -100,7 +102,8 @@ def execute(train: Train, cfg: DictConfig) -> Any:
             message = str(error) if plain else f"{type(error).__name__}: {error}"
             known = (entry.mistakes or {} for key, entry in table().items() if key in cfg)
             if mistake := advice(message, dict(ChainMap(*known))):
-                plain, message = True, f"{mistake} ({error})"
+                plain = True
+                message = f"{mistake} ({error})"
             log.error(message, exc_info=not plain)
             if hint := advice(message, HINTS):
                 parts = key_with_role("parts of a batch")
@@ -155,7 +158,8 @@ def _log_in_unopened_job(stack: ExitStack, path: Path) -> None:
 
 
 def _summarize(folder: RunFolder) -> None:
-    best, step = folder.data["best"], folder.data["step"]
+    best = folder.data["best"]
+    step = folder.data["step"]
     if best.get("step"):
         by = f"{'highest' if best['mode'] == 'max' else 'lowest'} {best['metric']}"
         log.info(f"best checkpoint: step {best['step']} of {step}, by {by}")

@@ -138,7 +138,8 @@ def write_json(path: Path, value: Any) -> None:
 
 def make_symlink(src: str | Path, dst: str | Path, overwrite: bool = False) -> None:
     """Make `dst` a relative link to `src`, atomically. A real file is never replaced."""
-    src, dst = Path(src), Path(dst)
+    src = Path(src)
+    dst = Path(dst)
     target = os.path.relpath(src.parent.resolve() / src.name, dst.parent.resolve())
     if dst.is_symlink() and dst.resolve() == src.resolve():
         return
@@ -158,7 +159,8 @@ def stale_mark(link: Path) -> Path:
 
 def point_at(path: Path, name: str) -> None:
     """A symbolic link; where those are not allowed, a hard link or a copy."""
-    link, staged = path.with_name(name), temporary_name(path.with_name(name))
+    link = path.with_name(name)
+    staged = temporary_name(path.with_name(name))
     with writing(link):
         try:
             if not (link.exists() and link.samefile(path)):
@@ -191,7 +193,8 @@ def link_or_copy(path: Path, link: Path) -> None:
 
 def claim_folder(wanted: Path) -> Path:
     """Create `wanted`, or `wanted_2`, ... if another process was first."""
-    folder, number = wanted, 1
+    folder = wanted
+    number = 1
     with writing(wanted):
         wanted.parent.mkdir(parents=True, exist_ok=True)
         while True:

@@ -177,14 +177,16 @@ def circumstances(first: RunRecord, second: RunRecord) -> dict[str, list[str]]:
         "hardware": (hardware_of(first), hardware_of(second)),
     }
     found = {title: list(differences(*pair).values()) for title, pair in pairs.items()}
-    old, new = outside_code(first), outside_code(second)
+    old = outside_code(first)
+    new = outside_code(second)
     edited = [name for name in old if name in new and old[name]["digest"] != new[name]["digest"]]
     return found | {"outside code": [f"{new[name]['file']} has changed" for name in edited]}
 
 
 def diff(first: str, second: str) -> None:
     """What differs between two runs: config, code, packages, data and hardware."""
-    a, b = readable_run(first), readable_run(second)
+    a = readable_run(first)
+    b = readable_run(second)
     _section("config", differences(scrub(a.settings), scrub(b.settings)).values())
     _section("code", code_difference(a, b))
     for title, lines in circumstances(a, b).items():

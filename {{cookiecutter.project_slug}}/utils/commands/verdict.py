@@ -44,7 +44,8 @@ def _differing_checkpoint(
     """One that a stop left may be from just before a validation, so only its tensors count."""
     pairs = [(run.step_file(step), again.step_file(step))] if run.checkpoint_steps() else []
     for which in ("best", "last") if finished else ():
-        old, new = run.checkpoint(which), again.checkpoint(which)
+        old = run.checkpoint(which)
+        new = again.checkpoint(which)
         pairs += [(old, new)] if old and new else []
     for old, new in pairs:
         if not new.exists():

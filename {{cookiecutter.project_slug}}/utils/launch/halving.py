@@ -43,13 +43,16 @@ class Halving(Sweeper):
     """A job is paused and continued like any run, so it cannot tell that it was ever at risk."""
 
     def __init__(self, rounds: list[float], keep_one_in: float, params: Any = None) -> None:
-        self.rounds, self.keep_one_in, self.params = list(rounds), keep_one_in, params or {}
+        self.rounds = list(rounds)
+        self.keep_one_in = keep_one_in
+        self.params = params or {}
         self.jobs: dict[str, tuple[str, ...]] = {}  # the overrides of each folder
         self.folder = Path()
         self.launcher: Any = None
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
-        self.hydra_context, self.config = hydra_context, config
+        self.hydra_context = hydra_context
+        self.config = config
         self.folder = Path(config.hydra.sweep.dir)
         self.launcher = Plugins.instance().instantiate_launcher(
             hydra_context, task_function, config
@@ -114,11 +117,13 @@ class Halving(Sweeper):
         if self._was_killed(job):
             return -math.inf
         run = RunRecord.read(run_of(self.folder / job))
-        metric, sign = run.data["best"]["metric"], 1 if run.data["best"]["mode"] == "max" else -1
+        metric = run.data["best"]["metric"]
+        sign = 1 if run.data["best"]["mode"] == "max" else -1
         require(metric, "halving needs a score; set best.metric")
         if run.status == "failed":
             return -math.inf
-        merit, due = -math.inf, round(share * run.data.get("total_steps", math.inf), 6)
+        merit = -math.inf
+        due = round(share * run.data.get("total_steps", math.inf), 6)
         due = run.data.get("paused", {}).get(str(float(share)), due)  # with several loops
         for row in (row for row in run.rows() if row["split"] == "val"):
             merit = max(merit, sign * row[metric])

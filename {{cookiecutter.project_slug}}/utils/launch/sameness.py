@@ -132,13 +132,15 @@ def _length(run: RunRecord, settings: dict[str, Any]) -> int:
 def _is_cut_short(run: RunRecord, key: str, before: dict[str, Any], now: dict[str, Any]) -> bool:
     if key.startswith("args."):  # a flag that was not given had the script's default
         parsed = run.sound_attempt.get("parsed", {}).get(key.removeprefix("args."))
-        old, new = before.get(key, parsed), now.get(key)
+        old = before.get(key, parsed)
+        new = now.get(key)
         return not (type(old) is type(new) is int and new >= old)
     if key not in LENGTH:  # null is no limit
         return now[key] is not None and (before[key] is None or now[key] < before[key])
     attempts = list(run.sound_attempts) or [run.sound_attempt]
     first = _length(run, next((a for a in attempts if "fork" in a), attempts[-1])["settings"])
-    old, new = _length(run, before), _length(run, now)
+    old = _length(run, before)
+    new = _length(run, now)
     # An extension can be taken back, as far as it has not been trained.
     counts_steps = now.get("max_steps") or "steps_per_epoch" in run.data
     trained = run.data.get("saved_step", 0) if counts_steps else 0

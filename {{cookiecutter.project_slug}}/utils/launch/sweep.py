@@ -129,7 +129,8 @@ def _check_same_sweep(
     )
     changes = []
     for key, text in provenance.differences(earlier["length"], length).items():
-        old, new = earlier["length"][key], length[key]
+        old = earlier["length"][key]
+        new = length[key]
         is_extension = type(old) is type(new) is int and new > old
         if not is_extension:
             changes.append(text)

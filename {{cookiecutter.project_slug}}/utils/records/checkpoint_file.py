@@ -22,7 +22,8 @@ class _Reader(pickle.Unpickler):
     """A checkpoint is a zip of one pickle, and of each tensor's bytes. This runs no code of its."""
 
     def __init__(self, archive: zipfile.ZipFile, hash_tensors: bool) -> None:
-        self.archive, self.hash_tensors = archive, hash_tensors
+        self.archive = archive
+        self.hash_tensors = hash_tensors
         self.folder = archive.namelist()[0].partition("/")[0]
         super().__init__(archive.open(f"{self.folder}/data.pkl"))
 
@@ -55,7 +56,8 @@ def differing_entries(
 ) -> Iterator[str]:
     """The dotted names at which two results of `read_checkpoint` differ."""
     if type(first) is type(second) is list and len(first) == len(second):
-        first, second = dict(enumerate(first)), dict(enumerate(second))
+        first = dict(enumerate(first))
+        second = dict(enumerate(second))
     if isinstance(first, dict) and isinstance(second, dict):
         for key in {**first, **second}:
             if key == "run.variables" and not name:  # the script's own, which may hold timers

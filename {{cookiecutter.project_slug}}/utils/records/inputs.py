@@ -201,7 +201,8 @@ def what_changed(run: Path, key: str, path: Path | None) -> str:
     if path is None or not path.is_dir():
         return f"{key}: {path.name}" if path and path.name not in key else key
     with suppress(UserError, KeyError):
-        then, now = read_json(run / FILE)[key], _listing(path)
+        then = read_json(run / FILE)[key]
+        now = _listing(path)
         both = sorted(then.keys() & now.keys())
         resized = [name for name in both if then[name][0] != now[name][0]]
         found = [f"{name} was added" for name in sorted(now.keys() - then.keys())]

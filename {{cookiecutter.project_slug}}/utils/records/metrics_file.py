@@ -43,7 +43,8 @@ class History:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path  # None on the ranks that do not write
-        self._size, self._last = 0, ""
+        self._size = 0
+        self._last = ""
 
     def append(self, row: Row) -> None:
         self._last = json.dumps(finite(row)) + "\n"
@@ -56,7 +57,8 @@ class History:
         return {"size": self._size, "last": self._last}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._size, self._last = state["size"], state["last"]
+        self._size = state["size"]
+        self._last = state["last"]
 
     def rewind(self) -> None:
         """Drop what came after the checkpoint, and write its last row again in case it is torn."""

@@ -49,7 +49,8 @@ def _follow(places: list[str], filters: list[str], output: Path, feed: Path) -> 
             print(f"not updated: {error}", flush=True)
         else:
             if data != shown:
-                shown, call = data, _show_call(data)
+                shown = data
+                call = _show_call(data)
                 _write_page(output, call, feed)
                 write_text(feed, call)
         # The runs need the processor more than their report does.
