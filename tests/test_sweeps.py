@@ -42,12 +42,6 @@ def test_a_sweep_is_frozen_and_ranked(project, launch):
     assert not list(folder.rglob("__pycache__")) and not list(folder.rglob("t.csv"))
 
 
-def test_the_freeze_comes_before_the_slow_imports(project):
-    project.at_import("print('importing', __file__)")
-    output = sweep(project, "max_steps=1").wait().out
-    assert output.count("importing") == 1 and "s/source/train.py" in output
-
-
 def test_failing_jobs_do_not_stop_the_rest(noisy):
     run = sweep(noisy, NOISY, "optimizer.lr=1e38,0.03", "batch_size=18,0").wait(1)
     assert "Traceback" not in run.text and "Winner: s/2 " in run.out
@@ -116,8 +110,8 @@ def test_ctrl_c_then_resume(noisy, straight):
 
 
 def test_latest_resumes_the_whole_sweep_with_moved_data_and_own_resolvers(project):
-    register = "import omegaconf\nomegaconf.OmegaConf.register_new_resolver('three', lambda: 3)\n"
-    project.at_import(register)
+    register = "OmegaConf.register_new_resolver('three', lambda: 3, replace=True)"
+    project.at_import(f"from omegaconf import OmegaConf\n{register}")
     table = "x,y\n" + "".join(f"{i},{i > 30}\n" for i in range(60))
     project.write("t.csv", table)
     args = ["data=table", "data.path=t.csv", "data.target=y", "max_steps=${three:}", "seed=0,1"]

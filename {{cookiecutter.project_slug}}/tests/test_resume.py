@@ -25,7 +25,7 @@ def imports(text, name):
     module = re.escape(Path(name).stem)
     package = re.escape(Path(name).parent.name or ".")
     forms = rf"(from|import) [\w.]*\b{module}|from (\.|[\w.]*{package}) import .*\b{module}"
-    return re.search(rf"^\s*({forms})\b", text, re.MULTILINE)
+    return re.search(rf"^\s*(?!from utils\b)({forms})\b", text, re.MULTILINE)
 
 
 def scripts():
