@@ -2,7 +2,9 @@ PYTHON ?= python3
 TEMPLATE := {{cookiecutter.project_slug}}
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip install --quiet --constraint "$(CURDIR)/constraints.txt"
-EXTRAS := dev,joblib,optuna,slurm,tensorboard,wandb,parquet,rl,hub
+EXTRAS := dev,optuna,slurm,tensorboard,wandb,parquet,rl,hub
+# Tests start scripts that use these, and benchmarks compare loops with them.
+FRAMEWORKS := absl-py accelerate click lightning tyro
 # The tools run inside the template folder, and must leave nothing there.
 export RUFF_CACHE_DIR := $(CURDIR)/.ruff_cache
 
@@ -17,7 +19,7 @@ export RUFF_CACHE_DIR := $(CURDIR)/.ruff_cache
 .venv/project: .venv/tools $(TEMPLATE)/pyproject.toml
 	rm -rf .venv/scaffold
 	"$(BIN)/cookiecutter" . --no-input --output-dir .venv/scaffold project_slug=scaffold >/dev/null
-	$(PIP) -e ".venv/scaffold/scaffold[$(EXTRAS)]"
+	$(PIP) -e ".venv/scaffold/scaffold[$(EXTRAS)]" $(FRAMEWORKS)
 	touch $@
 
 # Each demo gets a new folder, so that nothing you did in an earlier one is lost.
@@ -47,6 +49,5 @@ pin:
 	git archive -o tests/releases/$(RELEASE).tar.gz $(RELEASE) cookiecutter.json hooks '$(TEMPLATE)'
 
 bench: .venv/project
-	$(PIP) lightning accelerate torchmetrics
 	"$(BIN)/python" benchmarks/loops.py $(ARGS)
 	"$(BIN)/python" benchmarks/loader.py speed skipping

@@ -156,7 +156,7 @@ PARTS: dict[str, Loop] = {
     "without accuracy": lambda problem: ours(
         problem, "best.metric=loss", without={"tasks.classify.Classify.measure": loss_alone}
     ),
-    "without seeding": partial(ours, without={"utils.batching.batches.seed_step": nothing}),
+    "without seeding": partial(ours, without={"utils.batching.batches.seed_everything": nothing}),
     "without a schedule": partial(
         ours, without={"torch.optim.lr_scheduler.LambdaLR.step": nothing}
     ),

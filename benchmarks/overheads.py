@@ -196,10 +196,10 @@ def scaling(root: Path) -> None:
 
 
 OWN_LOOP = """
-from utils.launch import launch
-import time, hydra, torch
-from utils.job import execute
+from utils import experiment
+import time, torch
 
+@experiment
 def train(cfg, run):
     loss, steps = torch.ones(()), run.steps(20_000, model=torch.nn.Linear(1, 1))
     began = time.perf_counter()
@@ -207,11 +207,7 @@ def train(cfg, run):
         run.log(loss=loss)
     open("seconds", "w").write(str(time.perf_counter() - began))
 
-@hydra.main(config_path="configs", config_name="base", version_base="1.3")
-def main(cfg):
-    execute(train, cfg)
-
-launch(main)
+train()
 """
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from helpers import FIT, REPO, TEMPLATE, Process, Project, generate
+from helpers import FIT, REPO, TEMPLATE, Process, Project, generate, need
 
 sys.dont_write_bytecode = True  # tests import the template folder, which must stay clean
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -89,3 +89,14 @@ def end_processes():
     yield
     while Process.started:
         Process.started.pop().end()
+
+
+@pytest.fixture(scope="session")
+def stub_driver(tmp_path_factory):
+    """A library that stands in for NVIDIA's. nvml_stub.c names the variables that it reads."""
+    need("cc")
+    stub = tmp_path_factory.mktemp("driver") / "libnvidia-ml.so.1"
+    source = REPO / "tests/nvml_stub.c"
+    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{stub.name}", "-o", stub, source]
+    subprocess.run(command, check=True)
+    return stub

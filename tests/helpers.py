@@ -95,6 +95,13 @@ class Process:
             time.sleep(0.01)
         return self
 
+    def eventually(self, condition, timeout=10):
+        """For what may come just after the process has ended."""
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert time.monotonic() < deadline, f"timed out:\n{self.text}"
+            time.sleep(0.01)
+
     def signal_group(self, signum):
         os.killpg(self.pid, signum)
         return self
@@ -158,14 +165,6 @@ class Project:
     def at_import(self, code):
         """Adds lines to train.py, just after its first import."""
         self.patch("import torch\n", f"{code}\nimport torch\n")
-
-    def with_own_hydra(self, line="return execute(train, cfg)"):
-        """Makes train.py call `hydra.main` itself, with this line as its job."""
-        imports = "from utils.launch import launch\nimport hydra\nfrom utils.job import execute"
-        self.patch("from utils import experiment", imports)
-        self.patch('@experiment("train")', "")
-        job = f'@hydra.main("configs", "train", version_base="1.3")\ndef main(cfg):\n    {line}\n'
-        self.patch('if __name__ == "__main__":\n    train()', f"{job}\nlaunch(main)")
 
     def with_faults(self):
         """Adds `experiment=noisy` (see faults.py) and walk.py (see own_loop.py)."""

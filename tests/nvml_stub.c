@@ -1,6 +1,7 @@
 /* Stands in for libnvidia-ml.so.1. Card N is GPU-cardN, and has the free GiB in STUB_FREE's
    Nth digit. The card named by STUB_BUSY runs process STUB_PID. STUB_FAIL is an error code.
    STUB_CUDA is the driver's CUDA version, and STUB_SM each card's compute capability. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,6 +19,11 @@ const char *nvmlErrorString(int code) { return "stub error"; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *card) {
     if (strncmp(uuid, "GPU-card", 8)) return 6;
     *card = atoi(uuid + 8);
+    return 0;
+}
+
+int nvmlDeviceGetUUID(long card, char *uuid, unsigned size) {
+    snprintf(uuid, size, "GPU-card%ld", card);
     return 0;
 }
 

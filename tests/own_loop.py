@@ -1,21 +1,20 @@
 """Copied into test projects as walk.py: a loop with no dataset, and with every kind of state."""
 
-from utils.launch import launch  # isort: skip
+from utils import experiment  # isort: skip
 
 import random
 from collections import deque, namedtuple
 
-import hydra
 import numpy as np
 import torch
 
 from faults import reach
-from utils.job import execute
 from utils.training.distributed import get_rank
 
 Move = namedtuple("Move", "place size")
 
 
+@experiment("walk")
 def train(cfg, run):
     net = torch.nn.Linear(3, 1)
     sgd = torch.optim.SGD(net.parameters(), cfg.rate, momentum=0.5)
@@ -46,10 +45,5 @@ def train(cfg, run):
     run.report("after", {"luck": torch.rand(())})
 
 
-@hydra.main(config_path="configs", config_name="walk", version_base="1.3")
-def main(cfg):
-    return execute(train, cfg)
-
-
 if __name__ == "__main__":
-    launch(main)
+    train()

@@ -1,10 +1,8 @@
 import json
 import os
 import re
-import subprocess
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
-from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
@@ -12,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from helpers import free_port, need, write_images
+from helpers import free_port, write_images
 from utils.base.errors import UserError
 from utils.batching.batches import _Parcel
 from utils.device import (
@@ -42,16 +40,10 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines
 
 
 @pytest.fixture
-def with_cards(project, tmp_path):
-    need("cc")
-    stub, source = tmp_path / "libnvidia-ml.so.1", Path(__file__).with_name("nvml_stub.c")
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{stub.name}", "-o", stub, source], check=True
-    )
-
+def with_cards(project, tmp_path, stub_driver):
     def start(code, cards, **settings):
         script = project.write(f"probe{abs(hash(code))}.py", PRELUDE + code)
-        env = {"STUB": str(stub), "CARDS": cards, "STUB_FREE": "2958", "HOME": str(tmp_path)}
+        env = {"STUB": str(stub_driver), "CARDS": cards, "STUB_FREE": "2958", "HOME": str(tmp_path)}
         return project.start(script, env=env | settings)
 
     return start

@@ -61,7 +61,7 @@ def script(body):
     return HEAD + textwrap.dedent(body)
 
 
-def stopped_everywhere(text, tmp_path, again=(), stops=None, **settings):
+def stopped_everywhere(text, tmp_path, stops=None, **settings):
     """Returns the straight run, and the steps that the others went on from."""
     straight = attempt(text, tmp_path / "straight", **settings)
     assert not straight.warnings
@@ -72,7 +72,7 @@ def stopped_everywhere(text, tmp_path, again=(), stops=None, **settings):
             attempt(text, folder, signal_at=number, **settings)
         else:
             attempt(text, folder, kill_at=number, checkpoint={"every_steps": 1}, **settings)
-        resumed = attempt(text, folder, **settings | dict(again))
+        resumed = attempt(text, folder, **settings)
         assert (number, differences(straight, resumed), resumed.warnings) == (number, [], [])
         starts.append(resumed.start_step)
     return straight, starts
@@ -87,26 +87,54 @@ def test_a_resume_goes_on_inside_the_epoch(tmp_path):
     epochs = read[:22], read[22:44], read[44:]
     assert len({tuple(e) for e in epochs}) == 3 and all(len(set(e)) == 22 for e in epochs)
     assert (tmp_path / "7/read").read_text().split()[:40] == read[:40]
-    assert len((tmp_path / "7/read").read_text().split()) == 66 + 6  # one batch was fetched ahead
+    assert len((tmp_path / "7/read").read_text().split()) == 66  # none is read twice
+
+
+def test_workers_skip_what_is_done_and_another_number_keeps_the_order(tmp_path):
+    text = script(LOOP.format(loader=SHUFFLED))
+    attempt(text, tmp_path / "straight", workers=2)
+    attempt(text, tmp_path / "run", workers=2, stop_at_step=3)
+    (tmp_path / "run/read").unlink()
+    (warning,) = attempt(text, tmp_path / "run", workers=1, stop_at_step=4).warnings
+    assert warning.startswith("workers: 2 -> 1")
+    attempt(text, tmp_path / "one", workers=1)
+    last_batch = (tmp_path / "one/read").read_text().split()[18:22]
+    assert (tmp_path / "run/read").read_text().split() == last_batch
+
+
+def test_a_distributed_sampler_that_never_gets_its_epoch_is_named(tmp_path):
+    loader = "DataLoader(Noisy(), 3, sampler=DistributedSampler(Noisy(), 2, 1))"
+    (warning,) = attempt(script(LOOP.format(loader=loader)), tmp_path / "run").warnings
+    assert "set_epoch(epoch)" in warning
+    read = (tmp_path / "run/read").read_text().split()
+    assert read[:11] == read[11:22]  # as under plain Python
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    "holder",
     [
-        "6, shuffle=True, generator=torch.Generator().manual_seed(1), drop_last=True",
-        "6, sampler=WeightedRandomSampler(torch.arange(22.0), 20)",
-        "3, sampler=DistributedSampler(Noisy(), 2, 1)",
-        "batch_sampler=BatchSampler(SubsetRandomSampler(range(20)), 5, False)",
-        "None, sampler=RandomSampler(Noisy(), num_samples=4)",
-        "6, shuffle=True, persistent_workers=workers > 0",
+        "enumerate(loader)",
+        "itertools.cycle(loader)",
+        "(batch for _ in range(9) for batch in loader)",
+        "iter(DataLoader(Noisy(), 2))",
     ],
 )
-def test_any_sampler_on_any_number_of_workers(tmp_path, arguments):
-    text = script(LOOP.format(loader=f"DataLoader(Noisy(), {arguments}, num_workers=workers)"))
-    _, starts = stopped_everywhere(text, tmp_path, {"workers": 2}, stops=[1, 7])
-    assert starts[0] == 1
-    read = (tmp_path / "straight/read").read_text().split()
-    assert read[: len(read) // 3] != read[-len(read) // 3 :]
+def test_an_iterator_with_a_position_of_its_own_is_named(tmp_path, holder):
+    body = f"""
+        loader = run.loader(DataLoader(Noisy(), 2))
+        batches = {holder}
+        for _ in run.steps(3, **state):
+            next(batches)
+        """
+    (warning,) = attempt(script(body), tmp_path / "run").warnings
+    assert warning.startswith("batches is an iterator")
+
+
+def test_a_stream_that_shares_a_generator_with_the_steps_for_long(tmp_path, monkeypatch):
+    monkeypatch.setattr("utils.state.passes.MOST_NOTES", 2)
+    text = script(LOOP.format(loader="DataLoader(Stream(), 2)"))
+    _, starts = stopped_everywhere(text, tmp_path, stops=[1, 11])
+    assert starts == [1, 6]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -117,7 +145,7 @@ def test_a_stream_is_read_again_up_to_its_place(tmp_path, workers):
     assert starts[0] == 3
     attempt(text, tmp_path / "other", stop_at_step=2, workers=workers)
     (warning,) = attempt(text, tmp_path / "other", workers=1).warnings
-    assert f"depends on its workers: {workers} -> 1" in warning
+    assert f"workers: {workers} -> 1" in warning
 
 
 COUNTING = """
@@ -212,7 +240,7 @@ def test_a_break_out_of_the_batches_and_a_pass_for_scoring(tmp_path):
             with torch.no_grad():
                 run.report("val", {{"loss": sum(model(x).sum() for x, _ in loader)}})
         """
-    straight, _ = stopped_everywhere(script(body), tmp_path, {"workers": 1}, stops=[2, 3, 5, 8])
+    straight, _ = stopped_everywhere(script(body), tmp_path, stops=[2, 3, 5, 8])
     assert [row["step"] for row in straight.rows if row["split"] == "val"] == [2, 5, 9]
 
 
@@ -280,7 +308,7 @@ def test_a_short_run_gets_a_curve(tmp_path, call):
     [
         ("run.epochs(2)", {"max_steps": 7}, "max_steps=7 is not the length"),
         ("run.epochs(2.5)", {}, "needs a number of epochs, not 2.5"),
-        ("run.loader([1, 2])", {}, "needs a DataLoader, not a list"),
+        ("run.loader(Noisy())", {}, "needs a DataLoader, .* not a Noisy"),
         ("for _ in run.epochs(2): run.steps(3)", {}, "one after another"),
         ("for _ in run.steps(2): run.restore_best()", {}, "after a loop, not in it"),
     ],

@@ -60,7 +60,7 @@ def test_it_resumes_forks_and_reproduces_with_its_own_defaults(fit):
     "how",
     [
         "lr=0.1,0.01",
-        "lr=0.1,0.01 launch=joblib",
+        "lr=0.1,0.01 launch=local",
         "lr=0.1,0.01 launch=halving",
         "lr=interval(0.01,0.1) launch=optuna hydra.sweeper.n_trials=2",
     ],

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import time
 
 import pytest
@@ -18,10 +19,11 @@ GRID = ["-m", "hydra.sweep.dir=s", NOISY, "optimizer.lr=1e-5,0.03,1e30", "seed=0
 GRID += ["best.metric=loss", "hydra.sweeper.rounds=[0.2,0.5]", "hydra.sweeper.keep_one_in=2"]
 
 
-@pytest.mark.parametrize("launch", ["halving", "[halving,joblib]"])
+@pytest.mark.parametrize("launch", ["halving", "[halving,local]"])
 def test_halving(noisy, launch):
     if launch == "halving":
-        noisy.run("train.py", *GRID, "launch=halving", env={"FAULT": "train:55:SIGKILL"}, status=-9)
+        sweep = noisy.start("train.py", *GRID, "launch=halving")
+        sweep.until((noisy / "s/halving.json").exists).signal_group(signal.SIGKILL).wait(-9)
         output = noisy.runs("resume", "s", status=1).out
     else:
         output = noisy.run("train.py", *GRID, f"launch={launch}", status=1).out

@@ -94,13 +94,10 @@ def test_files_that_the_run_writes_are_not_inputs(noisy):
 
 def test_jobs_that_saw_different_data_have_no_winner(project):
     write_table(project)
-    project.with_own_hydra(APPEND)
+    append = "__import__('os').system('echo 1,1,a >> t.csv')"
+    project.patch("    run.restore_best()\n", f"    run.restore_best()\n    {append}\n")
     result = project.run("train.py", "-m", *TABLE, "seed=0,1")
     assert "No winner: the data changed between these jobs (data.path)" in result.out
-
-
-APPEND = """execute(train, cfg)
-    __import__("os").system("echo 1,1,a >> t.csv")"""
 
 
 MAPPED = """

@@ -45,7 +45,7 @@ def host(tmp_path):
 def test_a_foreign_repository_gets_every_command(project, host):
     before = contents(host.root)
     printed = project.runs("install", host.root).out
-    assert "from runkit import get_run" in printed and "hydra-core" in printed
+    assert "from runkit import get_run" in printed and "pip install ./runkit" in printed
     assert before.items() <= contents(host.root).items()
     assert "already" in project.refuses("runs.py", "install", host.root)
 

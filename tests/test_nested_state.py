@@ -5,16 +5,15 @@ import pytest
 from helpers import assert_same_state, record, rows, torchrun
 
 SCRIPT = """
-from utils.launch import launch
+from utils import experiment
 
-import hydra
 import torch
 
 from faults import reach
 from utils.training.distributed import get_rank
-from utils.job import execute
 
 
+@experiment("habits")
 def train(cfg, run):
     parts = {"net": torch.nn.Linear(3, 1), "gain": torch.ones((), requires_grad=True)}
     sgds = [torch.optim.SGD([*parts["net"].parameters(), parts["gain"]], cfg.rate)]
@@ -40,13 +39,8 @@ def train(cfg, run):
     run.report("test", {"answer": answer(), "luck": torch.rand(())})
 
 
-@hydra.main(config_path="configs", config_name="habits", version_base="1.3")
-def main(cfg):
-    return execute(train, cfg)
-
-
 if __name__ == "__main__":
-    launch(main)
+    train()
 """
 CONFIG = """
 defaults: [base, _self_]

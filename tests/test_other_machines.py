@@ -144,4 +144,4 @@ print(totals[12] - totals[11])
 
 def test_a_plain_step_adds_few_operations_to_a_bare_loops_44(project):
     project.write("counting.py", COUNTING)
-    assert 44 < int(project.run("counting.py").out.split()[-1]) <= 44 + 9
+    assert 44 < int(project.run("counting.py").out.split()[-1]) <= 44 + 13

@@ -90,7 +90,7 @@ def test_a_signal_to_the_whole_group_finishes_the_step(noisy, straight, name):
     assert_same_run(straight, noisy / "run")
 
 
-@pytest.mark.parametrize(("where", "step"), [("eval:4", 10), ("eval:8", 20), ("eval:10", 20)])
+@pytest.mark.parametrize(("where", "step"), [("eval:4", 10), ("eval:8", 20), ("eval:9", 20)])
 def test_a_stop_does_not_wait_for_an_evaluation(noisy, straight, where, step):
     noisy.train("run", NOISY, env=fault(f"{where}:SIGTERM"), status=143)
     assert load(noisy / "run")["step"] == step

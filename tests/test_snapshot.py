@@ -123,9 +123,9 @@ def test_the_snapshot_and_the_command_run_as_they_stand(project):
     for folder in ("models", "utils", "configs", "readers"):
         (project / folder).rename(project / f"{folder}_gone")
     source = Project(first / "source")
-    source.train("again", "experiment=debug")
+    source.train("../../again", "experiment=debug")
     assert tampering(source.root, record(first)["attempts"][0]["source_digest"]) == []
-    assert record(source / "again")["metrics"] == record(first)["metrics"]
+    assert record(first.with_name("again"))["metrics"] == record(first)["metrics"]
 
 
 def test_a_failed_snapshot_stops_the_run(project):

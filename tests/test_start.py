@@ -128,7 +128,7 @@ def test_three_lines_give_resume_extension_and_forks(looped):
     assert record(looped / "c")["step"] == 7
 
 
-@pytest.mark.parametrize("launch", [[], ["launch=joblib"]])
+@pytest.mark.parametrize("launch", [[], ["launch=local"]])
 def test_flags_are_swept_and_seeds_are_repeats(looped, launch):
     ours = ["-m", *launch, "hydra.sweep.dir=s", "best.metric=err"]
     seeds = (["--seed", "3,4"], []) if launch else ([], ["seed=3,4"])
@@ -172,6 +172,7 @@ def test_mistakes_are_named_and_help_creates_nothing(foreign):
     assert "--batch-size" in foreign.runs("start", "mine/main.py", "--help").out
     for words, message in {
         "": "name a script",
+        "mine.gone": "there is no script or module",
         "gone.py": "there is no script",
         "max_steps=3 mine/main.py": "Use a flag of the script's own",
         "seed=1 mine/main.py --seed 2": "give it once",
@@ -185,9 +186,7 @@ def test_mistakes_are_named_and_help_creates_nothing(foreign):
 
 
 def test_a_script_that_starts_its_own_job_is_refused(project):
-    project.write("own.py", "import hydra\nhydra.main(version_base=None)(lambda cfg: None)()")
-    for script in ("train.py", "own.py"):
-        assert "run it with `python`" in project.refuses("runs.py", "start", script)
+    assert "run it with `python`" in project.refuses("runs.py", "start", "train.py")
 
 
 def test_importing_get_run_loads_nothing_heavy(project):

@@ -5,11 +5,12 @@ import signal
 import psutil
 import pytest
 import yaml
-from joblib import cpu_count
 
 from helpers import assert_same_run, contents, record
 
 NOISY = "experiment=noisy"
+CTRL_C = "if (cfg.seed, run.step) == (0, 6) and (os := __import__('os')).getenv('CTRL_C'): "
+CTRL_C += "os.killpg(0, 2)"
 
 
 def sweep(project, *args, env=None):
@@ -24,7 +25,7 @@ def statuses(project):
     return [record(job)["status"] for job in jobs(project)]
 
 
-@pytest.mark.parametrize("launch", [[], ["launch=joblib"]])
+@pytest.mark.parametrize("launch", [[], ["launch=local"]])
 def test_a_sweep_is_frozen_and_ranked(project, launch):
     project.write("my data/t.csv", "x,y\n" + "".join(f"{i},{i > 30}\n" for i in range(60)))
     args = ["data=table", "data.path=my data/t.csv", "data.target=y", "epochs=5"]
@@ -64,26 +65,8 @@ def test_secrets_and_hydras_own_paths_in_a_sweep(project):
     assert "other values" in sweep(project, "max_steps=1", "optimizer.lr=1").wait(1).err
 
 
-@pytest.mark.parametrize("first_job", ["finishes", "raise"])
-def test_a_job_leaves_no_model_or_workers_to_the_next(noisy, first_job):
-    """On a GPU, one job that ran out of memory would otherwise take the rest with it."""
-    probe = """
-    import gc, multiprocessing
-    models = sum(type(x).__name__ == "Net" for x in gc.get_objects())
-    print("left over:", models, len(multiprocessing.active_children()))
-    """
-    noisy.patch("    data = load_data(", probe + "data = load_data(")
-    run = sweep(noisy, NOISY, "seed=0,1", "workers=1", env={"FAULT": f"train:15:{first_job}"})
-    assert run.wait(first_job != "finishes").out.count("left over: 0 0") == 2
-
-
-def test_a_killed_worker_ends_the_sweep_plainly(noisy):
-    run = sweep(noisy, NOISY, "launch=joblib", env={"FAULT": "train:9:SIGKILL"}).wait(1)
-    assert "a job was killed" in run.err and "Traceback" not in run.text and "resume s" in run.out
-
-
 def test_a_killed_sweep_takes_its_workers_with_it(noisy, straight):
-    run = sweep(noisy, NOISY, "seed=0,1", "launch=joblib", env={"FAULT": "train:9:pause"})
+    run = sweep(noisy, NOISY, "seed=0,1", "launch=local", env={"FAULT": "train:9:pause"})
     workers = run.until((noisy / "reached").exists).descendants()
     os.kill(run.pid, signal.SIGKILL)
     run.wait(-9)
@@ -93,7 +76,8 @@ def test_a_killed_sweep_takes_its_workers_with_it(noisy, straight):
 
 
 def test_ctrl_c_then_resume(noisy, straight):
-    run = sweep(noisy, NOISY, "seed=1,0,2", env={"FAULT": "train:51:SIGINT"}).wait(130)
+    noisy.patch("scaler.update()\n", f"scaler.update()\n        {CTRL_C}\n")
+    run = sweep(noisy, NOISY, "seed=1,0,2", env={"CTRL_C": "1"}).wait(130)
     assert statuses(noisy) == ["finished", "interrupted"] and "Traceback" not in run.text
     first = contents(noisy / "s/0")
     before, again = (
@@ -115,7 +99,7 @@ def test_latest_resumes_the_whole_sweep_with_moved_data_and_own_resolvers(projec
     table = "x,y\n" + "".join(f"{i},{i > 30}\n" for i in range(60))
     project.write("t.csv", table)
     args = ["data=table", "data.path=t.csv", "data.target=y", "max_steps=${three:}", "seed=0,1"]
-    project.run("train.py", "-m", "hydra.sweep.dir=outputs/s", *args, "stop_at_step=2", status=143)
+    project.run("train.py", "-m", "hydra.sweep.dir=outputs/s", *args, "stop_at_step=2", status=1)
     (project / "t.csv").rename(project / "moved.csv")
     project.write("other.csv", table + "0,True\n")
     assert "other values" in project.refuses("runs.py", "resume", "latest", "data.path=other.csv")
@@ -130,7 +114,7 @@ def test_scores_of_another_metric_are_not_ranked(project):
 
 def test_ctrl_c_saves_jobs_that_run_side_by_side(noisy, straight):
     env = {"FAULT": "train:9:pause", "OMP_NUM_THREADS": "1"}
-    run = sweep(noisy, NOISY, "seed=0,1,2,3", "launch=joblib", "workers=1", env=env)
+    run = sweep(noisy, NOISY, "seed=0,1,2,3", "launch=local", "workers=1", env=env)
     run.until(lambda: len(list(noisy.root.glob("s/*/checkpoints/step_00000004.pt"))) == 2)
     run.signal_group(signal.SIGINT)
     (noisy / "go").touch()
@@ -141,23 +125,17 @@ def test_ctrl_c_saves_jobs_that_run_side_by_side(noisy, straight):
     assert_same_run(straight, noisy / "s/0")
 
 
-def test_joblib_shares_out_threads(project, monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS")
-    sweep(project, "max_steps=1", "seed=0,1", "launch=joblib").wait()
-    for job in jobs(project):
-        assert record(job)["attempts"][0]["threads"] <= max(1, cpu_count() // 2)
-
-
 def test_a_search_goes_on_from_its_trials(noisy):
     args = [NOISY, "launch=optuna", "hydra.sweeper.n_trials=5", "name=é (1)"]
     args += ["hydra.sweeper.sampler.n_startup_trials=2"]
-    sweep(noisy, *args, env={"FAULT": "train:3:nan"}).wait(1)
+    noisy.patch("scaler.update()\n", "scaler.update()\n        assert run.path.name != '0'\n")
+    sweep(noisy, *args).wait(1)
     assert statuses(noisy) == ["failed"] + ["finished"] * 4
     best = max(record(job)["metrics"]["val"]["acc1"] for job in jobs(noisy)[1:])
     assert f"best_value: {best}" in (noisy / "s/optimization_results.yaml").read_text()
     whole = shutil.move(noisy / "s", noisy / "whole")
     shutil.copytree(whole, noisy / "s", symlinks=True, ignore=shutil.ignore_patterns("[2-4]"))
-    noisy.start("runs.py", "resume", "s", env={"FAULT": "train:7:SIGTERM"}).wait(143)
+    noisy.start("runs.py", "resume", "s", env={"FAULT": "train:7:SIGTERM"}).wait(1)
     assert statuses(noisy) == ["failed", "finished", "interrupted"]
     noisy.runs("resume", "s", status=1)
     for job in jobs(noisy)[1:]:
@@ -165,5 +143,6 @@ def test_a_search_goes_on_from_its_trials(noisy):
 
 
 def test_a_missing_plugin_gives_its_install_command(project):
-    project.edit("utils/launch/sweep.py", "joblib_launcher", "absent_launcher")
-    assert 'pip install -e ".[joblib]"' in project.refuses("train.py", "-m", "launch=joblib")
+    project.edit("utils/launch/sweep.py", "optuna_sweeper", "absent_launcher")
+    assert 'pip install -e ".[optuna]"' in project.refuses("train.py", "-m", "launch=optuna")
+    assert "give launch=local" in project.refuses("train.py", "-m", "launch=joblib")

@@ -96,12 +96,10 @@ def test_clipping_bounds_the_step(project):
     assert moved == pytest.approx(0.01, rel=1e-3)
 
 
-def test_early_stopping_by_a_chosen_metric_and_the_return_value(project):
-    project.with_own_hydra("print('returned', execute(train, cfg))")
-    result = project.train("run", "eval_every=4", "best.metric=loss", "best.mode=max", "patience=2")
+def test_early_stopping_by_a_chosen_metric(project):
+    project.train("run", "eval_every=4", "best.metric=loss", "best.mode=max", "patience=2")
     run = record(project / "run")
     assert (run["step"], run["best"]["step"], run["status"]) == (12, 4, "finished")
-    assert f"returned {run['metrics']['val']['loss']}" in result.out
 
 
 def test_a_loss_is_minimised_unless_told_otherwise(project):
@@ -141,8 +139,10 @@ def test_init_from_latest_keeps_its_meaning_on_resume(project):
 
 
 def test_scores_count_every_example_once(project):
-    for size in (7, 179):
-        project.train(size, f"batch_size={size}", "optimizer.lr=0", "epochs=1", "log_every=999")
+    for size, steps in ((7, 206), (179, 9)):  # a row for each epoch
+        project.train(
+            size, f"batch_size={size}", "optimizer.lr=0", "epochs=2", f"log_every={steps}"
+        )
     for a, b in zip(rows(project / "7"), rows(project / "179"), strict=True):
         assert (a["acc1"], a["loss"]) == (b["acc1"], pytest.approx(b["loss"], rel=1e-6))
 
@@ -175,7 +175,7 @@ def test_scores_count_every_example_once(project):
         ("compile=yes", "compile=yes"),
         ("hydra.run.dir=train.py/x", "could not write"),
         ("seed=0,1", "--multirun"),
-        ("launch=joblib", "add -m"),
+        ("launch=local", "add -m"),
         ("task=regress", "use task=classify"),
         ("model=gpt", "model=gpt needs data=text"),
         ("init_from=nowhere", "nowhere is not a run folder"),
@@ -304,7 +304,7 @@ def test_slow_data_gets_a_hint(caplog):
     from utils.run.progress import Progress
 
     caplog.set_level("INFO")
-    progress = Progress(0, 1, 1, show_bar=False)
+    progress = Progress(0, 1, show_bar=False)
     progress.step_time.update(2.0)
     progress.data_time.update(1.0)
     progress.log_speed(64)

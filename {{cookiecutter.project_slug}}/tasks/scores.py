@@ -10,6 +10,7 @@ from torch import Tensor
 from tasks.task import Task
 from utils.meters import MetricLogger
 from utils.training import distributed
+from utils.training.seed import any_kernels
 
 
 class SplitScores:
@@ -56,6 +57,7 @@ def _score(metric: Any, outputs: Tensor, targets: Tensor) -> float:
         outputs = outputs[:, 1] if library in ("sklearn", "torchmetrics") else outputs
     if library == "sklearn":
         return float(metric(targets.numpy(), outputs.numpy()))
-    score = float(metric(outputs, targets))
+    with any_kernels():  # otherwise torchmetrics counts classes in a table of rows times classes²
+        score = float(metric(outputs, targets))
     getattr(metric, "reset", lambda: None)()
     return score

@@ -27,7 +27,7 @@ from .launch.config import (
     more_config_folders,
 )
 from .launch.config_source import inline_overrides
-from .launch.entry import name_in_project, recorded_hash_seed, started_script
+from .launch.entry import name_in_project, recorded_hash_seed, started_script, sweeps_process
 from .launch.overrides import escape, pinned, search_path
 from .records import logs
 from .records.finding import check_place, claim_stamped_folder
@@ -77,7 +77,7 @@ class FreezeSweep(Callback):
             sweep.prepare(config)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
-        if config.hydra.mode == RunMode.MULTIRUN:
+        if config.hydra.mode == RunMode.MULTIRUN:  # under Slurm
             os.chdir(self.directory)  # relative paths mean what they did on the command line
             with read_write(config.hydra):
                 config.hydra.runtime.cwd = self.directory  # as does to_absolute_path()
@@ -94,7 +94,7 @@ class RecordRun(Callback):
     """Checks the config, then writes source/, command.sh, requirements.txt and run.json."""
 
     def __init__(self) -> None:
-        # These are read here, since a launcher's worker has another __main__ and command line.
+        # These are read here, since a Slurm job has another __main__ and command line.
         self.script = started_script()
         self.has_config_name = any(word.startswith(("-cn", "--config-n")) for word in sys.argv)
         self.has_config_path = any(word.startswith(("-cp", "--config-p")) for word in sys.argv)
@@ -102,6 +102,9 @@ class RecordRun(Callback):
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         from .training import distributed
 
+        if pid := sweeps_process():  # which has chosen the folder, where any refusal is logged
+            signals.end_with(pid)
+            return
         with plain_errors():
             launch = config.hydra.runtime.choices.get("launch")
             require(launch is None, f"launch={launch} is for sweeps; add -m")

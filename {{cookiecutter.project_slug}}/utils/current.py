@@ -14,11 +14,22 @@ if TYPE_CHECKING:
     from .run import Run
 
 _live: "list[Run]" = []
+_was_asked_for = False
 
 
 def get_run() -> "Run":
     """The run of the job in progress. Outside a job, loops pass through and nothing is stored."""
+    global _was_asked_for
+    _was_asked_for = True
     return _live[-1] if _live else cast("Run", _stand_in())
+
+
+def is_live() -> bool:
+    return bool(_live)
+
+
+def was_asked_for() -> bool:
+    return _was_asked_for
 
 
 @contextmanager

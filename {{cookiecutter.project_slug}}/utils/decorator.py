@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any, overload
 
 from .base.errors import plain_errors, require
-from .launch.entry import INLINE, config_called, is_imported_by_the_script, start_early
+from .current import is_live
+from .launch.entry import (
+    INLINE,
+    STARTS_ITS_OWN_JOB,
+    config_called,
+    is_imported_by_the_script,
+    start_early,
+)
 
 Train = Callable[..., Any]
 
@@ -20,7 +27,7 @@ def experiment(config: Train | str | None = None, /, **defaults: Any) -> Any:
     """The settings are those of configs/base.yaml and `defaults`, or those of a named config.
 
     Called with no arguments, the decorated function starts the job. Called with `(cfg, run)` it is
-    the plain function, and with `(cfg)` it runs within a Hydra job that has begun already.
+    the plain function, and Hydra calls it with `(cfg)`.
     """
     if callable(config):
         return experiment(**defaults)(config)
@@ -36,6 +43,7 @@ def experiment(config: Train | str | None = None, /, **defaults: Any) -> Any:
                 return execute(train, *args, **kwargs)
             from .launch.main import start_job  # late: the restart below need not wait for Hydra
 
+            require(not is_live(), STARTS_ITS_OWN_JOB)
             with plain_errors():
                 file = _config_of(train, config, defaults)
             return start_job(entry, file)

@@ -5,27 +5,21 @@ import logging
 import os
 import platform
 import re
-import sys
-import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import psutil
 import pynvml
 import torch
 
+from .base import cards
 from .base.errors import require
-from .base.files import try_lock
 from .training.distributed import gather, get_world_size
 from .training.tensors import map_tensors
 
 GIB = 2**30
-BUSY_BYTES = 256 * 2**20  # a process that holds less, such as a desktop, is not a job
-
-
 log = logging.getLogger(__name__)
 _claims: dict[int, BinaryIO] = {}  # CUDA index -> the lock that marks the card as ours
 # For each build of torch: the CUDA that the driver must run, and its oldest and newest cards.
@@ -88,19 +82,13 @@ class GPUMemoryMonitor:
 
     def generations(self) -> list[tuple[int, int]]:
         """The compute capabilities of the cards that the driver sees, as far as it tells them."""
-        cards = (self._ask(pynvml.nvmlDeviceGetHandleByIndex, n) for n in range(self.driver()[0]))
+        seen = (self._ask(pynvml.nvmlDeviceGetHandleByIndex, n) for n in range(self.driver()[0]))
         ask = partial(self._ask, pynvml.nvmlDeviceGetCudaComputeCapability)
-        return [tuple(found) for card in cards if card and (found := ask(card))]
+        return [tuple(found) for card in seen if card and (found := ask(card))]
 
     def other_jobs(self, device: int) -> list[str]:
         processes = self._ask_card(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
-        # Windows tells no process's memory, and lists every window. Elsewhere that is a hidden job.
-        unknown = 0 if sys.platform == "win32" else BUSY_BYTES
-        return [
-            _describe_process(process.pid)
-            for process in processes
-            if process.pid != os.getpid() and (process.usedGpuMemory or unknown) >= BUSY_BYTES
-        ]
+        return [_describe_process(one.pid) for one in processes if cards.is_a_job(one)]
 
 
 def card_uuid(device: int) -> str:
@@ -136,11 +124,9 @@ def _claim_gpu(candidates: list[int]) -> int:
     while _claims:
         _claims.popitem()[1].close()
     with suppress(OSError):
-        folder = Path(tempfile.gettempdir()) / f"gpu-claims-{Path.home().name}"
-        folder.mkdir(exist_ok=True)
         for seat in itertools.count():
             for device in candidates:
-                if lock := try_lock(folder / f"{card_uuid(device)}.{seat}"):
+                if lock := cards.claim(card_uuid(device), seat):
                     _claims[device] = lock
                     return device
     return candidates[0]
@@ -152,14 +138,14 @@ def unused_gpu() -> str | None:
         return None
     with GPUMemoryMonitor() as monitor:
         count, cuda = monitor.driver()
-        cards = monitor.generations()
+        generations = monitor.generations()
     if not count:
         return None
     built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
     fix = "Choose a build for your cards and driver at https://pytorch.org/get-started/locally"
     for index, (least_cuda, oldest, newest) in _BUILDS.items():
         runs = cuda != "unknown" and float(cuda) >= least_cuda
-        if runs and all(oldest <= card <= newest for card in cards):
+        if runs and all(oldest <= one <= newest for one in generations):
             url = f"https://download.pytorch.org/whl/{index}"
             fix = f"Try: pip install --force-reinstall torch --index-url {url}"
             break
@@ -192,7 +178,7 @@ def get_device(gpu_id: int | str | torch.device | None = None) -> torch.device:
     if ":" in name:
         require(alone, f"device={name} would put every process on one card; use device=cuda")
         candidates = [int(name.partition(":")[2])]
-    elif alone:  # a sweep's next job stays on its card: a process never gives back all of one
+    elif alone:  # a second call gives the same card
         candidates = list(_claims) or get_free_gpu(count)
     else:  # Slurm may show each task only its own card
         own_card = count == 1 and "TORCHELASTIC_RUN_ID" not in os.environ
@@ -203,14 +189,27 @@ def get_device(gpu_id: int | str | torch.device | None = None) -> torch.device:
     return torch.device("cuda", index)
 
 
+def device_in_use(tracked: Iterable[Any]) -> torch.device:
+    """For a script that chooses for itself: where its weights are, or else its current card."""
+    for one in tracked:
+        if (
+            isinstance(one, torch.nn.Module)
+            and (weight := next(one.parameters(), None)) is not None
+        ):
+            return weight.device
+    if torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
 def check_own_cards(device: torch.device) -> None:
     """All ranks must call it, before NCCL would fail in its own words."""
     if device.type != "cuda" or get_world_size() == 1:
         return
-    cards = gather((platform.node(), card_uuid(device.index)))
+    taken = gather((platform.node(), card_uuid(device.index)))
     fix = "ask for a card for each, as with --gpus-per-node, or start fewer"
-    require(len(set(cards)) == len(cards), f"two processes are on one GPU; {fix}")
-    if torch.cuda.device_count() == 1 and len({node for node, _ in cards}) < len(cards):
+    require(len(set(taken)) == len(taken), f"two processes are on one GPU; {fix}")
+    if torch.cuda.device_count() == 1 and len({node for node, _ in taken}) < len(taken):
         log.warning(
             "each process sees only its own GPU, which can break NCCL. If it does, use Slurm's "
             "--gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
@@ -227,9 +226,9 @@ def check_scaling(device: torch.device, tracked: Collection[Any]) -> None:
 
 
 @contextmanager
-def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """False forbids it in cuDNN, where torch allows it, and leaves matrix products as they are."""
-    backends: list[Any] = [torch.backends.cudnn]
+def allowing_tf32(allowed: bool | None) -> Iterator[None]:
+    """torch allows it in cuDNN only. False forbids that too, and None changes nothing."""
+    backends: list[Any] = [] if allowed is None else [torch.backends.cudnn]
     if allowed:
         backends.append(torch.backends.cuda.matmul)
     before = {}

@@ -27,7 +27,7 @@ from .current import as_current
 from .device import allowing_tf32
 from .launch import heap, slurm
 from .launch.config import fill_in, resolve
-from .launch.entry import STARTER, STARTS_AGAIN
+from .launch.entry import STARTS_AGAIN, sweeps_process
 from .launch.overrides import escape
 from .launch.replay import resume_line, runs_line
 from .records import logs
@@ -46,35 +46,36 @@ log = logging.getLogger(__name__)
 Train = Callable[[DictConfig, Run], None]
 
 
-def execute(train: Train, cfg: DictConfig) -> Any:
-    """Call `train` in this job's folder. Returns the best validation score, or None."""
+def execute(train: Train, cfg: DictConfig, is_foreign: bool = False) -> Any:
+    """Call `train` in this job's folder. Returns the best validation score, or None.
+
+    A foreign script is one that `runs.py start` runs. It has a display and a logging of its own,
+    and may have no loop of ours.
+    """
     hydra = HydraConfig.get()
     rank = distributed.get_rank()
-    in_sweep = hydra.mode == RunMode.MULTIRUN
-    pool = multiprocessing.parent_process() if in_sweep else None
-    if pool and pool.pid:
-        signals.end_with(pool.pid)
+    is_a_slurm_job = hydra.mode == RunMode.MULTIRUN  # Hydra itself runs it, and takes its result
+    in_sweep = is_a_slurm_job or sweeps_process() is not None
     who = f"[rank {rank}] " if rank else ""
+    job = f"[job {hydra.sweep.subdir}] " if in_sweep else ""
     folder: RunFolder | None = None
     with ExitStack() as stack:
-        stack.enter_context(
-            logs.to_screen(f"[job {hydra.sweep.subdir}] {who}" if in_sweep else who, rank)
-        )
+        stack.enter_context(logs.to_screen(job + who, rank, only_ours=is_foreign))
         try:
             folder = opened_folder()
             stack.callback(folder.close)
             if not folder.is_training:
                 length = "max_steps" if cfg.get("max_steps") or "epochs" not in cfg else "epochs"
-                more = "" if _is_foreign(folder) else f"; more {length} extend it"
+                more = "" if is_foreign else f"; more {length} extend it"
                 if folder.path == Path(hydra.runtime.output_dir):  # or else it is reused
                     log.info(f"{short_path(folder.path)} is finished already{more}")
                 logs.release()
             else:
                 stack.enter_context(logs.to_file(folder.path / "train.log", who, rank))
                 logs.release()
-                _run(
-                    train, cfg, folder, show_bar=not (pool or _is_foreign(folder) or _is_debugged())
-                )
+                is_side_by_side = in_sweep and hydra.launcher.get("n_jobs", 1) > 1
+                show_bar = not (is_side_by_side or is_foreign or _is_debugged())
+                _run(train, cfg, folder, show_bar, is_foreign)
             _summarize(folder)
             distributed.leave()
             return folder.score
@@ -86,13 +87,13 @@ def execute(train: Train, cfg: DictConfig) -> Any:
                     return distributed.leave()
                 name = signal.Signals(stop.signum).name
                 step = folder.data["step"]
-                if _is_foreign(folder) and not folder.has_loop:
+                if is_foreign and not folder.has_loop:
                     log.warning(f"stopped by {name}. {STARTS_AGAIN}\nTo start it again:")
                 else:
                     log.warning(f"stopped by {name} at step {step}. To continue:")
                 log.info(resume_line(folder.path))
                 folder.close()
-            _stop(stop.signum, in_pool=bool(pool))
+            _stop(stop.signum)
         except (KeyboardInterrupt, bdb.BdbQuit):
             _abandon(folder)
         except (Exception, SystemExit) as error:
@@ -117,9 +118,7 @@ def execute(train: Train, cfg: DictConfig) -> Any:
                     _suggest_a_lower_rate(folder)
             if _is_debugged() and not plain:
                 raise  # for a post-mortem
-    # Hydra keeps this and goes on to the next job. Raised in the `except`, it would keep the first
-    # error's traceback too, and with it the model.
-    raise JobEnded(message) if in_sweep else SystemExit(1)
+    raise JobEnded(message) if is_a_slurm_job else SystemExit(1)
 
 
 def _suggest_a_lower_rate(run: RunFolder) -> None:
@@ -131,25 +130,25 @@ def _suggest_a_lower_rate(run: RunFolder) -> None:
         log.warning(f"to go on from the last checkpoint with a lower rate:\n{line}")
 
 
-def _is_foreign(folder: RunFolder) -> bool:
-    """A script that `runs.py start` runs has a display of its own, and may have no loop of ours."""
-    return folder.attempt.get("script") == STARTER
-
-
 def _is_debugged() -> bool:
     callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
     return "bdb" in callers or "pydevd" in sys.modules
 
 
-def _run(train: Train, cfg: DictConfig, folder: RunFolder, show_bar: bool) -> None:
+def _run(
+    train: Train, cfg: DictConfig, folder: RunFolder, show_bar: bool, is_foreign: bool
+) -> None:
     fill_in(cfg, absent(resolve(cfg)))
     fill_in(cfg, {key: escape(file) for key, file in held_weights(folder).items()})
     import_module("torch._dynamo")  # as any optimizer will; the heap is readied after big imports
     set_deterministic(cfg.deterministic)
     heap.prepare_for_job()
-    with allowing_tf32(cfg.tf32), Run(cfg, folder, show_bar) as run, as_current(run):
+    with allowing_tf32(cfg.tf32), Run(cfg, folder, show_bar, is_foreign) as run, as_current(run):
         signals.stop_at_once(distributed.get_world_size() == 1)  # several must stop together
-        train(cfg, run)
+        try:
+            train(cfg, run)
+        finally:
+            heap.pause_collector()  # a loader that it found would wait 5 s for each worker
 
 
 def _log_in_unopened_job(stack: ExitStack, path: Path) -> None:
@@ -179,7 +178,7 @@ def _summarize(folder: RunFolder) -> None:
     log.info("  " + "  ".join(name for name in names if (folder.path / name).exists()))
 
 
-def _stop(signum: int, in_pool: bool) -> NoReturn:
+def _stop(signum: int) -> NoReturn:
     try:
         if signum == signal.SIGTERM and distributed.is_main_process():
             slurm.requeue_if_preempted()
@@ -187,8 +186,6 @@ def _stop(signum: int, in_pool: bool) -> NoReturn:
     finally:
         with suppress(RuntimeError):  # the scheduler may have ended the other ranks by now
             distributed.leave()  # no rank exits before rank 0 has saved and requeued
-    if in_pool:
-        raise JobEnded("interrupted")  # an exit would make the pool kill workers as they save
     sys.exit(128 + signum)
 
 

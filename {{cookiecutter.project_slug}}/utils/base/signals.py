@@ -1,12 +1,10 @@
 """Stop requests. In training a handler only takes note; the run acts on it between steps."""
 
 import atexit
-import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -20,7 +18,7 @@ STOP_SIGNALS = [
     if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as under nohup
 ]
 KILL_AT = "KILL_AT_STEP"  # environment variable: `runs.py check` kills a run after that step
-received: list[int] = []  # never cleared: a sweep's worker must not start another job
+received: list[int] = []
 has_unsaved_work = False  # while it has none, a run may stop in the middle of an evaluation
 _previous: dict[int, Any] = {}
 _is_urgent = False
@@ -64,18 +62,9 @@ def stop_at_once(urgent: bool) -> None:
         raise Stopped(pending())
 
 
-def note_and_forward(signum: int, _frame: object) -> None:
-    """For a sweep's own process, whose jobs run in a pool of workers."""
-    note(signum)
-    for worker in multiprocessing.active_children():
-        with suppress(OSError):
-            if worker.pid and os.name != "nt":  # there it would kill; Ctrl-C reaches them anyway
-                os.kill(worker.pid, signal.SIGTERM)  # a SIGINT could count as a second Ctrl-C
-
-
-def catch(handler: Callable[[int, object], None] = note) -> None:
+def catch() -> None:
     for signum in STOP_SIGNALS:
-        if (previous := signal.signal(signum, handler)) is not handler:
+        if (previous := signal.signal(signum, note)) is not note:
             _previous[signum] = previous
             # Python drops its handlers as it exits. srun and torchrun send SIGTERM just then,
             # once the first rank has gone, and that must not replace this one's exit status.
@@ -90,7 +79,7 @@ def pending() -> int:
 def hand_on(signum: int) -> None:
     """Call the handler that `catch` displaced. This is how submitit requeues a saved job."""
     handler = _previous.get(signum)
-    if callable(handler) and handler not in (_exit, note_and_forward, signal.default_int_handler):
+    if callable(handler) and handler not in (_exit, signal.default_int_handler):
         handler(signum, None)
 
 
@@ -104,7 +93,7 @@ def kill_this_process() -> None:
 
 @cache
 def end_with(parent_pid: int) -> None:
-    """For a pool's worker, which would outlive a killed sweep and keep its GPU and its lock."""
+    """For a job or a worker, which would outlive a killed parent and keep its GPU and its lock."""
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):
@@ -112,30 +101,3 @@ def end_with(parent_pid: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="parent", daemon=True).start()
-
-
-@cache
-def workers_needed() -> Any:
-    """A flag shared with loader workers, raised while a run may still have to finish a step."""
-    return multiprocessing.RawValue("b", False)
-
-
-@contextmanager
-def dead_workers_noticed_late() -> Iterator[None]:
-    """Around a loader's start. torch would raise in mid-step; without that, the next fetch does."""
-    is_ours = hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
-    previous = signal.getsignal(signal.SIGCHLD) if is_ours else None
-    yield
-    if previous is not None:
-        signal.signal(signal.SIGCHLD, previous)
-
-
-def shield_worker(needed: Any, _worker_id: int) -> None:
-    """Terminals and schedulers signal every process; the step in progress needs its workers."""
-
-    def on_terminate(_signum: int, _frame: object) -> None:
-        if not needed.value:
-            os._exit(0)
-
-    for signum in STOP_SIGNALS:
-        signal.signal(signum, on_terminate if signum == signal.SIGTERM else signal.SIG_IGN)

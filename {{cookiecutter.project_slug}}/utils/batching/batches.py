@@ -4,9 +4,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +17,13 @@ from ..base.errors import UserError, require
 from ..base.text import with_progress
 from ..device import move_to_device
 from ..training import distributed
-from ..training.seed import derive_seed, draws_on_its_own, one_thread, seed_host, seed_step
+from ..training.seed import (
+    derive_seed,
+    one_thread,
+    seed_everything,
+    seed_host,
+    warn_of_own_generator,
+)
 from ..training.tensors import map_tensors
 
 
@@ -104,7 +108,7 @@ class Batches:
         self._epoch_loader: Any = None
         self.examples, self.per_epoch = self._measure()
         if self.workers and self.shuffle:
-            draws_on_its_own(self.dataset, self.workers)
+            warn_of_own_generator(self.dataset)
 
     @property
     def total_steps(self) -> int:
@@ -207,7 +211,6 @@ class Batches:
             num_workers=workers,
             persistent_workers=True,
             pin_memory=self.device.type == "cuda",
-            worker_init_fn=partial(signals.shield_worker, signals.workers_needed()),
             multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
             generator=torch.Generator(),  # or starting it would draw from the global one
         )
@@ -217,8 +220,7 @@ class Batches:
         return self.__dict__ | {"_epoch_loader": None, "count_targets": None}
 
     def _deliver(self, steps: Iterable[int], loader: Any) -> Steps:
-        with signals.dead_workers_noticed_late() if self.workers else nullcontext():
-            loaded = map(_unwrap, loader)
+        loaded = map(_unwrap, loader)
         for step in steps:
             fetched, counts, total = self._take(loaded)
             weight = self.ranks / max(total, 1)  # the ranks' gradients are averaged
@@ -227,7 +229,7 @@ class Batches:
                 batches = _Parcel(batches).pin_memory().content
             if self.device.type != "cpu":
                 batches = move_to_device(batches, self.device)
-            seed_step(self.device, self.seed, step, self.rank)
+            seed_everything(self.device, self.seed, "model", step, self.rank)  # for dropout
             pairs = zip(batches, counts, strict=True)
             yield [MicroBatch(batch, count, weight if count else 0.0) for batch, count in pairs]
 

@@ -14,6 +14,7 @@ from ..base.signals import KILL_AT
 from ..base.text import key_of, printable, short_path
 from ..launch.entry import STARTER, STARTS_ITS_OWN_JOB, THREE_LINES
 from ..launch.replay import import_path, overridden
+from ..launch.scripts import file_of
 from ..records.changes import file_digest
 from ..records.checkpoint_file import Opaque, differing_entries, read_checkpoint
 from ..records.record import RUN_FILE, RunRecord
@@ -46,13 +47,13 @@ def check(words: list[str]) -> None:
     Nothing is left in outputs/.
     """
     ours, typed, theirs = split_at_script(words)
-    path = Path(typed or short_path(ROOT / "train.py"))
-    require(path.is_file(), f"there is no script {path}; name one: {USAGE}")
+    path = typed or short_path(ROOT / "train.py")
+    require(file_of(path).is_file(), f"there is no script {path}; name one: {USAGE}")
     print(printable(f"running {path} briefly twice, once with a kill"), flush=True)
-    os.environ.update(import_path(path.resolve()))
+    os.environ.update(import_path(file_of(path)))
     with tempfile.TemporaryDirectory(prefix="check", ignore_cleanup_errors=True) as scratch:
         try:
-            script, first = _find_its_start(str(path), ours, theirs, Path(scratch))
+            script, first = _find_its_start(path, ours, theirs, Path(scratch))
             print(f"IDENTICAL: {kill_and_compare(script, first, Path(scratch))}")
         except UserError as error:
             verdict = "DIFFERENT" if isinstance(error, Different) else "NOT CHECKED"

@@ -18,7 +18,7 @@ from ..records.migrate import is_of_first_release
 from ..records.record import RunRecord
 from ..records.settings import absent, flatten, may_fork
 from .branching import announce_fork, attempts_until, copy_until
-from .resume import _flag_overrides, quoted, resume
+from .resume import as_overrides_for, resume
 from .show import readable_run
 
 
@@ -40,7 +40,7 @@ def fork(
     step = steps[-1] if step is None else step
     require(step in steps, f"there is no checkpoint of step {step}; choose from {steps}")
     attempt = attempts_until(parent, step)[-1]
-    overrides = [*quoted(overrides), *_flag_overrides(attempt, flags)]
+    overrides = as_overrides_for(attempt, overrides, flags)
     values = dict(map(parse_override, overrides))
     wanted = values.pop("hydra.run.dir", None)
     overrides = [text for text in overrides if not text.startswith("hydra.run.dir=")]

@@ -1,5 +1,6 @@
 """`runs.py install`: the machinery, as runkit/, in a repository that was not made from this one."""
 
+import json
 import os
 import re
 import shutil
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from ..base.errors import require
 from ..base.files import PACKAGE, ROOT, writing
-from ..base.text import printable, shell_line
+from ..base.text import printable
 from ..launch.entry import THREE_LINES
 from ..records.template_files import RECORD, format_template_record, marks_of, read_template_record
 
@@ -16,6 +17,24 @@ STAGE = ".runkit_cache"  # where a new folder is put together; no snapshot takes
 NEEDS = """charset-normalizer>=3.3 hydra-core>=1.3.2,<1.4 jinja2>=3.1 matplotlib>=3.7 numpy>=1.24
     nvidia-ml-py>=12 pathspec>=0.12 pillow>=10.1 plotly>=5.20 psutil>=5.9 pyyaml>=6 rich>=13
     tabulate>=0.9 torch>=2.6"""
+# Installing this brings the dependencies, and lets a script in a subfolder import the machinery.
+PYPROJECT = f"""\
+[project]
+name = "{NAME}-setup"
+version = "1"
+dependencies = {json.dumps(NEEDS.split(), indent=4)}
+
+[build-system]
+requires = ["hatchling>=1.21"]
+build-backend = "hatchling.build"
+
+[tool.hatch.build.targets.wheel]
+bypass-selection = true
+
+[tool.hatch.build.targets.wheel.force-include]
+"launch/_project_root.py" = "_project_root.py"
+"launch/_project_root.txt" = "_project_root.pth"
+"""
 # A host's own rules, such as run/ or *.json, would keep part of it out of git and the snapshots.
 UNIGNORE = b"!*\n__pycache__/\n"
 Files = dict[str, bytes]  # by their names within the project
@@ -62,6 +81,7 @@ def install(repository: Path) -> None:
     marks["runs.py"] = [marks_of(files["runs.py"])]
     files[f"{NAME}/{RECORD}"] = format_template_record(record["origin"], record["version"], marks)
     files[f"{NAME}/.gitignore"] = UNIGNORE
+    files[f"{NAME}/pyproject.toml"] = PYPROJECT.encode()
     staged = repository / STAGE
     shutil.rmtree(staged, ignore_errors=True)  # from a command that was killed
     write_files(staged, files)
@@ -69,8 +89,12 @@ def install(repository: Path) -> None:
         for name in (NAME, "runs.py"):
             (staged / name).rename(repository / name)
         staged.rmdir()
-    print(printable(f"Added {NAME}/ and runs.py to {repository}. Add these to its dependencies:"))
-    print(f"  {shell_line(['pip', 'install', *NEEDS.split()])}")
+    print(
+        printable(
+            f"Added {NAME}/ and runs.py to {repository}. To install what they need, run there:"
+        )
+    )
+    print(f"  pip install ./{NAME}")
     print("Add /outputs/ to its .gitignore. Any script there then runs as it is, with")
     print("  python runs.py start SCRIPT [ARGS ...]")
     print("To make one resumable, change three lines:")

@@ -25,7 +25,7 @@ from ..records.record import (
     read_record,
     script_of,
 )
-from ..records.settings import table
+from ..records.settings import CORE, STARTED, table
 from .show import readable_run
 
 
@@ -42,17 +42,30 @@ def quoted(overrides: list[str]) -> list[str]:
     return prepare_arguments(given, sweep=False)
 
 
-def _flag_overrides(attempt: Attempt, flags: Sequence[str], is_sweep: bool = False) -> list[str]:
-    """For flags of a foreign script, given after the run that is to take them."""
+def as_overrides_for(
+    attempt: Attempt, settings: list[str], flags: Sequence[str], is_sweep: bool = False
+) -> list[str]:
+    """What was typed after a run's name. Flags are a foreign script's, and settings may be."""
     from ..launch.flags import FORM, as_overrides, setting_in
     from ..launch.overrides import prepare_arguments
 
-    if not flags:
-        return []
-    problem = f"unrecognized arguments: {' '.join(flags)}"
-    require(script_of(attempt) == STARTER, f"{problem}; this run takes settings as key=value")
+    if script_of(attempt) != STARTER:
+        problem = f"unrecognized arguments: {' '.join(flags)}"
+        require(not flags, f"{problem}; this run takes settings as key=value")
+        return quoted(settings)
     form = setting_in(attempt["args"], FORM)
-    return prepare_arguments(as_overrides(flags, is_sweep, form), is_sweep)
+    its_keys = {key_of(word) for word in form.split() if not word.startswith("-") and "=" in word}
+    our_keys = {key.partition(".")[0] for key in [*CORE, *STARTED, "hydra", "launch"]}
+    has_hydra = attempt.get("takes_overrides") or its_keys
+    theirs = [
+        text
+        for text in settings
+        if key_of(text) in its_keys or (has_hydra and key_of(text).split(".")[0] not in our_keys)
+    ]
+    ours = quoted([text for text in settings if text not in theirs])
+    if not (words := [*theirs, *flags]):
+        return ours
+    return [*ours, *prepare_arguments(as_overrides(words, is_sweep, form), is_sweep)]
 
 
 def replayable(run: RunRecord, attempt: Attempt) -> Attempt:
@@ -121,7 +134,7 @@ def resume(
             and (flags or run.status != "finished")
         ):
             print(STARTS_AGAIN, file=sys.stderr)
-    overrides = [*quoted(overrides), *_flag_overrides(attempt, flags, is_sweep)]
+    overrides = as_overrides_for(attempt, overrides, flags, is_sweep)
     if is_sweep and overrides:
         from ..launch.sweep import with_earlier_values
 

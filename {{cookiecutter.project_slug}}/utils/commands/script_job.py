@@ -1,68 +1,169 @@
 """The job of `runs.py start`: running a script as if Python had started it."""
 
-import argparse
-import math
-import runpy
+import builtins
+import importlib
+import io
+import logging
+import os
 import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+import torch.multiprocessing
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .. import current
 from ..base import signals
 from ..base.errors import UserError, require
-from ..base.files import PACKAGE, ROOT
-from ..launch import flags
-from ..launch.config import resolve
-from ..launch.entry import STARTS_ITS_OWN_JOB
-from ..records.redact import scrub
+from ..base.files import ROOT
+from ..launch.scripts import run_as_main
+from ..records import logs
+from ..records.inputs import as_stored, replayed_project
+from ..records.settings import flatten
+from ..records.written import read_in_project
 from ..run import Run
 from ..training import distributed
+from .parsers import CommandLine, listening
 
-_before_any_script: set[str] = set()  # the names of modules
+log = logging.getLogger(__name__)
+MOST_SETTINGS = 200  # a file with more values is taken for data
+TRAINERS = ("lightning.", "pytorch_lightning.", "transformers.trainer")
+IN_A_TRAINER = (
+    "a Trainer's loop is not one of ours, so this run stores its code and its log, but no "
+    "checkpoint. To make it resumable, give the Trainer get_run().path as its folder and have it "
+    'load its last checkpoint there. "Trainers and Accelerate" in docs/own-loop.md has the lines.'
+)
+SPAWNS = (
+    "the processes that mp.spawn starts have no run, so this run stores its code and its log, but "
+    "no checkpoint and no score. Have the script take its rank from the variable RANK, and start "
+    "it with: torchrun --standalone --nproc-per-node={count} runs.py start {script}"
+)
 
 
 def run_script(cfg: DictConfig, run: Run) -> None:
     name = cfg.start.script
-    args = resolve(cfg)["args"] or {}
     script = ROOT / name
     require(script.is_file(), f"there is no script {name} in {ROOT}")
     signals.stop_at_once(True)  # there may never be a step between which ranks could agree
-    _forget_earlier_jobs()
-    argv = [str(script), *flags.as_words(cfg.start.form, args, cfg.seed)]
+    line = CommandLine(cfg, run.folder)
     with ExitStack() as stack:
-        stack.enter_context(patch.object(sys, "argv", argv))
-        stack.enter_context(patch.object(sys, "path", [str(script.parent), *sys.path]))
-        stack.enter_context(_noting_what_is_parsed(run, args))
+        stack.callback(os.chdir, os.getcwd())
+        stack.callback(logs.enable_ours)
+        stack.enter_context(patch.object(sys, "argv", [str(script), *line.words]))
+        stack.enter_context(listening(line))
+        stack.enter_context(_reading_stored_settings())
+        stack.enter_context(_telling_of_spawns(name))
         if distributed.is_dist_avail_and_initialized():
             stack.enter_context(_sharing_the_process_group())
+        first_look = _FirstLook(run, line)
+        stack.enter_context(register_optimizer_step_pre_hook(first_look))
         try:
-            runpy.run_path(str(script), run_name="__main__")
+            run_as_main(script, cfg.start.get("module"))
         except SystemExit as end:
-            if not end.code:
-                raise  # the run takes this for a normal end, even from within a loop
             how = f" with status {end.code}" if isinstance(end.code, int) else f": {end.code}"
-            raise UserError(f"{name} exited{how}") from end
-        except ValueError as error:  # from a hydra.main of the script's own
-            require("GlobalHydra is already initialized" not in str(error), STARTS_ITS_OWN_JOB)
-            raise
+            require(not end.code, f"{name} exited{how}")
+            first_look()
+            raise  # the run takes this for a normal end, even from within a loop
+        except HydraException as error:  # from a hydra.main of the script's own
+            if "takes_overrides" in run.folder.attempt:  # its config was sound
+                raise
+            raise UserError(str(error).strip()) from error
+        first_look()
 
 
-def _forget_earlier_jobs() -> None:
-    """In a sweep, the state of the project's modules must not pass from one job to the next."""
-    if not _before_any_script:
-        _before_any_script.update(sys.modules)
-    for name in sys.modules.keys() - _before_any_script:
-        spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
-        places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-        is_own = any(Path(p).is_relative_to(ROOT) and "-packages" not in p for p in places if p)
-        if is_own and name.partition(".")[0] != PACKAGE:
-            del sys.modules[name]
+class _FirstLook:
+    """At the script's first optimizer step, or else at its end, its set-up is over."""
+
+    def __init__(self, run: Run, line: CommandLine) -> None:
+        self._run = run
+        self._line = line
+        self._is_due = True
+
+    def __call__(self, *_: object) -> None:
+        if not self._is_due:
+            return
+        self._is_due = False
+        own_seed = self._run.lifetime.own_seed
+        require(
+            own_seed is None or not self._line.owes_the_seed,
+            f"seed={self._line.seed} has no effect, since the script gives torch the seed "
+            f"{own_seed} itself. Give the script's own flag for it, after the script's name.",
+        )
+        if "takes_overrides" not in self._run.folder.attempt:
+            self._note_settings_files()
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+        if any(module.startswith(TRAINERS) for module in modules) and not current.was_asked_for():
+            log.warning(IN_A_TRAINER)
+
+    def _note_settings_files(self) -> None:
+        """They show as args.file.lr and so on. JSON is as often data, so a flag must name it."""
+        parsed = self._run.folder.attempt.get("parsed", {})
+        named = {Path(str(word)).name for word in [*parsed.values(), *sys.argv]}
+        values: dict[Any, Any] = {}
+        for name in sorted(read_in_project & self._run.folder.stored):
+            is_named_json = name.endswith(".json") and Path(name).name in named
+            if name.endswith((".yaml", ".yml")) or is_named_json:
+                values |= _settings_in(ROOT / name)
+        if values:
+            self._line.note_values({"file": values})
+
+
+def _settings_in(file: Path) -> dict[Any, Any]:
+    with suppress(Exception):  # the script has a reader of its own, and this is only for display
+        values = OmegaConf.to_container(OmegaConf.load(file))
+        if isinstance(values, dict) and len(flatten(values)) <= MOST_SETTINGS:  # type: ignore[arg-type]
+            return values
+    return {}
+
+
+@contextmanager
+def _reading_stored_settings() -> Iterator[None]:
+    """In a replay or a sweep, a settings file of the project is read from the snapshot."""
+    written: set[str] = set()
+
+    def open_stored(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        if isinstance(file, str | os.PathLike):
+            name = os.path.abspath(os.fsdecode(file))
+            stored = as_stored(Path(name))
+            if stored != Path(name) and set(mode) & set("wax+"):
+                written.add(name)
+            elif stored != Path(name) and name not in written:
+                file = stored
+        return open_plainly(file, mode, *args, **options)
+
+    def open_path(path: Path, *args: Any, **options: Any) -> Any:
+        return open_stored(path, *args, **options)
+
+    open_plainly = io.open
+    with ExitStack() as stack:
+        if replayed_project():
+            stack.enter_context(patch.object(builtins, "open", open_stored))
+            stack.enter_context(patch.object(io, "open", open_stored))
+            stack.enter_context(patch.object(Path, "open", open_path))  # for Python 3.10
+        yield
+
+
+@contextmanager
+def _telling_of_spawns(script: str) -> Iterator[None]:
+    module: Any = importlib.import_module("torch.multiprocessing.spawn")
+    start = module.start_processes
+
+    def tell_and_start(fn: Any, args: Any = (), nprocs: int = 1, *more: Any, **options: Any) -> Any:
+        log.warning(SPAWNS.format(count=nprocs, script=script))
+        return start(fn, args, nprocs, *more, **options)
+
+    with (
+        patch.object(module, "start_processes", tell_and_start),
+        patch.object(torch.multiprocessing, "start_processes", tell_and_start),
+    ):
+        yield
 
 
 @contextmanager
@@ -78,56 +179,3 @@ def _sharing_the_process_group() -> Iterator[None]:
         dist, init_process_group=lambda *_, **__: None, destroy_process_group=destroy_if_own
     ):
         yield
-
-
-@contextmanager
-def _noting_what_is_parsed(run: Run, args: dict[str, Any]) -> Iterator[None]:
-    """Record the script's settings as argparse gives them to it, defaults included."""
-    parse = argparse.ArgumentParser.parse_known_args
-    seed = run.cfg.seed
-    is_seed_given = any(word.startswith("seed=") for word in HydraConfig.get().overrides.task)
-    unknown = dict(args)
-    parsed: dict[str, Any] = {}
-    depth = 0
-
-    def parse_and_note(parser: argparse.ArgumentParser, *given: Any, **options: Any) -> Any:
-        nonlocal depth
-        for action in parser._actions:
-            if is_seed_given and action.dest == "seed":  # or seed=0,1 would be one run twice
-                action.default = str(seed) if isinstance(action.default, str) else seed
-            for spelling in action.option_strings or [flags.NO_FLAG]:
-                unknown.pop(flags.name_of(spelling), None)
-        depth += 1  # a subcommand has a parser within the parser
-        try:
-            namespace, rest = parse(parser, *given, **options)
-        finally:
-            depth -= 1
-        if not depth:
-            parsed.update(_plain(vars(namespace)))
-            if parsed.get("seed") == seed:
-                del parsed["seed"]  # so that seeds are repeats of one setting
-            run.folder.note_parsed(scrub({"args": unknown | parsed})["args"])
-        return namespace, rest
-
-    def fail(parser: argparse.ArgumentParser, message: str) -> None:
-        parser.print_usage(sys.stderr)
-        sys.exit(message)
-
-    with patch.multiple(argparse.ArgumentParser, parse_known_args=parse_and_note, error=fail):
-        yield
-
-
-def _plain(value: Any) -> Any:
-    """Fit for JSON, and the same in every process and snapshot."""
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if (
-        value is None
-        or type(value) in (bool, int)
-        or (type(value) is float and math.isfinite(value))
-    ):
-        return value
-    text = str(getattr(value, "__name__", value))
-    return type(value).__name__ if " at 0x" in text else text.replace(str(ROOT), ".")

@@ -110,6 +110,8 @@ def show(name: str) -> None:
             *(f"imported from {entry['file']}" for entry in attempt.get("outside", {}).values()),
             *(f"{name} at revision {commit}" for name, commit in attempt.get("hub", {}).items()),
         ]
+        if in_force := attempt.get("in_force"):
+            lines.append(f"in force: {format_settings(in_force)}")
         if attempt["start_step"] and not attempt.get("false_start") and "fork" not in attempt:
             lines.append(CHECKED if attempt.get("checked") else NOT_CHECKED)
         lines += [f"inexact: {reason}" for reason in attempt.get("inexact", ())]

@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - tracker: null # tensorboard or wandb
-  - launch: null # with -m: joblib, optuna, slurm or halving
+  - launch: null # with -m: local, optuna, slurm or halving
   - override hydra/job_logging: none
 
 name: default # runs go to outputs/<name>/

@@ -4,10 +4,12 @@ entry          which script was started, and what it does at its first import
 main           runs that script's Hydra function, with errors in plain words
 overrides      quotes what a person types
 flags          turns the command line of a script without Hydra into settings
+scripts        finds such a script or module, and runs it as Python would
 config_source  finds the settings, in YAML files or in the script
 config         checks the composed settings
 sameness       tells whether a command continues the run in a folder
 sweep          freezes a sweep, and ends it
+local          runs each job of a sweep as a process, on cards of its own
 halving        the sweeper that goes on with the best jobs only
 replay         builds the command that runs a stored attempt again
 restart        starts eval.py or predict.py again, from a run's snapshot
@@ -16,18 +18,3 @@ spawn          starts several ranks on Windows
 heap           makes the imports and the steps quicker
 _project_root  lets a script in a subfolder import the project; it is installed under that name
 """
-
-from collections.abc import Callable
-
-from . import entry
-
-
-def launch(main: Callable[[], object]) -> None:
-    """Run a `hydra.main` function, with values quoted for it and its errors in plain words."""
-    from .main import run_hydra  # late: runs.py need not wait for Hydra
-
-    run_hydra(main)
-
-
-if entry.is_imported_by_the_script():
-    entry.start_early()

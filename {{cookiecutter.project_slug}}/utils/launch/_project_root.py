@@ -8,7 +8,12 @@ and a script in a run's snapshot gets that snapshot.
 import os
 import sys
 
-MARKS = ("runs.py", os.path.join("utils", "callbacks.py"))
+PACKAGES = ("utils", "runkit")  # the machinery's name in a generated project, and after `install`
+
+
+def is_a_project(folder: str) -> bool:
+    marks = (os.path.join(folder, package, "callbacks.py") for package in PACKAGES)
+    return os.path.isfile(os.path.join(folder, "runs.py")) and any(map(os.path.isfile, marks))
 
 
 def add_to_path() -> None:
@@ -16,7 +21,7 @@ def add_to_path() -> None:
     if not script.endswith(".py") or sys.flags.isolated:
         return
     start = folder = os.path.dirname(os.path.realpath(script))
-    while not all(os.path.isfile(os.path.join(folder, mark)) for mark in MARKS):
+    while not is_a_project(folder):
         # An environment may lie within a project, but its programs are not the project's.
         if folder in (os.path.dirname(folder), os.path.realpath(sys.prefix)):
             return

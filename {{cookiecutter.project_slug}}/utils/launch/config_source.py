@@ -90,8 +90,10 @@ class TextConfigSource(ConfigSource):
 
 
 class UseTextSource(SearchPathPlugin):
+    is_on = True
+
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        for entry in list(search_path.get_path()):
+        for entry in list(search_path.get_path()) if self.is_on else ():
             folder = entry.path.removeprefix("file://")
             if Path(folder).is_dir():
                 entry.path = f"text://{folder}"
@@ -100,7 +102,13 @@ class UseTextSource(SearchPathPlugin):
                         search_path.append("project", f"text://{shared}")
 
 
+def stand_aside() -> None:
+    """A foreign script's own Hydra reads its files in the usual way."""
+    UseTextSource.is_on = False
+
+
 def register() -> None:
+    UseTextSource.is_on = True
     Plugins.instance().register(TextConfigSource)
     Plugins.instance().register(UseTextSource)
 

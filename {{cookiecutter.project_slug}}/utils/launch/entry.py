@@ -24,10 +24,12 @@ THREE_LINES = f"""\
   loader = get_run().loader(DataLoader(...))
   for epoch in get_run().epochs(range(epochs), model=model, optimizer=optimizer):"""
 STARTS_AGAIN = (
-    "This run has come to no loop of ours, so it has no checkpoint and starts again from the "
-    f"beginning. A script with these three lines goes on from where it was stopped:\n{THREE_LINES}"
+    "This run has come to no loop of ours, so its script starts again from the beginning, unless "
+    "it loads a checkpoint of its own. A script with these three lines goes on from where it was "
+    f"stopped:\n{THREE_LINES}"
 )
 HASH_SEED = "PYTHONHASHSEED"
+SWEEP_PID = "SWEEP_PID"  # environment variable: the process of the sweep that started this job
 
 
 def started_script() -> Path:
@@ -40,6 +42,12 @@ def name_in_project(script: Path) -> str:
 
 def is_sweep() -> bool:
     return bool({"-m", "--multirun"} & {*sys.argv})
+
+
+@cache
+def sweeps_process() -> int | None:
+    """The variable is taken away, since whatever this job starts is no job of that sweep."""
+    return int(os.environ.pop(SWEEP_PID, 0)) or None
 
 
 def config_called(name: str, script: Path) -> Path:

@@ -2,7 +2,8 @@
 
 `main.py --lr=0.1 -b 32 --fast` is `start.script=main.py +args.lr=0.1 +args.b=32 +args.fast=true`
 with `start.form='--lr= -b --fast'`. The form keeps each flag's spelling and place. A flag with
-several values has a list, and one that is repeated has a list with an item for each time.
+several values has a list, and one that is repeated has a list with an item for each time. A
+word such as `lr=0.1`, for a script with a Hydra of its own, counts as a flag without dashes.
 """
 
 import re
@@ -10,13 +11,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..base.text import Override
+from ..base.text import Override, key_of
 from .overrides import grid_of, literal, parse_override
 
 SCRIPT = "start.script"
+MODULE = "start.module"  # if the script was named as `python -m` takes it
 FORM = "start.form"
 NO_FLAG = "ARG"  # in the form, for values that follow no flag
 SWEEP_FUNCTION = re.compile(r"(choice|range|interval|tag|int|float|sort|shuffle)\(.*\)")
+OVERRIDE = re.compile(r"[+~]*[A-Za-z_][\w./@]*=")
+COMMA = re.compile(r"(?<!\\),(?![^\[\]]*\])")  # between a sweep's values, and so in no brackets
 Flag = tuple[str, list[str]]  # its spelling and its values
 
 
@@ -28,13 +32,15 @@ def is_flag(word: str) -> bool:
 def name_of(spelling: str) -> str:
     if spelling in (NO_FLAG, "--"):
         return "positional"
-    return re.sub(r"\W|^(?=\d)", "_", spelling.lstrip("-").removesuffix("="), flags=re.ASCII)
+    return re.sub(r"\W|^(?=\d)", "_", spelling.lstrip("-+~").removesuffix("="), flags=re.ASCII)
 
 
 def _split(words: Sequence[str]) -> list[Flag]:
     flags: list[Flag] = []
     for word in words:
-        if is_flag(word) and not (flags and flags[-1][0] == "--"):
+        is_a_first_value = flags and not flags[-1][1]
+        is_an_override = OVERRIDE.match(word) and not is_a_first_value
+        if (is_flag(word) or is_an_override) and not (flags and flags[-1][0] == "--"):
             spelling, equals, value = word.partition("=")
             flags.append((spelling + equals, [value] if equals else []))
         elif flags and not flags[-1][0].endswith("="):
@@ -59,32 +65,45 @@ def _value(texts: Sequence[str]) -> str:
     return f"[{','.join(map(_single, texts))}]" if texts else "true"
 
 
-def _choices(text: str) -> str:
+def _choices(text: str, spelling: str) -> str:
+    """After `--flag=` or `key=` they are texts. Elsewhere they may be switches or lists too."""
     if SWEEP_FUNCTION.fullmatch(text):
         return text
-    return ",".join(_single(one.replace("\\,", ",")) for one in re.split(r"(?<!\\),", text))
+    texts = [one.replace("\\,", ",") for one in COMMA.split(text)]
+    if spelling.endswith("=") or spelling == NO_FLAG:
+        return ",".join(map(_single, texts))
+    if sorted(map(str.lower, texts)) == ["false", "true"]:
+        return text.lower()
+    return ",".join(map(_list_or_single, texts))
+
+
+def _list_or_single(text: str) -> str:
+    if not re.fullmatch(r"\[[^\[\]]*\]", text):
+        return _single(text)
+    return f"[{','.join(_single(item.strip()) for item in text[1:-1].split(',') if item)}]"
 
 
 def as_overrides(words: Sequence[str], is_sweep: bool = False, form: str = "") -> list[str]:
     """With the `form` of an earlier command line, these flags replace its own or join them."""
     flags = _split(words)
     uses_by_name = defaultdict(list)
-    for spelling, texts in flags:
-        uses_by_name[name_of(spelling)].append(texts)
+    for flag in flags:
+        uses_by_name[name_of(flag[0])].append(flag)
     overrides = [_override(name, uses, is_sweep) for name, uses in uses_by_name.items()]
     if spellings := _merged(form.split(), [spelling for spelling, _ in flags]):
         overrides.append(f"{FORM}={literal(' '.join(spellings))}")
     return overrides
 
 
-def _override(name: str, uses: list[list[str]], is_sweep: bool) -> str:
-    """`uses` has the flag's values for each time that it was given."""
+def _override(name: str, uses: list[Flag], is_sweep: bool) -> str:
+    """`uses` has an entry for each time that the flag was given."""
+    spelling, texts = uses[0]
     if len(uses) > 1:
-        value = f"[{','.join(map(_value, uses))}]"
-    elif is_sweep and len(uses[0]) == 1:
-        value = _choices(uses[0][0])
+        value = f"[{','.join(_value(texts) for _, texts in uses)}]"
+    elif is_sweep and len(texts) == 1:
+        value = _choices(texts[0], spelling)
     else:
-        value = _value(uses[0])
+        value = _value(texts)
     if name == "seed" and re.fullmatch(r"[\d,]+|range\(.*\)", value):
         return f"seed={value}"
     return f"+args.{name}={value}"
@@ -150,7 +169,7 @@ def _words_of(spelling: str, value: Any) -> list[str]:
 
 def setting_in(arguments: Sequence[str], key: str) -> str:
     """The script or the form that these overrides give, or else no text."""
-    given = [argument for argument in arguments if argument.startswith(f"{key}=")]
+    given = [argument for argument in arguments if key_of(argument) == key]
     return str(parse_override(given[-1])[1]) if given else ""
 
 
@@ -163,11 +182,13 @@ def as_typed(arguments: Sequence[str]) -> list[str]:
     values = {}
     for argument in arguments:
         _, key, text = Override.of(argument)
-        if key in spelt or (key == "seed" and "args.seed" in spelt):
+        is_a_flag = key in spelt or (key == "seed" and "args.seed" in spelt)
+        if is_a_flag and text != "false":  # the script's parser knows how a switch is turned off
             values[key.removeprefix("args.")] = _typed_value(str(text), is_sweep)
-        elif key not in (SCRIPT, FORM):
+        elif key not in (SCRIPT, MODULE, FORM):
             settings.append(argument)
-    return ["start", *settings, setting_in(arguments, SCRIPT), *as_words(form, values, None)]
+    script = setting_in(arguments, MODULE) or setting_in(arguments, SCRIPT)
+    return ["start", *settings, script, *as_words(form, values, None)]
 
 
 def _typed_value(text: str, is_sweep: bool) -> Any:
@@ -175,6 +196,12 @@ def _typed_value(text: str, is_sweep: bool) -> Any:
         return text
     choices = grid_of([f"args.any={text}"])["args.any"] if is_sweep else [text]
     values = [parse_override(f"args.any={choice}")[1] for choice in choices]
-    if is_sweep and all(type(value) in (str, int, float) for value in values):
-        return ",".join(str(value).replace(",", "\\,") for value in values)
+    if is_sweep and (len(values) > 1 or type(values[0]) is str):
+        return ",".join(map(_typed_choice, values))
     return values[0].replace("\\${", "${") if isinstance(values[0], str) else values[0]
+
+
+def _typed_choice(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(str, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value).replace(",", "\\,")

@@ -10,16 +10,12 @@ M_MMAP_THRESHOLD = -3
 
 
 def pause_collector() -> None:
-    """Until `prepare_for_job`: searching torch's imports for garbage takes over a second."""
+    """Before and after a job: searching torch's imports for garbage takes over a second."""
     gc.disable()
 
 
 def prepare_for_job() -> None:
-    if gc.isenabled():
-        gc.collect()  # an earlier job's memory is not this one's
-        if torch := sys.modules.get("torch"):
-            torch.cuda.empty_cache()
-    else:
+    if not gc.isenabled():
         gc.freeze()  # what the imports made is here to stay
         gc.enable()
         atexit.register(gc.unfreeze)  # or a file that the script left open would lose its text

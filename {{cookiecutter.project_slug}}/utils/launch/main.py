@@ -6,13 +6,10 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -20,18 +17,13 @@ from ..base import signals
 from ..base.errors import JobEnded, UserError, did_you_mean, plain_errors, require
 from ..base.files import ROOT
 from ..base.text import key_of
-from . import config_source, halving, slurm, sweep
-from .entry import STARTS_ITS_OWN_JOB, fix_hash_seed, is_sweep
+from . import config_source, halving, local, slurm, sweep
+from .entry import fix_hash_seed, is_sweep
 from .overrides import parse_override, prepare_arguments
 
 
 def start_job(task: Callable[[Any], Any], config: Path) -> None:
-    run_hydra(hydra.main(str(config.parent), config.name, version_base="1.3")(task))
-
-
-def run_hydra(main: Callable[[], object]) -> None:
-    is_inside_a_job = GlobalHydra.instance().is_initialized() and HydraConfig.initialized()
-    require(not is_inside_a_job, STARTS_ITS_OWN_JOB)
+    main = hydra.main(str(config.parent), config.name, version_base="1.3")(task)
     fix_hash_seed()  # for a script that leaves the import of `experiment` to another module
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
     logging.raiseExceptions = False  # a full disk or a closed pipe is no reason for a traceback
@@ -51,7 +43,8 @@ def run_hydra(main: Callable[[], object]) -> None:
         sweep.check_plugins(sys.argv)
         config_source.register()
         halving.register()
-        folder = sweep.frozen_folder()
+        local.register()
+        folder = sweep.frozen_folder() if is_sweep() else None
         try:
             main()
         except (HydraException, OmegaConfBaseException) as error:
@@ -75,6 +68,8 @@ def _in_plain_words(error: Exception) -> UserError:
         group = key.partition(".")[0]
         choices = ", ".join(config_source.choices(group))
         hint = f" Or choose another {group}= ({choices})." if choices else ""
+        if hasattr(local.LocalConf, key):
+            hint = f" The launcher's is hydra.launcher.{key}."
         return UserError(f"there is no setting {key!r}; see --help.{hint}")
     if isinstance(error, MissingConfigException) and error.options:
         missing = str(error.missing_cfg_file)
@@ -100,9 +95,6 @@ def _check_group_choices() -> None:
 def _ends_a_sweep(error: BaseException, folder: Path) -> bool:
     """Whether this is a job's failure or a stop, which the ranking covers, and not a bug."""
     if signals.received or isinstance(error, JobEnded) or slurm.left_no_result(error):
-        return True
-    if isinstance(error, BrokenExecutor):
-        print("error: a job was killed (out of memory?), so joblib ended the rest", file=sys.stderr)
         return True
     return isinstance(error, ValueError) and sweep.all_failed(folder)  # Optuna has no best trial
 

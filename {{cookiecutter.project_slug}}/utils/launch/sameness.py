@@ -113,7 +113,8 @@ def _fork_advice(run: RunRecord, new: Attempt, changes: list[Change]) -> str:
     ]
     if script_of(new) == STARTER:  # its flags go as the script takes them
         words = flags.as_typed([*typed, *(a for a in new["args"] if a.startswith("start."))])
-        typed = [w for w in words[1:] if w != flags.setting_in(new["args"], flags.SCRIPT)]
+        script = flags.setting_in(new["args"], flags.SCRIPT)
+        typed = [word for word in words[1:] if word != script]
     return (
         f" Or go on from its last checkpoint in a new run:\n{runs_line('fork', run.path, *typed)}"
     )

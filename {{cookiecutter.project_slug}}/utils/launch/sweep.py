@@ -44,7 +44,7 @@ from .entry import become, name_in_project, recorded_hash_seed, started_script
 from .overrides import as_override, grid_of, literal, parse_override, search_path, variables_in
 
 FROZEN = "FROZEN_SWEEP"  # environment variable: the folder of the sweep that this process runs
-PLUGINS = {"joblib": "joblib_launcher", "optuna": "optuna_sweeper", "slurm": "submitit_launcher"}
+PLUGINS = {"optuna": "optuna_sweeper", "slurm": "submitit_launcher"}
 _locks: list[BinaryIO] = []
 
 
@@ -63,7 +63,15 @@ def _job_folder(job: int) -> int:
 OmegaConf.register_new_resolver("job_folder", _job_folder, replace=True)
 
 
+def is_a_search(config: DictConfig) -> bool:
+    return "optuna" in config.hydra.sweeper._target_
+
+
 def check_plugins(arguments: list[str]) -> None:
+    require(
+        not any(re.match(r"(hydra/launcher|launch)=.*\bjoblib\b", word) for word in arguments),
+        "joblib's jobs would share processes; give launch=local, which takes the same n_jobs",
+    )
     for extra, plugin in PLUGINS.items():
         if any(re.match(rf"launch=.*\b{extra}\b", argument) for argument in arguments):
             found = False
@@ -75,8 +83,9 @@ def check_plugins(arguments: list[str]) -> None:
 def check_launch() -> None:
     require(
         "TORCHELASTIC_RUN_ID" not in os.environ and int(os.getenv("SLURM_STEP_NUM_TASKS", 1)) == 1,
-        "a sweep cannot run under torchrun or srun. For jobs of several processes use `python "
-        "SCRIPT -m launch=slurm hydra.launcher.tasks_per_node=N`, or call torchrun for each.",
+        "a sweep cannot run under torchrun or srun. For jobs of several processes, start it with "
+        "plain python, and give hydra.launcher.processes_per_job=N, or launch=slurm "
+        "hydra.launcher.tasks_per_node=N.",
     )
 
 
@@ -159,7 +168,7 @@ def _known_settings(config: DictConfig) -> dict[str, Any]:
 
 
 def _planned_grid(config: DictConfig, args: list[str]) -> dict[str, list[str]]:
-    if "optuna" in config.hydra.sweeper._target_:
+    if is_a_search(config):
         return {}
     params = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
     grid = grid_of([*params, *(arg for arg in args if "=" in arg and arg[0] != "-")])
@@ -229,13 +238,13 @@ def prepare(config: DictConfig) -> None:
     """In the frozen process, just before the jobs are launched."""
     _lock(ROOT.parent)
     _drop_foreign_ranges(config)
-    os.chdir(ROOT)  # a launcher's workers import from their working directory first
     if "submitit" in config.hydra.launcher._target_:
+        os.chdir(ROOT)  # its jobs import from their working directory first
         print("Ending this process leaves the jobs in Slurm's queue; `scancel` stops them, saved.")
-        if "optuna" not in config.hydra.sweeper._target_:  # whose later trials count on each answer
+        if not is_a_search(config):  # whose later trials count on each answer
             slurm.wait_for_every_job()
     else:
-        signals.catch(signals.note_and_forward)
+        signals.catch()
 
 
 def _drop_foreign_ranges(config: DictConfig) -> None:
@@ -253,7 +262,7 @@ def _drop_foreign_ranges(config: DictConfig) -> None:
 
 def check_job(config: DictConfig, path: Path) -> None:
     """A search is resumed by replaying its trials, so each must give the answer it gave before."""
-    is_search = "optuna" in config.hydra.sweeper._target_
+    is_search = is_a_search(config)
     require(not is_search or config.best.metric, "a search needs a score; set best.metric")
     if is_search and (path / RUN_FILE).exists():
         trial = RunRecord.read(path).data

@@ -8,11 +8,12 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError
-from ..base.files import ROOT, digest_of_files, write_json
+from ..base.files import MANIFEST, PACKAGE, ROOT, digest_of_files, write_json
 from ..base.text import first_few
 from .finding import default_outputs, find_folder, split_off_module, weights_file
 from .record import FIRST_WEIGHTS, RUN_FILE, SWEEP_FILE, RunRecord, read_json
@@ -22,8 +23,7 @@ LITTER = ("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", 
 SHORT_NAME = re.compile(r"([bdfghjklmnprstvz][aeiou]){3}[bdfghjklmnprstvz]")  # a run's
 _REWRITTEN_BY_READERS = ("lock.mdb", "-lock", "-shm")  # the locks of LMDB and of SQLite
 NAMED_PATH = "path "  # starts the key of an input that a script names, and no setting does
-
-
+SETTINGS_FILES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".py")
 FILE = "inputs.json"
 MOST_FILES = 200_000  # a larger folder still has its fingerprint
 
@@ -65,6 +65,8 @@ def path_in(key: str, value: object, start: Path = Path()) -> Path | None:
         return find_folder(value)
     for text in (value, os.path.expandvars(value.removeprefix("file://"))):
         path = start / os.path.expanduser(text)
+        if key.startswith("args."):
+            path = as_stored(path)
         # A bare word is a folder's name by chance too often, unless it is about the data.
         is_data = key.startswith(("data", "args.data", "args.positional"))
         is_likely = may_be_path(key, text) or (is_data and text[0].isalpha())
@@ -78,6 +80,23 @@ def path_in(key: str, value: object, start: Path = Path()) -> Path | None:
         ):
             return path
     return None
+
+
+@cache
+def replayed_project() -> Path | None:
+    """If this code is a snapshot, the working copy of the project that the job runs in."""
+    folders = (Path.cwd(), *Path.cwd().parents) if (ROOT / MANIFEST).exists() else ()
+    return next((folder for folder in folders if (folder / PACKAGE / "job.py").is_file()), None)
+
+
+def as_stored(path: Path) -> Path:
+    """In a replay, the snapshot's copy of a foreign script's settings file. Otherwise `path`."""
+    project = replayed_project()
+    whole = Path(os.path.abspath(path))
+    if project and path.suffix in SETTINGS_FILES and whole.is_relative_to(project):
+        stored = ROOT / whole.relative_to(project)
+        return stored if stored.is_file() else path
+    return path
 
 
 def input_paths(settings: Mapping[str, Any], start: Path = Path()) -> dict[str, Path]:
@@ -173,7 +192,7 @@ def paths_among(texts: Iterable[str], start: Path) -> dict[str, Path]:
             and text.isprintable()
             and not re.search(r"\.py$|^/(proc|sys|dev)\b", text)
         )
-        path = is_name and path_in("data" if "data" in text.lower() else "", text, start)
+        path = is_name and path_in("args.data" if "data" in text.lower() else "args.", text, start)
         is_code = path and os.path.isdir(path) and any(path.glob("*.py"))
         if path and not is_code and not any(f.is_relative_to(path.resolve()) for f in wide):
             paths[NAMED_PATH + text] = path

@@ -111,18 +111,20 @@ class RunFolder(RunRecord):
                 file.seek(0)
                 file.write(head)
 
-    def note_devices(self, devices: list[str]) -> None:
-        """Record the attempt's devices, and say what sets it apart from the one before."""
-        before = next((attempt["devices"] for attempt in self.sound_attempts), devices)
-        old, new = ({re.sub(r":\d+", "", name) for name in names} for names in (before, devices))
-        if old and old != new:
-            self.attempt["changes"].append(f"devices: {', '.join(old)} -> {', '.join(new)}")
-        self.attempt["devices"] = devices
-        self.update()
+    def say_what_has_changed(self) -> None:
+        """Since the attempt before, as far as is known before the script starts."""
         if "fork" in self.attempt:
             log.info(describe_fork(self.attempt))
         for change in self.attempt["changes"]:
             log.warning(f"{change}; {MAY_DIFFER}")
+
+    def note_devices(self, devices: list[str]) -> None:
+        before = next((attempt["devices"] for attempt in self.sound_attempts), devices)
+        old, new = ({re.sub(r":\d+", "", name) for name in names} for names in (before, devices))
+        if old and old != new:
+            self.note_change(f"devices: {', '.join(old)} -> {', '.join(new)}")
+        self.attempt["devices"] = devices
+        self.update()
 
     def note_items(self, fingerprint: str | None) -> None:
         """Record the fingerprint of a user's own dataset, and say if it is not the earlier one."""

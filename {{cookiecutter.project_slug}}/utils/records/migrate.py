@@ -63,6 +63,11 @@ def earlier_fingerprints(folder: Path, files: list[Path]) -> set[str]:
     return {as_empty, with_locks}
 
 
+def lacks_generators(saved: dict[str, Any]) -> bool:
+    """Version 1 gave them a new seed at each step, as only train.py's batches do today."""
+    return "random" not in saved.get("run.variables", {})
+
+
 def update_checkpoint(saved: dict[str, Any], is_train_py: bool, patience: int | None) -> None:
     """Give a checkpoint of an earlier release the entries that today's loop reads.
 
@@ -81,6 +86,7 @@ def update_checkpoint(saved: dict[str, Any], is_train_py: bool, patience: int | 
             "was_left": bool(saved.get("left_within")),
         }
     place = saved["run.place"]
+    place.pop("readers", None)  # a stream's workers, which are now saved with the generators
     if not is_train_py or place["batches"] != 1:
         return
     # Inside a round the validation may be owed, so the resume goes through that step again.

@@ -26,6 +26,7 @@ from ..base.files import (
     stale_mark,
     write_json,
 )
+from ..base.text import key_of
 from .migrate import complete_attempt, with_todays_targets
 from .settings import flatten
 
@@ -74,7 +75,9 @@ class Attempt(TypedDict, total=False):
     late: list[str]  # those that its snapshot lacked until they were imported
     hub: dict[str, str]  # the revision of each Hugging Face repository that it read
     strayed: list[str]  # files that were imported after an edit, and so unlike their snapshot
-    parsed: dict[str, Any]  # what a foreign script's argparse gave it, defaults included
+    parsed: dict[str, Any]  # what a foreign script's parser gave it, defaults included
+    takes_overrides: bool  # a foreign script has a Hydra of its own
+    in_force: dict[str, int]  # torch's switches as training began, and any seed of the script's
     log_start: int  # the size of train.log before it
     choices: dict[str, Any]  # of config groups
     settings: dict[str, Any]  # those that can differ between attempts and show in the results
@@ -283,7 +286,7 @@ class RunRecord:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Flat, as tables show them. A foreign script's flags are those that it parsed."""
+        """Flat, as tables show them. A foreign script's are those that it parsed or chose."""
         flat = flatten(self.config)
         if "start.script" not in flat:
             return flat
@@ -291,6 +294,9 @@ class RunRecord:
         if "parsed" in self.attempt:
             own = {key: value for key, value in own.items() if not key.startswith("args.")}
             own |= flatten(self.attempt["parsed"], "args.")
+        in_force = self.attempt.get("in_force", {})
+        typed = {key_of(argument) for argument in self.attempt["args"]} & {"seed"}
+        own |= {key: value for key, value in in_force.items() if key in own and key not in typed}
         return {"script": flat["start.script"]} | own
 
     @property

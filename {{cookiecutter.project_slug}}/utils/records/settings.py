@@ -65,8 +65,8 @@ CORE = {
     "best.metric": Setting(optional(TEXT)),
     "best.mode": Setting(optional(one_of("max", "min"))),
     "device": Setting(resume="free", before="auto"),
-    "deterministic": Setting(SWITCH, "free", changes_bits=True, before=True),
-    "tf32": Setting(SWITCH, "free", changes_bits=True, before=False),
+    "deterministic": Setting(optional(SWITCH), "free", changes_bits=True, before=True),
+    "tf32": Setting(optional(SWITCH), "free", changes_bits=True, before=False),
     "log_every": Setting(whole(1), "free", before=50),
     "profile": Setting(SWITCH, "free", before=False),
     "stop_at_step": Setting(optional(whole(1)), "free"),
@@ -80,6 +80,7 @@ CORE = {
 # The keys of a script that `runs.py start` runs, and the usual names of its flags.
 STARTED = {
     "start.script": Setting(is_text=True),
+    "start.module": Setting(is_text=True),
     "start.form": Setting(resume="free", is_text=True),
     **{f"args.{name}": Setting(resume="free") for name in ("workers", "num_workers")},
     **{

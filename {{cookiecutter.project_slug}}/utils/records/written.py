@@ -65,8 +65,10 @@ class Contents:
 
 def is_machinery_file(name: str) -> bool:
     """For a name within the folder. A kill may have left the file under its temporary name."""
+    if _MACHINERY_FILE.fullmatch(name):
+        return True
     final_name = re.sub(r"(^|/)\.([^/]+)\.tmp$", r"\1\2", name)
-    return any(_MACHINERY_FILE.fullmatch(one) for one in (name, final_name))
+    return final_name != name and is_machinery_file(final_name)
 
 
 def note_written(folder: Path, name: str) -> None:

@@ -21,9 +21,9 @@ from ..base import signals
 from ..base.errors import UserError, require
 from ..records.live_folder import RunFolder
 from ..records.record import PAUSE_AT
+from ..state.passes import Pass
 from ..state.place import Place
 from ..training import distributed
-from ..training.seed import seed_everything, seed_step
 from .progress import profiled
 from .scores import Scoreboard
 from .store import Store
@@ -58,12 +58,12 @@ class _BreakingOff:
 
 
 class Clock:
-    def __init__(self, cfg: DictConfig, folder: RunFolder, device: torch.device, bar: bool) -> None:
+    def __init__(self, cfg: DictConfig, folder: RunFolder, bar: bool) -> None:
         self.start = folder.attempt["start_step"]
         self.place = Place(step=self.start)
         self.mode = Mode.REPLAYING if self.start else Mode.ENDED
-        self.board = Scoreboard(cfg, folder, device, self.place, bar)
-        self.store = Store(cfg, folder, device, self.board)
+        self.board = Scoreboard(cfg, folder, self.place, bar)
+        self.store = Store(cfg, folder, self.board)
         self.failure: BaseException | None = None
         self.is_logging = False  # whether the step in progress ends in a training row
         self.has_had_batches = False  # in this epoch
@@ -71,12 +71,9 @@ class Clock:
         self.cleanup = ExitStack()
         self.breaking_off = _BreakingOff(self)
         self._folder = folder
-        self._device = device
-        self._rank = distributed.get_rank()
         self._ticks: Iterator[int] = count()  # one is taken at each step, for the profiler
-        self._wants_profile = cfg.profile and not self._rank
+        self._wants_profile = cfg.profile and distributed.is_main_process()
         # These are read once, since a lookup in cfg is slow enough to show in a step.
-        self._seed = cfg.seed
         self._stop_at = cfg.stop_at_step or 0
         self._pause_at = float(os.environ.get(PAUSE_AT, "inf"))  # a share of the loop
         self._kill_at = int(os.environ.get(signals.KILL_AT, 0))
@@ -85,12 +82,13 @@ class Clock:
     def is_muted(self) -> bool:
         return self.mode in (Mode.REPLAYING, Mode.BROKEN)
 
-    def enter_loop(self, owners: dict[str, Any], length: float) -> None:
+    def enter_loop(self, owners: dict[str, Any], length: float, device: torch.device) -> None:
         """Track these objects from here on. A resume restores them now."""
         signals.stop_at_once(False)
         self.end_loop()
         signals.has_unsaved_work = True
-        self.store.track(owners)
+        self.store.track(owners, device)
+        self.board.meters.sum_on(device)
         self.board.count_epochs(0, 0)
         if self.mode is Mode.REPLAYING:
             self.store.catch_up(length)
@@ -98,9 +96,16 @@ class Clock:
             self.place.begin_loop(length)
             self.mode = Mode.BETWEEN_STEPS
 
-    def start_loop(self) -> bool:
-        """Call this when the script asks for its first epoch. False means that none is left."""
+    def start_loop(self, skip: Callable[[], object]) -> bool:
+        """Call this when the script asks for its first epoch. False means that none is left.
+
+        `skip` passes over the loop's items that are done, which may draw random numbers.
+        """
+        if not self.store.is_loop_over:
+            skip()
         self.store.meet_the_script()
+        if self.mode is Mode.REPLAYING:
+            self.store.put_back_the_generators()
         if self.store.is_loop_over:
             return False
         self.board.start_loop()
@@ -120,9 +125,11 @@ class Clock:
         self.has_had_batches = False
         self.latest_pass = lambda: None
         self.store.audit.note_the_epoch()
-        self.reseed("round", self.place.step)
+        if self.mode is Mode.REPLAYING:
+            self.store.randomness.put_back("at_the_top")
+        self.store.randomness.note_the_top()
 
-    def begin_batches(self) -> None:
+    def begin_batches(self, batches: Pass) -> None:
         """On a resume, the top of the epoch has now run twice, so the state is loaded again."""
         self.raise_if_broken()
         self.store.audit.note_the_top()
@@ -130,16 +137,13 @@ class Clock:
             self.store.load_again()
         self.mode = Mode.BETWEEN_STEPS
         self.has_had_batches = True
+        self.store.randomness.stepping = batches
 
-    def set_batches(self, batches: int, readers: int | None) -> None:
+    def set_batches(self, batches: int) -> None:
         """Now that it is known how many an epoch has, so is the step at which the loop ends."""
         place = self.place
-        if place.readers not in (None, readers):
-            change = f"a stream's order depends on its workers: {place.readers} -> {readers}"
-            self._folder.note_change(change)
         is_news = place.batches is None
         place.batches = batches
-        place.readers = readers
         place.set_length(place.length)
         if is_news:
             self.board.start_loop()
@@ -147,16 +151,13 @@ class Clock:
     def end_batches(self) -> None:
         if not self.is_logging:  # it was not known which batch would be the last
             self.write_row()
-        self.reseed("scoring", self.place.step)
 
-    def begin_step(self, is_last: bool, seed: bool = True) -> None:
+    def begin_step(self, is_last: bool) -> None:
         """`is_last` says that it ends an epoch or a loop, and so gets a training row."""
         step = self.place.step
         self.mode = Mode.IN_A_STEP
         self.is_logging = self.board.begin_step(step + 1) or is_last
         next(self._ticks)
-        if seed:
-            seed_step(self._device, self._seed, step, self._rank)
 
     def end_step(self) -> None:
         self.raise_if_broken()
@@ -180,7 +181,6 @@ class Clock:
             self.end_step()
             self.store.hold()
         signals.has_unsaved_work = False
-        self.reseed("scoring", self.place.step)
 
     def _arrive_in_the_step(self) -> None:
         """A resume has taken the saved step a second time, only to come to what follows it."""
@@ -247,8 +247,6 @@ class Clock:
         self.store.end_loop(by_break)
         signals.has_unsaved_work = False
         self.board.end_loop()
-        if not self.place.was_left:  # after a `break` the generators run on, and are saved
-            self.reseed_the_end()
         if not self.store.has_later_loop:
             self.mode = Mode.ENDED
 
@@ -260,9 +258,3 @@ class Clock:
     def raise_if_broken(self) -> None:
         if self.mode is Mode.BROKEN:
             raise self.failure or UserError("the loop has failed")
-
-    def reseed(self, *moment: object) -> None:
-        seed_everything(self._device, self._seed, *moment, self._rank)
-
-    def reseed_the_end(self) -> None:
-        self.reseed("end", *([self.place.step] if self.place.loop_began else []))

@@ -8,49 +8,85 @@ from contextlib import suppress
 
 import torch
 
-from ..base import signals
+from ..base import signals, workers
 from ..base.errors import UserError, require
 from ..base.plots import plot_curves
 from ..base.text import short_path
-from ..device import check_own_cards, describe_device
+from ..device import check_own_cards, describe_device, device_in_use
 from ..memory_recorder import MemoryRecorder
+from ..records import logs
 from ..records.live_folder import RunFolder, beating
 from ..records.metrics_file import finite, thinned
 from ..state import interpreter
 from ..state.divergence import Diverged
 from ..training import distributed
-from ..training.seed import seed_everything
+from ..training.seed import seed_all_devices, seed_everything, switches_in_force
 from .clock import Clock, Mode
+from .loader import watching_every_loader
 from .loops import LeftByAnError
 
 log = logging.getLogger(__name__)
+NOT_DETERMINISTIC = (
+    "torch may use GPU kernels that do not repeat their bits, so a resume or a reproduction can "
+    "differ in its rounding. deterministic=true forbids those kernels."
+)
 
 
 class Lifetime:
-    def __init__(self, folder: RunFolder, device: torch.device, clock: Clock, seed: int) -> None:
+    def __init__(self, folder: RunFolder, clock: Clock, seed: int, is_foreign: bool) -> None:
         self._folder = folder
-        self._device = device
         self._clock = clock
         self._seed = seed
+        self._is_foreign = is_foreign
+        self._torch_seed = 0
         self._memory: MemoryRecorder | None = None
 
     def mark(self, label: str) -> None:
         if self._memory:
             self._memory.record(label)
 
-    def begin(self) -> None:
+    def begin(self, device: torch.device | None) -> None:
         folder = self._folder
         cleanup = self._clock.cleanup
-        check_own_cards(self._device)
-        folder.note_devices(distributed.gather(describe_device(self._device)))
+        folder.say_what_has_changed()
+        if device:
+            self._note_devices(device)
         if distributed.is_main_process():
             cleanup.enter_context(beating(folder.path, self._progress))
             self._memory = cleanup.enter_context(MemoryRecorder(folder.path, interval=0.25))
+        cleanup.enter_context(watching_every_loader(self._clock))
+        cleanup.enter_context(self._clock.store.audit.watching_ddp())
         self.mark("resume" if self._clock.start else "start")
-        log.info(f"run {short_path(folder.path)} on {', '.join(folder.attempt['devices'])}")
-        signals.workers_needed().value = True
+        where = f" on {', '.join(folder.attempt['devices'])}" if device else ""
+        log.info(f"run {short_path(folder.path)}{where}")
+        workers.needed().value = True
         interpreter.bottom = sys._getframe(2)
-        seed_everything(self._device, self._seed, "start")  # the same on every rank
+        # Under plain Python, ranks that set no seed differ. An @experiment's agree until its loop.
+        rank = distributed.get_rank() if self._is_foreign else 0
+        self._torch_seed = seed_all_devices(self._seed, "start", *([rank] if rank else []))
+
+    def _note_devices(self, device: torch.device) -> None:
+        check_own_cards(device)
+        self._folder.note_devices(distributed.gather(describe_device(device)))
+
+    @property
+    def own_seed(self) -> int | None:
+        """The seed that the script has given torch in place of the run's, if any."""
+        return None if torch.initial_seed() == self._torch_seed else torch.initial_seed()
+
+    def begin_training(self, device: torch.device) -> None:
+        """The script has made its own choices by now, so these are the ones to record."""
+        logs.enable_ours()
+        in_force: dict[str, int] = {**switches_in_force()}
+        if self._is_foreign and self.own_seed is not None:
+            in_force["seed"] = self.own_seed
+        self._folder.attempt["in_force"] = in_force
+        if not self._folder.attempt["devices"]:
+            self._note_devices(device)
+        if device.type == "cuda" and not in_force["deterministic"]:
+            log.info(NOT_DETERMINISTIC)
+        if not self._is_foreign and (rank := distributed.get_rank()):
+            seed_everything(device, self._seed, torch.initial_seed(), rank)
 
     def _progress(self) -> dict[str, float | None]:
         place = self._clock.place
@@ -113,6 +149,8 @@ class Lifetime:
             "the script ended before it came to the loop that this run was stopped in. Continue "
             "it with its own code, as `runs.py resume` does.",
         )
+        if "in_force" not in self._folder.attempt:  # the script has no loop of ours
+            self.begin_training(device_in_use(()))
         clock.board.journal.open()
         clock.board.write_training_row(even_if_empty=False)  # what was logged after the loop
 
@@ -133,11 +171,12 @@ class Lifetime:
 
     def _close(self) -> None:
         clock = self._clock
-        signals.workers_needed().value = False
+        workers.needed().value = False
         signals.has_unsaved_work = False
         interpreter.bottom = None
         is_lost = clock.store.audit.saves_only_between_epochs and clock.place.is_inside_an_epoch
         self._folder.note_step(clock.place.epoch_began if is_lost else clock.place.step)
+        clock.store.randomness.stepping = None  # and so its workers end
         clock.store.code.look()
         self.mark("end")
         clock.board.progress.close()

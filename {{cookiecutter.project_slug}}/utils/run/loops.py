@@ -5,6 +5,7 @@ import operator
 import sys
 from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import closing, suppress
+from functools import partial
 from itertools import count, islice
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
@@ -45,43 +46,45 @@ def numbered(total: Any, call: str) -> tuple[Iterable[Any], float]:
 
 def each_step(clock: Clock, items: Iterable[Any] | Source) -> Iterator[Any]:
     place = clock.place
-    is_source = isinstance(items, Source)
     if isinstance(items, Source):
         clock.board.count_epochs(items.per_epoch, items.examples_per_step)
-    if not clock.start_loop():
+        remaining = _from_source(clock, items)
+    else:
+        remaining = iter(items)
+    done = 0 if isinstance(items, Source) else place.epoch
+    if not clock.start_loop(partial(_skip, remaining, done)):
         return
-    for item in clock.board.progress.timed(_remaining(clock, items)):
+    for item in clock.board.progress.timed(remaining):
         if clock.mode is not Mode.REPLAYING:
-            clock.begin_step(is_last=place.step + 1 == place.total_steps, seed=not is_source)
+            clock.begin_step(is_last=place.step + 1 == place.total_steps)
         yield item
         clock.end_epoch()
 
 
-def _remaining(clock: Clock, items: Iterable[Any] | Source) -> Iterator[Any]:
-    done = clock.place.epoch
-    if not isinstance(items, Source):
-        yield from islice(items, done, None)
-        return
+def _skip(items: Iterator[Any], done: int) -> None:
+    next(islice(items, done, done), None)
+
+
+def _from_source(clock: Clock, source: Source) -> Iterator[Any]:
     try:
-        yield from clock.cleanup.enter_context(closing(items.starting_at(done)))
+        yield from clock.cleanup.enter_context(closing(source.starting_at(clock.place.epoch)))
     except Exception:
         clock.store.hold()  # the state is whole between two steps, so the error loses no training
         raise
 
 
-def each_epoch(clock: Clock, labels: Iterable[T], loaders: Iterable[Any]) -> Iterator[T]:
+def each_epoch(clock: Clock, labels: Iterable[T]) -> Iterator[T]:
     """An epoch counts as one step until a `run.loader` starts to give batches in it."""
     place = clock.place
-    if not clock.start_loop():
+    remaining = iter(labels)
+    if not clock.start_loop(partial(_skip, remaining, place.epoch)):
         return
-    for label in clock.board.progress.timed(islice(labels, place.epoch, None)):
+    for label in clock.board.progress.timed(remaining):
         number = label if type(label) is int else place.epoch + 1
         clock.board.epoch_at = lambda step, number=number: number  # type: ignore[misc]
-        for loader in loaders:
-            loader.set_epoch(number)
         clock.begin_epoch()
         if place.batches is None:
-            clock.begin_step(is_last=place.epoch + 1 == place.length, seed=False)
+            clock.begin_step(is_last=place.epoch + 1 == place.length)
         yield label
         if place.batches is not None and not clock.is_muted:
             _end_batches(clock)
@@ -91,7 +94,7 @@ def each_epoch(clock: Clock, labels: Iterable[T], loaders: Iterable[Any]) -> Ite
 def _end_batches(clock: Clock) -> None:
     """What was logged after the batches still belongs to this epoch."""
     if clock.mode is Mode.BETWEEN_STEPS and clock.place.step == clock.place.epoch_began:
-        clock.begin_step(is_last=True, seed=False)  # this epoch had no batches
+        clock.begin_step(is_last=True)  # this epoch had no batches
     if clock.mode is Mode.IN_A_STEP:
         clock.end_step()
     clock.write_row(even_if_empty=False)

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
-from weakref import WeakSet
+from typing import Any, TypeVar, cast
 
+import torch
 from omegaconf import DictConfig
 
 from ..base.errors import UserError, require
-from ..device import get_device
+from ..device import device_in_use, get_device
 from ..records.live_folder import RunFolder
 from ..records.record import Scores
 from ..training import distributed
@@ -26,22 +26,29 @@ T = TypeVar("T")
 class Run:
     """With several processes, all of them must make the same calls, `log` and `mark` aside."""
 
-    def __init__(self, cfg: DictConfig, folder: RunFolder, show_bar: bool = True) -> None:
+    def __init__(
+        self, cfg: DictConfig, folder: RunFolder, show_bar: bool = True, is_foreign: bool = False
+    ) -> None:
+        """A foreign script was written for plain Python, and chooses its own card."""
         self.cfg = cfg
         self.folder = folder
         self.path = folder.path
-        self.device = get_device(cfg.device)
-        self._clock = Clock(cfg, folder, self.device, show_bar)
+        self._device = None if is_foreign and cfg.device == "auto" else get_device(cfg.device)
+        self._clock = Clock(cfg, folder, show_bar)
         self._board = self._clock.board
         self._store = self._clock.store
-        self._lifetime = Lifetime(folder, self.device, self._clock, cfg.seed)
+        self.lifetime = Lifetime(folder, self._clock, cfg.seed, is_foreign)
         self.best = self._board.best
         self.resumed = self._clock.start > 0
         self.data_info = earlier_info(folder)  # what `record_data` was given at the first start
         self._kind = ""  # of the latest loop: steps or epochs
         self._loop: Epochs[Any] | None = None
-        self._loaders: WeakSet[Loader] = WeakSet()
         self._restored_step: int | None = None  # later scores belong to those weights
+
+    @property
+    def device(self) -> torch.device:
+        self._device = self._device or get_device("auto")
+        return self._device
 
     @property
     def step(self) -> int:
@@ -79,15 +86,13 @@ class Run:
         """Like `steps`, but each batch of a `run.loader` inside an epoch is a step."""
         labels, length = numbered(total, "epochs")
         self._enter("epochs", state, length)
-        return self._keep(each_epoch(self._clock, labels, self._loaders), length)
+        return self._keep(each_epoch(self._clock, labels), length)
 
     def loader(self, loader: T) -> T:
         """The same batches, length and attributes as this DataLoader, resumable at any batch."""
-        if type(loader) is not Loader:
-            own = Loader(loader, self._clock, self.cfg.seed, lambda: self._kind == "epochs")
-            self._loaders.add(own)
-            return own  # type: ignore[return-value]
-        return loader
+        if type(loader) is Loader:
+            return loader
+        return cast(T, Loader(loader, self._clock, lambda: self._kind == "epochs"))
 
     def ignore(self, *names: str) -> None:
         """These variables need not survive a resume, so they are neither saved nor named."""
@@ -153,15 +158,13 @@ class Run:
 
     def mark(self, label: str) -> None:
         """Label this moment in the memory record."""
-        self._lifetime.mark(label)
+        self.lifetime.mark(label)
 
     def restore_best(self) -> None:
         """After a loop: take its state back to the best checkpoint, if the run has chosen one."""
         is_inside = self._loop is not None and self._loop.is_in_use
         require(self._kind and not is_inside, "call run.restore_best() after a loop, not in it")
         self._clock.end_loop()
-        if self._clock.place.was_left:
-            self._clock.reseed_the_end()
         if not self._clock.is_muted:
             self._store.settle_the_best()
         if self.best.step is not None:
@@ -175,9 +178,11 @@ class Run:
         )
         if not length:
             return
+        device = self._device or device_in_use(owners.values())
         if not self._kind:
             self._check_max_steps(length)
-        self._clock.enter_loop(owners, length)
+            self.lifetime.begin_training(device)
+        self._clock.enter_loop(owners, length, device)
         self._kind = self._store.audit.loop_call = kind
         self._restored_step = None
         begun = self._clock.place.epochs_begun
@@ -207,8 +212,8 @@ class Run:
             self._board.journal.add_file(name, self.step, suffix, content())
 
     def __enter__(self) -> "Run":
-        self._lifetime.begin()
+        self.lifetime.begin(self._device)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
-        return self._lifetime.end(error)
+        return self.lifetime.end(error)

@@ -90,14 +90,19 @@ class StepMeters(MetricLogger):
     Keeping the tensors themselves would fragment the CPU's heap.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self) -> None:
         super().__init__(window_size=1)
-        dtype = torch.float32 if device.type == "mps" else torch.float64
-        self._buffer = torch.zeros(SLOTS, dtype=dtype, device=device)
-        self._slots = self._buffer.unbind()
         self._unread: list[tuple[int, str, float | None, float, float]] = []
         self._non_finite: dict[str, int] = {}
         self.step = 0  # the one in progress
+        self.sum_on(torch.device("cpu"))
+
+    def sum_on(self, device: torch.device) -> None:
+        """A tensor from any other device is read at once, which makes the step wait for it."""
+        self._read()
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        self._buffer = torch.zeros(SLOTS, dtype=dtype, device=device)
+        self._slots = self._buffer.unbind()
 
     def update(self, n: float | None = None, **values: Any) -> None:
         for name, value in values.items():
@@ -145,12 +150,10 @@ class StepMeters(MetricLogger):
 
 
 class Scoreboard:
-    def __init__(
-        self, cfg: DictConfig, folder: RunFolder, device: torch.device, place: Place, bar: bool
-    ) -> None:
+    def __init__(self, cfg: DictConfig, folder: RunFolder, place: Place, bar: bool) -> None:
         self.place = place
         self.journal = Journal(cfg, folder)
-        self.meters = StepMeters(device)
+        self.meters = StepMeters()
         self.best = Best(cfg.best.metric, cfg.best.mode)
         self.progress = Progress(place.step, 0, show_bar=False)
         self.summarize: Callable[[Scores], Scores] = dict  # from logged means to a training row

@@ -6,6 +6,7 @@ score go into a file of their own, scored_STEP.pt, and best.pt points at that.
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -27,8 +28,10 @@ from ..state.code_watch import CodeWatch
 from ..state.divergence import ADVICE, Diverged, check_loss
 from ..state.forks import NewSettings, rates_in
 from ..state.place import Place
+from ..state.randomness import Randomness
 from ..state.tracked import TrackedState
 from ..training import distributed, schedules
+from ..training.seed import seed_everything
 from .scores import Scoreboard
 
 log = logging.getLogger(__name__)
@@ -37,17 +40,16 @@ log = logging.getLogger(__name__)
 class Store:
     """All ranks must make the same calls."""
 
-    def __init__(
-        self, cfg: DictConfig, folder: RunFolder, device: torch.device, board: Scoreboard
-    ) -> None:
+    def __init__(self, cfg: DictConfig, folder: RunFolder, board: Scoreboard) -> None:
         self._saving = cfg.checkpoint
         self._folder = folder
-        self._device = device
+        self._seed = cfg.seed
         self._board = board
         self._place = board.place
-        self.audit = Audit(folder, device, board.place)
+        self.randomness = Randomness(folder)
+        self.audit = Audit(folder, self.randomness, board.place)
         self.code = CodeWatch(folder)
-        self.state = self._tracking({})
+        self.state = self._tracking({}, torch.device("cpu"))
         self.extras: State = {}  # further entries for each checkpoint
         self.is_in_a_loop = False
         self.is_loop_over = False  # a resume has found that nothing is left of it
@@ -68,9 +70,9 @@ class Store:
         self._every_steps = cfg.checkpoint.every_steps
         self._every_seconds = 60 * (cfg.checkpoint.every_minutes or float("inf"))
 
-    def _tracking(self, owners: dict[str, Any]) -> TrackedState:
+    def _tracking(self, owners: dict[str, Any], device: torch.device) -> TrackedState:
         frozen = self._saving.get("trainable_only")
-        return TrackedState(self._folder.path, self._saving.keep, owners, self._device, frozen)
+        return TrackedState(self._folder.path, self._saving.keep, owners, device, frozen)
 
     def _saved_place(self) -> Place:
         """Where a resume is heading."""
@@ -78,6 +80,8 @@ class Store:
             return Place()
         saved = read_checkpoint(self._folder.step_file(self._start), hash_tensors=False)
         self._migrate(saved)
+        if migrate.lacks_generators(saved) and "steps_per_epoch" not in self._folder.data:
+            self._folder.attempt["changes"].append("its checkpoint holds no random generators")
         return Place(**saved["run.place"])
 
     def _migrate(self, saved: State) -> None:
@@ -87,19 +91,19 @@ class Store:
     def has_later_loop(self) -> bool:
         return self._loops < len(self._target.starts)
 
-    def track(self, owners: dict[str, Any]) -> None:
+    def track(self, owners: dict[str, Any], device: torch.device) -> None:
         place = self._place
         if self._loops:
             fix = "go through each loop before you ask for the next"
             require(place.step > place.loop_began, f"the loop before this took no step; {fix}")
             best_step = self._board.best.step or place.step
             place.kept = sorted({*self.state.kept, place.step, best_step} - {0})
-        self.state = self._tracking(owners)
+        self.state = self._tracking(owners, device)
         self._loops += 1
         self.is_in_a_loop = True
         self.is_loop_over = False
         self._first_rates = rates_in(self.state.objects)
-        check_scaling(self._device, self.state.objects.values())
+        check_scaling(device, self.state.objects.values())
         self._folder.note_hub_revisions()
         self.audit.begin_loop(self.state)
         self.code.look()
@@ -190,6 +194,17 @@ class Store:
         self._load(self._start)
         self._set_length(length)
         self.audit.put_back_inside_an_epoch()
+        self.put_back_the_generators()
+
+    def put_back_the_generators(self) -> None:
+        """Call this last of all, as whatever a resume does before it may draw from them."""
+        own_seed = torch.initial_seed()
+        self.randomness.put_back()
+        changed = () if self.has_later_loop else self._forked_settings or ()
+        is_a_new_rank = distributed.get_rank() >= self.randomness.saved.get("ranks", math.inf)
+        if is_a_new_rank or any("seed" in key.lower() for key in changed):
+            key = (self._seed, own_seed, self._place.step, distributed.get_rank())
+            seed_everything(self.state.device, *key)
 
     def after_step(self) -> None:
         self._is_unsaved = True
@@ -213,6 +228,7 @@ class Store:
 
     def after_epoch(self) -> None:
         self._is_unsaved = True
+        self.randomness.stepping = None
         self.audit.after_epoch()
         if self.audit.saves_only_between_epochs:
             self.hold()  # a signal in the next epoch saves this
@@ -300,6 +316,7 @@ class Store:
             if place.step < place.total_steps:
                 log.info(f"stopping early, at step {place.step} of {place.total_steps}")
         self.is_in_a_loop = False
+        self.randomness.stepping = None
         self.save()
         self.state.wait()
         self.state.saver.release()

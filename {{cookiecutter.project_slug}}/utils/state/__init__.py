@@ -3,6 +3,9 @@
 place        where a run stands: its loop, epoch and step
 tracked      the objects that a script hands to its loop
 plain        state that has no state_dict()
+randomness   the random generators, and the positions of loaders
+passes       opens a pass through a loader again, half way
+draws        makes a sampler or a loader draw the same numbers again
 saver        gathers and copies the state, so that a thread can write it
 forks        puts a fork's settings in force
 divergence   notices values that are not finite

@@ -2,22 +2,25 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
-import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ..base.errors import UserError
 from ..base.files import write_json
 from ..checkpoint import State
 from ..records.live_folder import RunFolder
 from ..training import distributed
-from ..training.seed import generator_states, set_generator_states
 from ..training.tensors import map_tensors
 from . import interpreter, plain
 from .interpreter import Scope
 from .place import Place
+from .randomness import Randomness
 from .tracked import TrackedState
 from .variables import TRACKED, Change, Look, Loss, Path, Variables, label
 
@@ -35,24 +38,27 @@ WORDS = {
     "rebuilt": "{name} gains, loses or resizes a layer, a weight or a hook in the loop, so a "
     "resume would not find it as it was. Make that change between two loops, as in "
     "run.{loop}(...) twice",
-    "iterator": "{name} is an iterator, which a resume would start again. Draw each batch inside "
-    "its step, or write `for batch in run.loader(loader)` inside run.epochs",
+    "iterator": "{name} is an iterator, which a resume would start again. Take it from a "
+    "run.loader that is made before the loop, as in {name} = iter(loader), or draw each batch "
+    "inside its step",
     "foreign": "{name} changes in the loop and cannot be saved, so a resume would lose that. Put "
     "it in an object with state_dict() and load_state_dict(), and pass that to run.{loop}",
     "rebound": "{name} now names a new value, so the checkpoints hold the first one under that "
     "name. Change it in place, as in {name}[:] = ..., or keep it in a dict that you track",
 }
-
-
+PLAIN_DDP = (
+    "{line} makes a DistributedDataParallel that would add up its gradients in another order after "
+    "a resume, and so change the last bits. Give it find_unused_parameters=True."
+)
 FILE = ".witness.json"  # checksums of the tracked tensors, one step after the newest checkpoint
 
 
 class Audit:
     """It looks after the first step, at the first epoch's end and at saves. All ranks call it."""
 
-    def __init__(self, folder: RunFolder, device: torch.device, place: Place) -> None:
+    def __init__(self, folder: RunFolder, randomness: Randomness, place: Place) -> None:
         self._folder = folder
-        self._device = device
+        self._randomness = randomness
         self._place = place
         self.ignored: set[str] = set()
         self.loop_call = "steps"  # what the script calls its loop with
@@ -61,12 +67,29 @@ class Audit:
         self._said: set[str] = set(folder.data.get("findings", ()))
         self._positions: dict[Any, set[int]] = {}
         self._unsaid: list[str] = []
+        self._lost_in_every_loop: list[str] = []
+
+    @contextmanager
+    def watching_ddp(self) -> Iterator[None]:
+        """DDP regroups its gradients after a process's first step, which shows on three ranks."""
+        make = DistributedDataParallel.__init__
+
+        @wraps(make)
+        def make_and_check(model: DistributedDataParallel, *args: Any, **options: Any) -> None:
+            make(model, *args, **options)
+            frames = interpreter.script_frames()
+            if frames and not model.find_unused_parameters and model.process_group.size() > 2:
+                line = f"{os.path.basename(frames[0].f_code.co_filename)}:{frames[0].f_lineno}"
+                self._lost_in_every_loop.append(PLAIN_DDP.format(line=line))
+
+        with patch.object(DistributedDataParallel, "__init__", make_and_check):
+            yield
 
     def begin_loop(self, state: TrackedState) -> None:
-        self._say(self._unsaid)
+        self._say(self._unsaid + self._lost_in_every_loop)
         self._state = state
         self._witness = Witness(self._folder, state)
-        self._variables = Variables(state, self._device, self.ignored)
+        self._variables = Variables(state, self._randomness.loaders, self.ignored)
         self._saved: State = {}
         self._always_lost: list[str] = []
         self._at_the_top: dict[Path, Any] = {}
@@ -144,7 +167,7 @@ class Audit:
         self._unsaid = entry["lost_after"] if is_last else []
         self._say(entry["notes"] + ([] if is_last and self._steps > 1 else entry["lost"]))
         self._mention_the_size(entry["changes"])
-        return {ENTRY: entry | ({"generators": generator_states()} if place.was_left else {})}
+        return {ENTRY: entry | {"random": self._randomness.state(place.is_inside_an_epoch)}}
 
     def _mention_the_size(self, changes: list[Change]) -> None:
         for path, _, packed in changes:
@@ -168,7 +191,7 @@ class Audit:
         entry = {
             "changes": look.changes,
             "at_the_top": self._at_the_top if place.is_inside_an_epoch else {},
-            "lost": self._in_words(going_on) + self._always_lost,
+            "lost": self._in_words(going_on) + self._always_lost + self._lost_in_every_loop,
             "lost_after": self._in_words(x for x in losses if _is_read(scopes, x, "out")),
             "notes": self._in_words(self._rebound(scopes, look)),
         }
@@ -220,6 +243,7 @@ class Audit:
     def before_load(self, saved: State) -> None:
         """The tracked state first needs its aliases, and the types of its weights."""
         self._saved = saved.get(ENTRY, {})
+        self._randomness.load(self._saved.get("random", {}))
         changes = self._changes(of_tracked=True)
         self._variables.put_back(
             [c for c in changes if c[1] == "was" or c[0][-1] == (".", "dtype")]
@@ -248,14 +272,12 @@ class Audit:
             at_the_top = self._saved["at_the_top"].items()
             self._variables.put_back(
                 [
-                    (p, "set", plain.pack(v, self._device))
+                    (p, "set", plain.pack(v, self._state.device))
                     for p, v in at_the_top
                     if self._is_carried(p)
                 ]
             )
             missing = []  # the top of the epoch has yet to make them
-        if is_loop_over and "generators" in self._saved:
-            set_generator_states(self._saved["generators"])
         own = sorted({label(path) for path, _, _ in self._changes() if len(path) == 2})
         if is_fork and own and not is_loop_over:
             log.info(f"these variables go on from the parent's values: {', '.join(own)}")
@@ -271,7 +293,7 @@ class Audit:
         undone = {path: firsts[path] for path in firsts.keys() - {change[0] for change in changes}}
         self._variables.put_back(
             [
-                (p, "set", plain.pack(v, self._device))
+                (p, "set", plain.pack(v, self._state.device))
                 for p, v in undone.items()
                 if type(v) in plain.SCALARS
             ]

@@ -230,6 +230,25 @@ def is_ours(value: object) -> bool:
     return isinstance(value, GeneratorType) and value.gi_code.co_filename.startswith(MACHINERY)
 
 
+def only_hands_on(generator: Any, batch: Any) -> bool:
+    """Whether a generator such as `cycle(loader)` keeps nothing of its own but the latest batch."""
+    steps = _steps_of(generator.gi_code)[1]
+    if any(re.match("STORE_(?!FAST)", step.name) for step in steps):
+        return False
+    parts = [batch, *batch] if isinstance(batch, list | tuple) else [batch]
+    variables = generator.gi_frame.f_locals
+    assigned = {name for step in steps for kind, name in step.uses if kind == "STORE"}
+    return {id(variables[name]) for name in assigned & {*variables}} <= set(map(id, parts))
+
+
+def deal_indices_from(batches: Any, worker: int) -> None:
+    """Have a DataLoader's iterator, which has found no index so far, begin with that worker."""
+    for _ in range(worker):
+        next(batches._worker_queue_idx_cycle)
+    for _ in range(batches._prefetch_factor * batches._num_workers):
+        batches._try_put_index()
+
+
 @cache
 def announce_torch_saves() -> None:
     """torch.save opens its file where Python's audit hooks cannot see it, so we tell them."""

@@ -20,6 +20,7 @@ from .. import meters
 from ..training.model import get_model_obj
 from ..training.seed import GENERATORS, generator_state, is_private, state_digest
 from . import interpreter
+from .passes import Pass
 from .plain import SCALARS
 
 Key = tuple[str, Any]  # (".", an attribute's name) or ("[", an item's key)
@@ -50,6 +51,8 @@ def kind_of(value: Any) -> Kind:
     kind = _kind_of_class(cls)
     if kind is Kind.GENERATOR and not is_private(value):
         return Kind.IGNORED
+    if kind is Kind.STATEFUL and isinstance(value, DataLoader):  # Accelerate's only claims to be
+        return Kind.OBJECT
     return Kind.IGNORED if kind is Kind.ITERATOR and interpreter.is_ours(value) else kind
 
 
@@ -63,6 +66,7 @@ def _kind_of_class(cls: type) -> Kind:
         (GENERATORS, Kind.GENERATOR),
         ((dict, list, tuple, deque, set), Kind.CONTAINER),
         (nn.Module, Kind.MODULE),
+        (Pass, Kind.ITERATOR),
         ((ModuleType, IterableDataset), Kind.IGNORED),  # a stream finds its place by itself
         ((torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler), Kind.STATEFUL),
         ((DataLoader, Dataset, Sampler, SimpleNamespace, FunctionType, type), Kind.OBJECT),
@@ -248,6 +252,8 @@ def _contents(value: Any, kind: Kind) -> list[Any]:
 
 def iterator_mark(iterator: Any) -> Any:
     """One that does not say where it stands is taken to have moved."""
+    if isinstance(iterator, Pass):
+        return iterator.reading.taken
     if hasattr(iterator, "__length_hint__"):
         return iterator.__length_hint__()
     if isinstance(iterator, GeneratorType) and (frame := iterator.gi_frame):

@@ -16,7 +16,6 @@ class Place:
     batches: int | None = None  # in an epoch; 0 if unknown, and None if an epoch is one step
     was_left: bool = False  # by a `break`, after which a resume must not train on
     kept: list[int] = field(default_factory=list)  # steps whose checkpoints a replay loads
-    readers: int | None = None  # the workers of a stream, which decide its order
 
     @property
     def loop_began(self) -> int:
@@ -35,7 +34,7 @@ class Place:
         self.starts = [*self.starts, self.step]
         self.epoch = 0
         self.epoch_began = self.step
-        self.batches = self.readers = None
+        self.batches = None
         self.was_left = False
         self.set_length(length)
 

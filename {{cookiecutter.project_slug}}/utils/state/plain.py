@@ -206,9 +206,10 @@ def pack(value: Any, device: torch.device) -> Any:
     if type(value) in SCALARS:
         return value
     if isinstance(value, GENERATORS):
-        return {"generator": [isinstance(value, kind) for kind in GENERATORS].index(True)} | pack(
-            generator_state(value), device
-        )
+        kind = [isinstance(value, kind) for kind in GENERATORS].index(True)
+        is_on_a_device = isinstance(value, torch.Generator) and value.device.type != "cpu"
+        facts = {"generator": kind, "is_on_a_device": is_on_a_device}
+        return facts | pack(generator_state(value), device)
     holder = Tracked("value", [], device)
     holder.value.append(value)
     return {"state": holder.state_dict(), "replaced": holder.replaced}
@@ -225,6 +226,8 @@ def unpack(packed: Any, device: torch.device) -> Any:
         return value
     if isinstance(value, dict):
         generator: Any = np.random.Generator(getattr(np.random, value["bit_generator"])())
+    elif packed.get("is_on_a_device"):
+        generator = torch.Generator(device)
     else:
         generator = GENERATORS[packed["generator"]]()  # type: ignore[call-arg]
     set_generator_state(generator, value)

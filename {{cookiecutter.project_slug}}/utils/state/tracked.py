@@ -42,6 +42,7 @@ class TrackedState:
         self.run_folder = run_folder
         self.keep = keep
         self.owners = owners
+        self.device = device
         self.directory = run_folder / "checkpoints"
         self.saver = BackgroundSaver()
         self._tracked = {name: Tracked(name, owner, device) for name, owner in owners.items()}

@@ -18,10 +18,13 @@ from ..training.tensors import map_tensors
 from . import interpreter, marks, plain
 from .interpreter import Scope
 from .marks import Key, Kind, kind_of
+from .randomness import Loaders
 from .tracked import TrackedState
 
 Path = tuple[Any, ...]  # the name of a scope, then keys
-Change = tuple[Path, str, Any]  # how it is put back: set, fill, refill, was or is; and from what
+Change = tuple[
+    Path, str, Any
+]  # how it is put back: set, fill, refill, was, is or pass; and from what
 TRACKED = "run"  # the scope of the objects that the script has passed to its loop
 ROOM = 20_000
 DEPTH = 16  # the parts that are told apart below one variable, and how far below
@@ -38,7 +41,7 @@ def label(path: Path) -> str:
 
 class Loss(NamedTuple):
     path: Path
-    why: str  # a key of WORDS in _audit.py
+    why: str  # a key of WORDS in audit.py
     is_new: bool  # the object was made in the loop
 
 
@@ -77,12 +80,13 @@ class _Switches(Scope):
 
 
 class Variables:
-    def __init__(self, state: TrackedState, device: torch.device, ignored: Collection[str]) -> None:
+    def __init__(self, state: TrackedState, loaders: Loaders, ignored: Collection[str]) -> None:
         owners = state.owners
         # Optimizers come last, so that a weight is known by its place in a module if it has one.
         order = sorted(owners, key=lambda name: kind_of(owners[name]) is Kind.STATEFUL)
         self._owners = {n: owners[n] for n in order}
-        self._device = device
+        self._device = state.device
+        self._loaders = loaders
         self._ignored = ignored
         self._modules = interpreter.project_modules()
         self._roots: dict[Path, _First] = {}
@@ -232,6 +236,8 @@ class Variables:
                 self._carry(look, path, "set", value)
                 look.firsts |= {path: first.value} if first else {}
             return
+        if kind is Kind.ITERATOR and self._loaders.holds(value):
+            return
         is_new = first is None or first.value is not value
         if is_new and (known := self._by_id.get(id(value))):
             look.changes.append((path, "was", known.path))
@@ -244,7 +250,9 @@ class Variables:
         if id(value) in look.seen:
             return
         look.seen[id(value)] = path
-        if is_new or first is None:
+        if kind is Kind.ITERATOR and (position := self._loaders.position_of(value)):
+            look.changes.append((path, "pass", position))
+        elif is_new or first is None:
             self._compare_new(look, path, first, value, kind, is_saved, is_remade)
         else:
             self._compare_contents(look, path, first, value, kind)
@@ -371,7 +379,8 @@ class Variables:
         """Returns the paths that lead nowhere in the script as it now stands."""
         scopes = self.scopes()
         missing = []
-        for path, how, source in changes:
+        # A pass starts workers, which must find the dataset as it was. An alias may name that pass.
+        for path, how, source in sorted(changes, key=lambda change: change[1] in ("pass", "is")):
             try:
                 self._put(scopes, path, how, source)
             except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
@@ -379,17 +388,19 @@ class Variables:
         return missing
 
     def _put(self, scopes: dict[str, Scope], path: Path, how: str, source: Any) -> None:
+        try:
+            current = _follow(scopes, path)
+        except (LookupError, AttributeError):
+            current = scopes  # which equals nothing
         if how == "was":
             first = self._roots[source[:2]]
             for key in source[2:]:
                 first = (first.parts or {})[key]
             value = first.value
+        elif how == "pass":
+            value = self._loaders.reopen(source, current)
         else:
             value = _follow(scopes, source) if how == "is" else plain.unpack(source, self._device)
-        try:
-            current = _follow(scopes, path)
-        except (LookupError, AttributeError):
-            current = scopes  # which equals nothing
         if current is value or (kind_of(value) is Kind.SCALAR and _is_equal(current, value)):
             return
         if how in ("fill", "refill") and plain.fill_if_alike(current, value):

@@ -1,7 +1,4 @@
-"""Randomness that is derived from (seed, step, ...), so that none of it has to be saved.
-
-That covers the generators that a script makes for itself, and those of a loader's workers.
-"""
+"""Random generators: seeding them, and saving and restoring their states."""
 
 import hashlib
 import logging
@@ -17,8 +14,11 @@ import torch
 from torch.utils.data import IterableDataset
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_GLOBAL = (torch.default_generator, np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined]
-
+GLOBAL = {
+    "torch": torch.default_generator,
+    "numpy": np.random.mtrand._rand,
+    "python": random.random.__self__,  # type: ignore[attr-defined]
+}
 
 log = logging.getLogger(__name__)
 
@@ -45,29 +45,42 @@ def seed_everything(device: torch.device, *parts: object) -> None:
         torch.get_device_module(device).manual_seed(derive_seed(*parts))
 
 
-def seed_step(device: torch.device, seed: int, step: int, rank: int) -> None:
-    """For dropout. A new seed makes cuDNN's RNNs wait for the card, so that is the price of exact
-    resume; where cuDNN may pick its fastest kernels, the card's generator mostly just runs on.
-    """
-    if device.type == "cuda" and torch.backends.cudnn.benchmark and step % 100:
-        device = torch.device("cpu")
-    seed_everything(device, seed, "model", step, rank)
+def seed_all_devices(*parts: object) -> int:
+    """Without starting CUDA, whose cards the script may yet choose. Returns torch's seed."""
+    seed_host(*parts)
+    return torch.manual_seed(derive_seed(*parts)).initial_seed()
 
 
 def generator_states() -> dict[str, Any]:
     """Those of the global generators, in a form that a checkpoint can hold."""
     kind, keys, *rest = np.random.get_state()
-    states = {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest)}  # type: ignore[attr-defined]
-    card = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
-    return states | {"torch": torch.get_rng_state()} | card
+    states = {
+        "python": random.getstate(),
+        "numpy": (kind, keys.tolist(), *rest),  # type: ignore[attr-defined]
+        "torch": torch.get_rng_state(),
+    }
+    if torch.cuda.is_initialized():
+        states["cards"] = [torch.cuda.get_rng_state(card) for card in _cards()]
+    if torch.backends.mps.is_available():
+        states["mps"] = torch.mps.get_rng_state()
+    return states
 
 
 def set_generator_states(states: dict[str, Any]) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
-    if "cuda" in states and torch.cuda.is_available():
-        torch.cuda.set_rng_state(states["cuda"])
+    if "cards" in states and torch.cuda.is_available():
+        for card, state in zip(_cards(), states["cards"], strict=False):
+            torch.cuda.set_rng_state(state, card)
+    if "mps" in states and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(states["mps"])
+
+
+def _cards() -> list[int]:
+    """The current one comes first, since a resume may be given another card."""
+    count = torch.cuda.device_count()
+    return [(torch.cuda.current_device() + n) % count for n in range(count)]
 
 
 @contextmanager
@@ -79,8 +92,10 @@ def generators_kept() -> Iterator[None]:
         set_generator_states(states)
 
 
-def set_deterministic(deterministic: bool) -> None:
-    """Choose between kernels that give the same bits every time and the fastest ones."""
+def set_deterministic(deterministic: bool | None) -> None:
+    """Choose between kernels that repeat their bits and the fastest ones. None chooses neither."""
+    if deterministic is None:
+        return
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if "torch._inductor.config" in sys.modules:
@@ -94,10 +109,37 @@ def set_deterministic(deterministic: bool) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
+@contextmanager
+def any_kernels() -> Iterator[None]:
+    """For work on the CPU that is exact anyway, such as counting."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("default")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+
+
+def switches_in_force() -> dict[str, bool]:
+    """torch's choices between exact kernels and fast ones."""
+    cudnn = torch.backends.cudnn
+    switches = {
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "cudnn_deterministic": cudnn.deterministic,
+        "cudnn_benchmark": cudnn.benchmark,
+    }
+    for name, backend in (("tf32", torch.backends.cuda.matmul), ("cudnn_tf32", cudnn)):
+        try:
+            switches[name] = backend.allow_tf32
+        except RuntimeError:  # the script uses torch's newer switch
+            switches[name] = backend.fp32_precision == "tf32"
+    return switches
+
+
 def is_private(value: Any) -> bool:
-    """Whether it is a generator, and none of the global ones, which are seeded at each step."""
+    """Whether it is a generator, and none of the global ones."""
     is_saveable = isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
-    return is_saveable and not any(value is shared for shared in _GLOBAL)
+    return is_saveable and not any(value is shared for shared in GLOBAL.values())
 
 
 def generator_state(generator: Any) -> Any:
@@ -128,39 +170,27 @@ def state_digest(state: Any) -> int:
     return derive_seed(np.asarray(state).tobytes() if hasattr(state, "shape") else state)
 
 
-def reseed(generator: Any, *key: object) -> None:
-    """From `key` and its present state, so that two generators stay unlike each other."""
-    seed = derive_seed(*key, state_digest(generator_state(generator)))
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state  # type: ignore[call-arg]
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    else:
-        generator.seed(seed)
-
-
-def draws_on_its_own(dataset: Any, workers: int) -> bool:
-    """Whether reading an item moves a generator that the dataset holds. With workers, say so."""
+def warn_of_own_generator(dataset: Any) -> None:
+    """For a dataset that workers read, if reading an item moves a generator that it holds."""
     owners = [dataset]
     for owner in owners:  # such as a Subset's dataset, or a transform
         held = getattr(owner, "__dict__", {}).items()
         owners += [v for n, v in held if n in ("dataset", "transform") and len(owners) < 10]
     found = [v for o in owners for v in getattr(o, "__dict__", {}).values() if is_private(v)]
     if not found or isinstance(dataset, IterableDataset) or hasattr(dataset, "get_batch"):
-        return False
+        return
     before = [generator_state(generator) for generator in found]
     with generators_kept():
         dataset[0]
     has_drawn = [*map(state_digest, before)] != [state_digest(generator_state(g)) for g in found]
     for generator, state in zip(found, before, strict=True):
         set_generator_state(generator, state)
-    if has_drawn and workers:
+    if has_drawn:
         log.warning(
             "the dataset draws from a random generator of its own. Each worker gets a copy of it, "
             "so the workers repeat each other's draws, and a resume can differ. Draw from the "
             "global generators, as with np.random.normal(), which are seeded for each batch."
         )
-    return has_drawn
 
 
 def one_thread() -> AbstractContextManager[None]:

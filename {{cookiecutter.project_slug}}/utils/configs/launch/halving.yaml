@@ -1,6 +1,6 @@
 # @package _global_
 # Trains every job of a grid a little, and goes on with the best. Add a launcher like this:
-# "launch=[halving,joblib]"
+# "launch=[halving,local]"
 defaults:
   - override /hydra/sweeper: halving
 
