@@ -8,7 +8,7 @@ FRAMEWORKS := absl-py accelerate click lightning tyro
 # The tools run inside the template folder, and must leave nothing there.
 export RUFF_CACHE_DIR := $(CURDIR)/.ruff_cache
 
-.PHONY: demo test quick lint bench pin
+.PHONY: demo test test-pythons quick lint bench pin
 
 .venv/tools: constraints.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -39,6 +39,19 @@ lint: .venv/project
 # Three workers keep two cores busy, since tests often wait for a signal or a scheduler.
 test: lint
 	"$(BIN)/python" -m pytest -n 3 --dist worksteal -ra
+
+# The oldest and the newest Python, each with conda-forge's torch for the CPU.
+.venv/python-%/ready: .venv/project
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=$* pytorch-cpu pip
+	$(@D)/bin/python -m pip install --quiet .venv/scaffold/scaffold cookiecutter pytest-timeout pytest-xdist tqdm
+	touch $@
+
+test-pythons: .venv/python-3.10/ready .venv/python-3.14/ready
+	set -e; for ready in $^; do \
+	  $$(dirname $$ready)/bin/python -m pytest -n 3 --dist worksteal -m every_python \
+	    $$(grep -l every_python tests/test_*.py); \
+	done
 
 quick: lint
 	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m "not slow"

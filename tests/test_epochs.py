@@ -7,6 +7,7 @@ import pytest
 from in_process import attempt, differences
 from utils.base.errors import UserError
 
+pytestmark = pytest.mark.every_python
 HEAD = """
 import itertools, math, random
 import numpy as np
@@ -131,7 +132,7 @@ def test_an_iterator_with_a_position_of_its_own_is_named(tmp_path, holder):
 
 
 def test_a_stream_that_shares_a_generator_with_the_steps_for_long(tmp_path, monkeypatch):
-    monkeypatch.setattr("utils.state.passes.MOST_NOTES", 2)
+    monkeypatch.setattr("utils.state.passes.MOST_NOTES", 4)
     text = script(LOOP.format(loader="DataLoader(Stream(), 2)"))
     _, starts = stopped_everywhere(text, tmp_path, stops=[1, 11])
     assert starts == [1, 6]

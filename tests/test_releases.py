@@ -198,7 +198,7 @@ def test_its_project_trains_after_the_upgrade_steps(release, project, tmp_path):
 
     shown = project.runs("update", REPO, "--project", mine.root, "--yes").out
     diffs = re.findall(r"^```diff\n(.*?)^```", shown, re.MULTILINE | re.DOTALL)
-    assert len(diffs) == 4
+    assert len(diffs) == 5
     for diff in diffs:
         git(mine.root, "apply", mine.write("step.diff", diff))
 

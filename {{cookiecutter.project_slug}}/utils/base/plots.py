@@ -1,5 +1,6 @@
 """The pictures: curves, memory and a confusion matrix. matplotlib is imported on first use."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ STYLE: Any = {
 @contextmanager
 def _figure(path: Path, width: float, height: float, layout: Any = None) -> Iterator[Any]:
     """An automatic layout doubles the drawing time, so the pictures of every run go without."""
+    for name in ("matplotlib", "PIL"):  # or a script's own log gets pages of their debugging
+        logging.getLogger(name).setLevel(logging.WARNING)
     import matplotlib
     from matplotlib.figure import Figure  # not pyplot, which keeps figures and may open windows
 

@@ -14,6 +14,7 @@ best:
 
 # The rest may change when a run is continued.
 device: auto # or cpu, mps, cuda, cuda:N
+# Under `runs.py start`, the next two are null unless given, and the script's own choice stands.
 deterministic: true # false is faster on a GPU, and gives up exact resume there
 tf32: false # true makes fp32 products and convolutions quicker on NVIDIA cards, and less precise
 log_every: 50

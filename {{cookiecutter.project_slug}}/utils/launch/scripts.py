@@ -6,15 +6,15 @@ import sys
 from pathlib import Path
 
 from ..base.files import ROOT
+from ..records.inputs import as_stored
 
 
 def file_of(typed: str) -> Path:
-    """A module is looked for in the working folder, in the project's top folder and in its src/."""
-    if typed.endswith(".py"):
-        return Path(typed).resolve()
-    bases = (top.joinpath(*typed.split(".")) for top in (Path.cwd(), ROOT, ROOT / "src"))
-    files = [file for base in bases for file in (base / "__main__.py", Path(f"{base}.py"))]
-    return next(filter(Path.is_file, files), files[-1]).resolve()
+    """It is looked for in the working folder, in the project's top folder and in its src/."""
+    module = typed.replace(".", "/")
+    names = [typed] if typed.endswith(".py") else [f"{module}/__main__.py", f"{module}.py"]
+    files = [top / name for top in (Path.cwd(), ROOT, ROOT / "src") for name in names]
+    return as_stored(next(filter(Path.is_file, files), files[0]).resolve())
 
 
 def run_as_main(script: Path, module: str | None) -> None:

@@ -130,6 +130,8 @@ class Audit:
 
     def after_epoch(self) -> None:
         self._epochs += 1
+        if self._epochs == 1 and self.obstacle and any(distributed.gather(self.obstacle())):
+            self.is_obstructed()  # which some show only late in an epoch
         self.obstacle = None
         self._made = []
         self._variables.made_at_the_top = set()
