@@ -68,6 +68,45 @@ def startup(root: Path) -> None:
         print(f"  {stage}: {median_interval([b[stage] - a[stage] for a, b in pairs], 2)} s")
 
 
+TINY = """
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for epoch in range(3):
+    model(torch.rand(2)).backward()
+    optimizer.step()
+"""
+
+
+def cpu_seconds(*arguments: str) -> float:
+    """Of the command and all that it starts and waits for."""
+    command = [sys.executable, *arguments]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, process.returncode, usage = os.wait4(process.pid, 0)
+    if process.returncode:
+        sys.exit(f"{command} failed")
+    return usage.ru_utime + usage.ru_stime
+
+
+def sweep_job(root: Path) -> None:
+    """What four more jobs add to a sweep, the launcher's share included, against four scripts."""
+    (root / "plain.py").write_text(TINY)
+    loop = "get_run().epochs(range(3), model=model, optimizer=optimizer)"
+    (root / "ours.py").write_text("from utils import get_run" + TINY.replace("range(3)", loop))
+    start = ["runs.py", "start", "-m"]
+    plains = []
+    extras = []
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        for _ in range(6):
+            plain = sum(cpu_seconds("plain.py") for _ in range(4)) / 4
+            one, five = (cpu_seconds(*start, f"seed=range({n})", "ours.py") for n in (1, 5))
+            plains.append(plain)
+            extras.append((five - one) / 4 - plain)
+    print(f"a plain script takes {spread(plains[1:])} s of CPU")  # the first compiles bytecode
+    print(f"as a sweep's job, it takes more by {spread(extras[1:])} s")
+
+
 def saving(root: Path) -> None:
     from utils.checkpoint import save_checkpoint
     from utils.state.saver import BackgroundSaver
@@ -268,7 +307,7 @@ def tokens(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    actions = [startup, saving, snapshot, listing, pruning, report, scaling, own_loop]
+    actions = [startup, sweep_job, saving, snapshot, listing, pruning, report, scaling, own_loop]
     actions += [allocator, tokens]
     known = {action.__name__: action for action in actions}
     if unknown := set(sys.argv[1:]) - known.keys():

@@ -61,7 +61,8 @@ def train(cfg: DictConfig, run: Run) -> None:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, cfg.epochs)
 
     # What is listed here is saved in each checkpoint, and restored by a resume.
-    for _ in run.epochs(cfg.epochs, model=model, optimizer=optimizer, scheduler=scheduler):
+    for epoch in run.epochs(cfg.epochs, model=model, optimizer=optimizer, scheduler=scheduler):
+        share.set_epoch(epoch)  # for a new order
         for points, labels in loader:  # between batches, the run logs, saves and stops
             logits = net(points.to(run.device))
             loss = nn.functional.cross_entropy(logits, labels.to(run.device))
