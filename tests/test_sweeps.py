@@ -39,6 +39,7 @@ def test_a_sweep_is_frozen_and_ranked(project, launch):
     assert " -m " in (folder / "command.sh").read_text()
     command = (folder / "1/command.sh").read_text()
     assert "optimizer.lr=0.01" in command and " -m " not in command and "launch" not in command
+    assert {file.name for file in folder.glob("1/*.png")} == {"curves.png", "memory.png"}
     assert "class MLP" in (folder / "1/source/models/mlp.py").read_text()
     assert not list(folder.rglob("__pycache__")) and not list(folder.rglob("t.csv"))
 

@@ -27,7 +27,7 @@ from .launch.config import (
     more_config_folders,
 )
 from .launch.config_source import inline_overrides
-from .launch.entry import name_in_project, recorded_hash_seed, started_script, sweeps_process
+from .launch.entry import name_in_project, recorded_hash_seed, started_script
 from .launch.overrides import escape, pinned, search_path
 from .records import logs
 from .records.finding import check_place, claim_stamped_folder
@@ -102,7 +102,9 @@ class RecordRun(Callback):
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         from .training import distributed
 
-        if pid := sweeps_process():  # which has chosen the folder, where any refusal is logged
+        if (
+            pid := signals.sweeps_process()
+        ):  # which has chosen the folder, where any refusal is logged
             signals.end_with(pid)
             return
         with plain_errors():

@@ -27,7 +27,7 @@ from .current import as_current
 from .device import allowing_tf32
 from .launch import heap, slurm
 from .launch.config import fill_in, resolve
-from .launch.entry import STARTS_AGAIN, sweeps_process
+from .launch.entry import STARTS_AGAIN
 from .launch.overrides import escape
 from .launch.replay import resume_line, runs_line
 from .records import logs
@@ -55,7 +55,7 @@ def execute(train: Train, cfg: DictConfig, is_foreign: bool = False) -> Any:
     hydra = HydraConfig.get()
     rank = distributed.get_rank()
     is_a_slurm_job = hydra.mode == RunMode.MULTIRUN  # Hydra itself runs it, and takes its result
-    in_sweep = is_a_slurm_job or sweeps_process() is not None
+    in_sweep = is_a_slurm_job or signals.sweeps_process() is not None
     who = f"[rank {rank}] " if rank else ""
     job = f"[job {hydra.sweep.subdir}] " if in_sweep else ""
     folder: RunFolder | None = None

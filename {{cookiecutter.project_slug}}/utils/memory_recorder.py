@@ -1,11 +1,9 @@
 """A record of memory over time: labelled marks, and the peaks between them."""
 
-import csv
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,7 +12,7 @@ import psutil
 import torch
 
 from .base.files import writing
-from .base.plots import plot_memory
+from .base.plots import memory_rows, plot_memory
 from .base.text import format_csv
 from .device import GPUMemoryMonitor
 
@@ -175,11 +173,5 @@ class MemoryRecorder:
 
     def plot(self) -> Path:
         picture = self.path.with_suffix(".png")
-        plot_memory(self._rows(), picture)
+        plot_memory(memory_rows(self.path), picture)
         return picture
-
-    def _rows(self) -> Iterator[tuple[float, str, dict[str, float]]]:
-        with self.path.open(encoding="utf-8", errors="replace", newline="") as file:
-            for row in csv.DictReader(file):
-                with suppress(ValueError, TypeError):  # a torn line
-                    yield float(row["seconds"]), row["label"], {s: float(row[s]) for s in SERIES}

@@ -1,9 +1,10 @@
 """The pictures: curves, memory and a confusion matrix. matplotlib is imported on first use."""
 
+import csv
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,14 @@ def plot_curves(runs: Mapping[str, Sequence[Row]], path: Path, loops: Iterable[i
         title = "solid: validation, faint: training" if len(runs) > 1 and scored else None
         place = {"loc": "lower center", "ncols": len(splits) + 1 if len(runs) == 1 else 1}
         figure.legend(list(legend.values()), list(legend), title=title, **place)
+
+
+def memory_rows(path: Path) -> Iterator[tuple[float, str, dict[str, float]]]:
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        for row in csv.DictReader(file):
+            with suppress(ValueError, TypeError):  # a torn line
+                sizes = {name: float(row[name]) for name in MEMORY_NAMES}
+                yield float(row["seconds"]), row["label"], sizes
 
 
 def plot_memory(rows: Iterable[tuple[float, str, dict[str, float]]], path: Path) -> None:

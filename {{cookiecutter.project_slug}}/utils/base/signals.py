@@ -18,6 +18,7 @@ STOP_SIGNALS = [
     if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as under nohup
 ]
 KILL_AT = "KILL_AT_STEP"  # environment variable: `runs.py check` kills a run after that step
+SWEEP_PID = "SWEEP_PID"  # environment variable: the process of the sweep that started this job
 received: list[int] = []
 has_unsaved_work = False  # while it has none, a run may stop in the middle of an evaluation
 _previous: dict[int, Any] = {}
@@ -89,6 +90,12 @@ def kill_this_process() -> None:
     for one in [*process.children(recursive=True), process]:
         with suppress(psutil.NoSuchProcess):
             one.kill()
+
+
+@cache
+def sweeps_process() -> int | None:
+    """The variable is taken away, since whatever this job starts is no job of that sweep."""
+    return int(os.environ.pop(SWEEP_PID, 0)) or None
 
 
 @cache

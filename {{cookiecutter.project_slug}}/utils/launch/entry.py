@@ -29,7 +29,6 @@ STARTS_AGAIN = (
     f"stopped:\n{THREE_LINES}"
 )
 HASH_SEED = "PYTHONHASHSEED"
-SWEEP_PID = "SWEEP_PID"  # environment variable: the process of the sweep that started this job
 
 
 def started_script() -> Path:
@@ -42,12 +41,6 @@ def name_in_project(script: Path) -> str:
 
 def is_sweep() -> bool:
     return bool({"-m", "--multirun"} & {*sys.argv})
-
-
-@cache
-def sweeps_process() -> int | None:
-    """The variable is taken away, since whatever this job starts is no job of that sweep."""
-    return int(os.environ.pop(SWEEP_PID, 0)) or None
 
 
 def config_called(name: str, script: Path) -> Path:

@@ -24,8 +24,9 @@ from ..base.errors import JobEnded, UserError, require
 from ..base.text import shell_line
 from ..records.finding import run_of
 from ..records.logs import say
+from ..records.pictures import draw_pictures
 from ..records.record import RunRecord
-from .entry import SWEEP_PID, started_script
+from .entry import started_script
 from .overrides import literal
 from .replay import overridden, train_command
 from .sweep import is_a_search
@@ -160,7 +161,7 @@ class Local(Launcher):
         return False
 
     def _start(self, job: Job) -> None:
-        env = {**os.environ, SWEEP_PID: str(os.getpid())}
+        env = {**os.environ, signals.SWEEP_PID: str(os.getpid())}
         if job.claims:
             if "CUDA_VISIBLE_DEVICES" not in env:  # then the indices are the driver's own
                 env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
@@ -181,6 +182,8 @@ class Local(Launcher):
         if (status := job.process.poll()) is None:
             return False
         _release_cards(job)
+        if (run := job.record()) and run.path == job.folder and not run.never_trained:
+            draw_pictures(run)
         if status < 0 and not signals.received:
             cause = " (out of memory?)" if status == -signal.SIGKILL else ""
             name = signal.Signals(-status).name

@@ -5,6 +5,8 @@ live_folder      the one writer of run.json
 metrics_file     metrics.jsonl
 checkpoint_file  a checkpoint, read without torch
 logs             train.log and the screen
+output           copies what a job prints into train.log
+pictures         curves.png and memory.png
 snapshot         source/, from the files that code_files picks
 template_files   which files are as the template wrote them
 inputs           the data that a run reads, and its fingerprints

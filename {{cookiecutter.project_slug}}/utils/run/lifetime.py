@@ -4,19 +4,18 @@ import logging
 import sys
 import time
 from bdb import BdbQuit
-from contextlib import suppress
 
 import torch
 
 from ..base import signals, workers
 from ..base.errors import UserError, require
-from ..base.plots import plot_curves
 from ..base.text import short_path
 from ..device import check_own_cards, describe_device, device_in_use
 from ..memory_recorder import MemoryRecorder
 from ..records import logs
 from ..records.live_folder import RunFolder, beating
-from ..records.metrics_file import finite, thinned
+from ..records.metrics_file import finite
+from ..records.pictures import draw_pictures
 from ..state import interpreter
 from ..state.divergence import Diverged
 from ..training import distributed
@@ -183,9 +182,6 @@ class Lifetime:
         clock.cleanup.close()
 
     def _draw(self) -> None:
-        place = self._clock.place
-        if self._memory and self._clock.board.journal.is_open:
-            with suppress(UserError):  # pictures are not worth failing for
-                self._memory.plot()
-                if rows := thinned(self._folder.rows(), place.step):
-                    plot_curves({"": rows}, self._folder.path / "curves.png", place.starts)
+        """A sweep's process draws for its jobs, since importing matplotlib takes half a second."""
+        if self._memory and self._clock.board.journal.is_open and not signals.sweeps_process():
+            draw_pictures(self._folder)
