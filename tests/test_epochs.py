@@ -131,6 +131,17 @@ def test_an_iterator_with_a_position_of_its_own_is_named(tmp_path, holder):
     assert warning.startswith("batches is an iterator")
 
 
+def test_a_loader_can_be_the_steps_themselves(tmp_path):
+    options = "generator=torch.Generator(), num_workers=1, persistent_workers=True"
+    body = f"""
+        loader = run.loader(DataLoader(Noisy(), 6, shuffle=True, {options}))
+        for x, y in run.steps(loader, **state):
+            learn(x, y)
+        run.report("next", {{"sum": next(iter(loader))[0].sum()}})
+        """
+    assert stopped_everywhere(script(body), tmp_path, stops=[1, 4])[1] == [1, 3]
+
+
 def test_a_stream_that_shares_a_generator_with_the_steps_for_long(tmp_path, monkeypatch):
     monkeypatch.setattr("utils.state.passes.MOST_NOTES", 4)
     text = script(LOOP.format(loader="DataLoader(Stream(), 2)"))

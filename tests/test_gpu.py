@@ -55,3 +55,30 @@ def test_a_plain_step_never_waits_for_the_card(project):
     mode = "torch.cuda.set_sync_debug_mode('error' if 3 <= run.step < 9 else 'default')"
     project.patch("scheduler.step()\n", f"scheduler.step()\n        {mode}\n")
     project.train("run", "max_steps=15", "log_every=10", "device=cuda", "clip_norm=1")
+
+
+OWN_SCRIPT = """
+import torch
+from utils import get_run
+
+torch.manual_seed(1)
+own = torch.Generator("cuda").manual_seed(2)
+model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1))
+adam = torch.optim.Adam(model.cuda().parameters())
+data = torch.utils.data.DataLoader(torch.rand(64, 8), 8, True, num_workers=2, pin_memory=True)
+loader = get_run().loader(data)
+for _ in get_run().epochs(3, model=model, adam=adam):
+    for x in loader:
+        model(x.cuda() + torch.rand(8, device="cuda", generator=own)).square().mean().backward()
+        adam.step()
+        adam.zero_grad()
+print("result", model[2].weight.tolist())
+"""
+
+
+def test_a_killed_script_ends_on_plain_pythons_bits(project):
+    project.write("main.py", OWN_SCRIPT)
+    start = ["runs.py", "start", "hydra.run.dir=a", "checkpoint.every_steps=5", "main.py"]
+    killed = project.run(*start, env={"KILL_AT_STEP": "12"}, status=-9)
+    assert killed.out.count("kernels that do not repeat") == 1
+    assert project.run("main.py").out.strip() in project.run(*start).out

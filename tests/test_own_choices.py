@@ -7,8 +7,10 @@ import select
 import sys
 
 import pytest
+import torch
 
 from helpers import record
+from utils.training.seed import generator_states, set_generator_states
 
 CHOOSY = """
 import argparse, torch
@@ -38,6 +40,36 @@ def test_its_seed_and_its_kernels_stand_and_are_recorded(project):
     assert "seed=3 has no effect" in project.refuses("runs.py", "start", "seed=3", "main.py")
 
 
+def test_every_cards_generator_is_saved_and_follows_the_run_to_another_card(monkeypatch):
+    cards = ["first", "second", "third"]
+    for name in ("is_initialized", "is_available"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", cards.__getitem__)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, n: cards.__setitem__(n, state))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    saved = generator_states()
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    set_generator_states(saved)
+    assert cards == ["second", "third", "first"]
+
+
+def test_the_run_asks_nothing_of_cuda_before_the_script_has_chosen_its_cards(project):
+    """A first question fixes which cards the process sees."""
+    watcher = """
+        import runpy, sys, torch
+        sys.asked = []
+        for name in ("device_count", "set_device"):
+            setattr(torch.cuda, name, lambda *_, name=name: sys.asked.append(name) or 0)
+        torch.cuda.is_available = lambda: sys.asked.append("is_available")
+        sys.argv = ["runs.py", "start", "main.py"]
+        runpy.run_path("runs.py", run_name="__main__")
+        """
+    project.write("watcher.py", watcher)
+    project.write("main.py", "import sys\nprint('asked', sys.asked)")
+    assert "asked []" in project.run("--exec", sys.executable, "watcher.py").out
+
+
 LOUD = """
 import ctypes, logging, os, subprocess, sys
 logging.basicConfig(filename="own.log", level=logging.DEBUG, format="own: %(message)s")
@@ -46,8 +78,8 @@ print("from Python")
 ctypes.CDLL(None).puts(b"from C")
 subprocess.run(["sh", "-c", "echo from a child; echo with $MY_TOKEN >&2"])
 sys.stdout.buffer.write(b"as bytes\\n")
+sys.stdout = open("printed.txt", "w")
 if sys.argv[1:]:
-    sys.stdout.flush()
     os.write(2, b"last words\\n")
     os.abort()
 """
@@ -59,6 +91,7 @@ def test_its_logging_stands_and_the_log_has_all_that_it_wrote(project):
     start = ["--exec", sys.executable, "runs.py", "start"]
     job = project.run(*start, "hydra.run.dir=a", "main.py", env={"MY_TOKEN": "hunter2-hunter2"})
     assert (project / "own.log").read_text() == "own: to its file\n"
+    assert "results in" in job.out and not (project / "printed.txt").read_text()
     log = (project / "a/train.log").read_text()
     for line in ("from Python", "from C", "from a child", "as bytes"):
         assert (log.count(f"| {line}\n"), job.out.count(f"{line}\n")) == (1, 1)

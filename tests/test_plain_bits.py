@@ -29,8 +29,8 @@ class Noisy(Dataset):
 
 def wait_at(place):
     if os.environ.get("WAIT_AT") == place:
-        open("waiting", "w").close()
-        while not os.path.exists("go"):
+        open("../waiting", "w").close()
+        while not os.path.exists("../go"):
             time.sleep(0.01)
 
 if __name__ == "__main__":
@@ -81,18 +81,18 @@ def test_real_processes_that_are_signalled_as_a_group_and_killed(project, method
     plain = project.start(*python, "main.py", method)
 
     stopped = project.start(*start, env={"WAIT_AT": "validation 0"})
-    stopped.until((project / "waiting").exists).signal_group(signal.SIGTERM)
-    (project / "go").touch()
+    stopped.until((project / "../waiting").exists).signal_group(signal.SIGTERM)
+    (project / "../go").touch()
     assert "Traceback" not in stopped.wait(143).text
     assert (record(project / "run")["status"], record(project / "run")["saved_step"]) == (
         "interrupted",
         5,
     )
 
-    for name in ("waiting", "go"):
+    for name in ("../waiting", "../go"):
         (project / name).unlink()
     killed = project.start(*start, env={"WAIT_AT": "step 1 4"})
-    killed.until((project / "waiting").exists)
+    killed.until((project / "../waiting").exists)
     killed.until((project / "run/checkpoints/step_00000008.pt").exists)
     workers = killed.descendants()
     os.kill(killed.pid, signal.SIGKILL)

@@ -32,6 +32,18 @@ def test_whole_split_scores_of_two_classes(size):
     assert list(scores.compute().values())[3:] == pytest.approx([auroc] * 3 + [f1])
 
 
+def test_a_metric_counts_without_the_deterministic_modes_huge_table():
+    """With it, torchmetrics asks for 40 GB to count 5,000 rows of 1,000 classes."""
+    task = Classify(UNREDUCED, "ab", CPU, {"mode": lambda *_: torch.get_deterministic_debug_mode()})
+    scores = SplitScores(task)
+    scores.update(1, task.forward(nn.Identity().eval(), (torch.rand(1, 2), torch.tensor([0]))))
+    torch.set_deterministic_debug_mode("error")
+    try:
+        assert scores.compute()["mode"] == 0 and torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.set_deterministic_debug_mode("default")
+
+
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_whole_split_scores_and_frozen_weights_on_three_ranks(noisy, parallel):
     metric = "{_target_:torchmetrics.classification.MulticlassAUROC,num_classes:3}"

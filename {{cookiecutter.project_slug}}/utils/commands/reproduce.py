@@ -236,6 +236,7 @@ def _judge_by_output(run: RunRecord, again: RunRecord, known: dict[str, list[str
     if pair is None and again.status == "finished":
         require(old, f"no verdict: the script printed and reported nothing, and {NO_WEIGHTS}")
         lines = [f"\nSAME OUTPUT: all {len(old):,} printed and reported line(s) agree"]
+        lines.append("its standard error and its own files, such as a log, were not compared")
         print(printable("\n  ".join([*lines, NO_WEIGHTS, where])))
         return
     if again.status != "finished":

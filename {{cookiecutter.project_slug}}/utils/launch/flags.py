@@ -183,7 +183,8 @@ def as_typed(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         _, key, text = Override.of(argument)
         is_a_flag = key in spelt or (key == "seed" and "args.seed" in spelt)
-        if is_a_flag and text != "false":  # the script's parser knows how a switch is turned off
+        is_on = str(text).lower() != "false"
+        if is_a_flag and is_on:  # the script's parser knows how a switch is turned off
             values[key.removeprefix("args.")] = _typed_value(str(text), is_sweep)
         elif key not in (SCRIPT, MODULE, FORM):
             settings.append(argument)

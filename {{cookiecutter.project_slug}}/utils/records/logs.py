@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import TextIO
 
 from ..base.files import PACKAGE
 from ..base.text import printable
@@ -21,10 +22,13 @@ _logger: logging.Logger = logging.root  # the one that has our handlers
 
 
 def say(text: str, is_error: bool = False, end: str = "\n") -> None:
-    """Print a line. A closed pipe, as `| tee` leaves after Ctrl-C, changes no exit status."""
-    stream = sys.stderr if is_error else sys.stdout  # looked up now: the bar swaps them
+    _write(sys.stderr if is_error else sys.stdout, text + end)  # looked up now: the bar swaps them
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """A closed pipe, as `| tee` leaves after Ctrl-C, changes no exit status."""
     try:
-        stream.write(text + end)
+        stream.write(text)
         stream.flush()
     except OSError:
         with suppress(OSError), open(os.devnull, "w") as nowhere:
@@ -33,12 +37,17 @@ def say(text: str, is_error: bool = False, end: str = "\n") -> None:
 
 class _Screen(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not getattr(record, "file_only", False):
-            output.this_thread.is_logging = True  # train.log gets this line from its own handler
-            try:
-                say(self.format(record), is_error=record.levelno >= logging.WARNING)
-            finally:
-                output.this_thread.is_logging = False
+        if getattr(record, "file_only", False):
+            return
+        is_error = record.levelno >= logging.WARNING
+        if output.screens and _logger is not logging.root:  # a script's own sys.stdout is its own
+            _write(output.screens[2 if is_error else 1], self.format(record) + "\n")
+            return
+        output.this_thread.is_logging = True  # train.log gets this line from its own handler
+        try:
+            say(self.format(record), is_error)
+        finally:
+            output.this_thread.is_logging = False
 
 
 class _Format(logging.Formatter):

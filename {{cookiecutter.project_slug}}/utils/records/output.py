@@ -26,6 +26,7 @@ MARKS = {1: "| ", 2: "! "}  # in train.log, before a line of standard output or 
 _ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(?:\a|\x1b\\))"
 _DRAWN_OVER = re.compile(rf"^[^\n]*\n(?=(?:\r|{_ESCAPE})*?\x1b\[\d*A)", re.MULTILINE)
 LONGEST_LINE = 1 << 20
+screens: dict[int, TextIO] = {}  # by descriptor, streams whose text does not go into the log
 this_thread = threading.local()  # its `is_logging` is set while it prints what the log has already
 
 
@@ -84,11 +85,12 @@ class _Copied:
 @contextmanager
 def copied_to(handler: logging.Handler) -> Iterator[None]:
     with ExitStack() as stack:
-        screens = {} if sys.platform == "win32" else stack.enter_context(_diverted(handler))
+        outlets = {} if sys.platform == "win32" else stack.enter_context(_diverted(handler))
+        stack.callback(screens.clear)
         streams = ((1, sys.stdout, redirect_stdout), (2, sys.stderr, redirect_stderr))
         for number, stream, redirect in streams:
-            screen = _reopened(stream, number, screens[number]) if screens else stream
-            copied = _Copied(stream, screen, _Lines(handler, MARKS[number]))
+            screens[number] = _reopened(stream, number, outlets[number]) if outlets else stream
+            copied = _Copied(stream, screens[number], _Lines(handler, MARKS[number]))
             stack.callback(copied.stop_copying)
             stack.enter_context(redirect(copied))
         yield

@@ -7,7 +7,7 @@ import gc
 import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from itertools import islice
@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
 from ..base import workers
 from ..base.errors import require
@@ -226,9 +226,6 @@ def _from(batches: Pass, taken: int) -> Iterator[Any]:
 
 def _length_of(loader: Any) -> int:
     """Or 0 if it has none. A DataLoader has a __len__ even where its data has none."""
-    dataset = getattr(loader, "dataset", None)
-    if isinstance(dataset, IterableDataset) and not isinstance(dataset, Sized):
-        return 0
     try:
         return len(loader)
     except TypeError:

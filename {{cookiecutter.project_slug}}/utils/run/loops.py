@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count, islice
@@ -36,12 +36,19 @@ def numbered(total: Any, call: str) -> tuple[Iterable[Any], float]:
         return count(1), math.inf
     is_scalar = isinstance(total, str) or getattr(total, "shape", None) == ()
     if isinstance(total, Iterable) and not is_scalar:
-        return total, len(total) if isinstance(total, Sized) else math.inf
+        return total, _length_of(total)
     least = 1 if call == "steps" else 0
     is_count = hasattr(total, "__index__") and total >= least
     fix = "set max_steps" if call == "steps" else "give a whole number or a range"
     require(is_count, f"run.{call}() needs a number of {call}, not {total}; {fix}")
     return range(1, operator.index(total) + 1), operator.index(total)
+
+
+def _length_of(items: Any) -> float:
+    try:
+        return len(items)
+    except TypeError:  # also from a DataLoader over a stream, although it has a __len__
+        return math.inf
 
 
 def each_step(clock: Clock, items: Iterable[Any] | Source) -> Iterator[Any]:

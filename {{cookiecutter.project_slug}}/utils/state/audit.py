@@ -269,6 +269,7 @@ class Audit:
         self._needed(self._variables.scopes())  # reads the bytecode, ahead of the first step
         if not self._saved:
             return
+        self._randomness.put_back_the_loaders()
         missing = self._variables.put_back(self._changes())
         if self._place.is_inside_an_epoch:
             at_the_top = self._saved["at_the_top"].items()
@@ -290,6 +291,7 @@ class Audit:
 
     def put_back_inside_an_epoch(self) -> None:
         """Undo what the top of the epoch has done a second time."""
+        self._randomness.put_back_the_loaders()
         changes = self._changes()
         firsts = self._variables.look(self._needed(self._variables.scopes())).firsts
         undone = {path: firsts[path] for path in firsts.keys() - {change[0] for change in changes}}

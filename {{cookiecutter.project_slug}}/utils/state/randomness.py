@@ -141,14 +141,16 @@ class Randomness:
         return state
 
     def load(self, saved: Saved) -> None:
-        """The generators come last of all, in `put_back`."""
+        """Nothing is put back yet, since the script may draw more on its way to the saved place."""
         is_first = not self.saved
         self.saved = saved
-        self.loaders.load(saved.get("loaders", {}))
         before = saved.get("workers", [])
         if is_first and before and (new := [n for n in self._workers if n not in before]):
             change = f"workers: {before[0]} -> {new[0]}, and each has a random stream of its own"
             self._folder.note_change(change)
+
+    def put_back_the_loaders(self) -> None:
+        self.loaders.load(self.saved.get("loaders", {}))
 
     def put_back(self, moment: str = "generators") -> None:
         """As they were at the save, or else `at_the_top` of its epoch."""
