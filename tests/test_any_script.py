@@ -64,6 +64,7 @@ def test_a_switch_and_a_list_are_swept_and_defaults_are_settings(project, parser
     layers = [3, 4] if lists else []
     assert printed(sweep) == [[0.5, True, layers], [0.5, False, layers]]
     assert {"args.lr=0.5", "args.augment=false"} <= {*settings(project, "s/1")}
+    assert "Starting job 0: main.py --augment" in sweep.out
     assert " ".join(flags[:2]) in (project / "s/command.sh").read_text()
     if parser == "argparse":
         again = project.run("--exec", "sh", project / "s/1/command.sh")
@@ -134,6 +135,11 @@ def test_a_script_with_its_own_hydra(project):
     assert printed(resumed) == printed(plain) and resumed.out.count("logged") == 1
     assert {"args.optim.lr=0.1", "args.epochs=6", "seed=7"} <= {*settings(project, "a")}
 
+    assert (
+        list(project.root.glob("outputs/*/*/.hydra"))
+        and "damaged" not in project.runs("list", ".").out
+    )
+
     sweep = project.runs("start", "-m", "own/main.py", "optim.lr=0.2,0.4", "seed=1")
     assert [values[:3] for values in printed(sweep)] == [[0.2, 4, 1], [0.4, 4, 1]]
     assert "epochz" in project.refuses("runs.py", "start", "own/main.py", "epochz=1")
@@ -171,6 +177,7 @@ def test_a_settings_file_is_replayed_from_the_snapshot(project):
     (project / "more.json").unlink()
     again = project.runs("reproduce", "a")
     assert "SAME OUTPUT" in again.out and "changed" not in again.text
+    assert "changed" not in project.runs("resume", "a").text
 
 
 def test_mp_spawn_is_told_what_is_not_stored(project):

@@ -27,7 +27,7 @@ def book(new_project):
     project.train("outputs/<i>&$", "max_steps=9", f"name={NAME}", "stop_at_step=4", status=143)
     project.write("outputs/torn/run.json", '{"format": 1, "sta')
     project.write("outputs/foreign/run.json", "[]")
-    project.write("outputs/hydra/.hydra/config.yaml", "")
+    project.write("outputs/hydra/train.log", "")
     return project
 
 

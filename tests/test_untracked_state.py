@@ -270,3 +270,25 @@ def test_a_dataset_with_a_generator_of_its_own_is_named(caplog):
     for draws in (False, True):
         Batches(Own(draws), len, torch.device("cpu"), 2, workers=2, shuffle=True)
         assert ("repeat each other's draws" in caplog.text) == draws
+
+
+@pytest.mark.parametrize(("momentum", "count"), [(0.9, 1), (0, 0)])
+def test_an_optimizer_inside_another_is_named_if_it_has_a_state(tmp_path, momentum, count):
+    text = f"""
+import torch
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {{}})
+        self.base = torch.optim.SGD(self.param_groups, 0.1, momentum={momentum})
+
+model = torch.nn.Linear(2, 1)
+sam = Wrapper(model.parameters())
+for _ in run.steps(3, model=model, sam=sam):
+    model(torch.rand(2)).backward()
+    sam.base.step()
+"""
+    warnings = attempt(text, tmp_path / "run").warnings
+    assert [warning.partition(" that")[0] for warning in warnings] == [
+        "sam.base has a state"
+    ] * count

@@ -14,7 +14,7 @@ import psutil
 import pynvml
 import torch
 
-from .base import cards
+from .base.cards import claim, is_a_job
 from .base.errors import require
 from .training.distributed import gather, get_world_size
 from .training.tensors import map_tensors
@@ -88,7 +88,7 @@ class GPUMemoryMonitor:
 
     def other_jobs(self, device: int) -> list[str]:
         processes = self._ask_card(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
-        return [_describe_process(one.pid) for one in processes if cards.is_a_job(one)]
+        return [_describe_process(one.pid) for one in processes if is_a_job(one)]
 
 
 def card_uuid(device: int) -> str:
@@ -126,7 +126,7 @@ def _claim_gpu(candidates: list[int]) -> int:
     with suppress(OSError):
         for seat in itertools.count():
             for device in candidates:
-                if lock := cards.claim(card_uuid(device), seat):
+                if lock := claim(card_uuid(device), seat):
                     _claims[device] = lock
                     return device
     return candidates[0]

@@ -86,12 +86,7 @@ def execute(train: Train, cfg: DictConfig, is_foreign: bool = False) -> Any:
                     log.info(f"paused at step {folder.data['step']}")
                     return distributed.leave()
                 name = signal.Signals(stop.signum).name
-                step = folder.data["step"]
-                if is_foreign and not folder.has_loop:
-                    log.warning(f"stopped by {name}. {STARTS_AGAIN}\nTo start it again:")
-                else:
-                    log.warning(f"stopped by {name} at step {step}. To continue:")
-                log.info(resume_line(folder.path))
+                _say_how_to_go_on(folder, name, is_foreign)
                 folder.close()
             _stop(stop.signum)
         except (KeyboardInterrupt, bdb.BdbQuit):
@@ -119,6 +114,18 @@ def execute(train: Train, cfg: DictConfig, is_foreign: bool = False) -> Any:
             if _is_debugged() and not plain:
                 raise  # for a post-mortem
     raise JobEnded(message) if is_a_slurm_job else SystemExit(1)
+
+
+def _say_how_to_go_on(folder: RunFolder, signal_name: str, is_foreign: bool) -> None:
+    stopped = f"stopped by {signal_name} at step {folder.data['step']}"
+    if signals.sweeps_process():  # which ends with the command for all of its jobs
+        log.warning(stopped)
+        return
+    if is_foreign and not folder.has_loop:
+        log.warning(f"stopped by {signal_name}. {STARTS_AGAIN}\nTo start it again:")
+    else:
+        log.warning(f"{stopped}. To continue:")
+    log.info(resume_line(folder.path))
 
 
 def _suggest_a_lower_rate(run: RunFolder) -> None:

@@ -4,6 +4,7 @@ import atexit
 import os
 import signal
 import threading
+import time
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -104,7 +105,9 @@ def end_with(parent_pid: int) -> None:
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):
-            psutil.Process(parent_pid).wait()
+            parent = psutil.Process(parent_pid)
+            while parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, name="parent", daemon=True).start()

@@ -11,6 +11,7 @@ evaluate    eval.py
 load_run    a run's model for a notebook
 
 script_job  runs a script for start
+parsers     listens to that script's own parser
 branching   makes the folder of a fork
 verdict     compares two runs, for check and reproduce
 trial       the small run that doctor kills and resumes

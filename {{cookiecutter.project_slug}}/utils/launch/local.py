@@ -1,6 +1,7 @@
 """The launcher of a sweep on this machine. Each job is a process, as its command.sh would start."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,14 +11,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import psutil
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ..base import cards, signals
 from ..base.errors import JobEnded, UserError, require
@@ -27,6 +28,7 @@ from ..records.logs import say
 from ..records.pictures import draw_pictures
 from ..records.record import RunRecord
 from .entry import started_script
+from .flags import SCRIPT, as_typed, setting_in
 from .overrides import literal
 from .replay import overridden, train_command
 from .sweep import is_a_search
@@ -57,6 +59,10 @@ class Job:
     process: "subprocess.Popen[bytes] | None" = None
     has_waited: bool = False
 
+    @property
+    def settings(self) -> list[str]:
+        return [word for word in self.overrides if not re.match(r"\+*(hydra|launch)\b", word)]
+
     def record(self) -> RunRecord | None:
         with suppress(UserError):
             return RunRecord.read(run_of(self.folder))
@@ -67,19 +73,31 @@ class Job:
         run = self.record()
         if run is None or run.status != "finished":
             return False
-        own = {word for word in self.overrides if not word.startswith(("launch=", "hydra", "++hy"))}
-        return own == {word for word in run.attempt["args"] if not word.startswith("-")}
+        return {*self.settings} == {
+            word for word in run.attempt["args"] if not word.startswith("-")
+        }
 
     def result(self) -> JobReturn:
         run = self.record()
         has_failed = self.process is not None and self.process.returncode != 0
         if has_failed or run is None:
-            result = JobReturn(overrides=self.overrides, status=JobStatus.FAILED)
-            result.return_value = JobEnded(f"job {self.name} gave no result")
-        else:
-            result = JobReturn(overrides=self.overrides, status=JobStatus.COMPLETED)
-            result.return_value = run.score
+            return _NoResult(overrides=self.overrides, status=JobStatus.FAILED)
+        result = JobReturn(overrides=self.overrides, status=JobStatus.COMPLETED)
+        result.return_value = run.score
         return result
+
+    def describe(self) -> str:
+        """As a person would type it."""
+        words = self.settings
+        return shell_line(as_typed(words)[1:] if setting_in(words, SCRIPT) else words)
+
+
+class _NoResult(JobReturn):
+    """Hydra's own would print the job's overrides, after the job has said what went wrong."""
+
+    @property  # type: ignore[misc]
+    def return_value(self) -> NoReturn:
+        raise JobEnded("the job gave no result")
 
 
 class Local(Launcher):
@@ -123,7 +141,8 @@ class Local(Launcher):
         flags = [w for w in sys.argv[1:] if w.startswith("-") and w not in ("-m", "--multirun")]
         own = ["hydra.mode=RUN", f"hydra.job.num={number}", f"hydra.job.id={number}"]
         own += [f"hydra.sweep.subdir={literal(name)}", f"hydra.run.dir={literal(folder)}"]
-        arguments = overridden([*self.config.hydra.overrides.hydra, *overrides], own)
+        unresolved: Any = OmegaConf.to_container(self.config.hydra.overrides.hydra)
+        arguments = overridden([*unresolved, *overrides], own)
         gpus = 0 if config.get("device") == "cpu" else self.gpus
         return Job(name, folder, overrides, [*flags, *arguments], gpus)
 
@@ -168,8 +187,7 @@ class Local(Launcher):
             env["CUDA_VISIBLE_DEVICES"] = ",".join(job.claims)
         if (sharers := self.n_jobs * self.processes) > 1:
             env.setdefault("OMP_NUM_THREADS", str(max(1, _count_cores() // sharers)))
-        shown = [word for word in job.overrides if not word.startswith(("hydra", "++hy", "start."))]
-        say(f"Starting job {job.name}: {shell_line(shown)}")
+        say(f"Starting job {job.name}: {job.describe()}")
         job.process = subprocess.Popen(
             train_command(started_script(), job.arguments, self.processes),
             cwd=self.config.hydra.runtime.cwd,

@@ -73,8 +73,10 @@ def run_folders(top: Path) -> Iterator[Path]:
 
 
 def _looks_like_a_run(folder: Path, files: set[str]) -> bool:
-    has_traces = bool(files & {"metrics.jsonl", "train.log"}) or (folder / ".hydra").is_dir()
-    return has_traces and not files & SWEEP_MARKS
+    """A script's own Hydra makes folders too, which may have a train.log."""
+    is_hydras = (folder / ".hydra").is_dir() and "command.sh" not in files
+    has_traces = bool(files & {"metrics.jsonl", "train.log"})
+    return has_traces and not is_hydras and not files & SWEEP_MARKS
 
 
 def find_folder(name: str | Path) -> Path:

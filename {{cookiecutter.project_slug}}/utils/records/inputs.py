@@ -156,11 +156,12 @@ def fingerprint(path: Path) -> str:
 def fingerprints(
     settings: Mapping[str, Any], start: Path = Path(), own_folder: Path | None = None
 ) -> dict[str, str]:
-    """What lies in the run's own folder is no input."""
+    """What lies in the run's own folder is no input, apart from its snapshot's settings files."""
     return {
         key: fingerprint(path)
         for key, path in input_paths(settings, start).items()
         if not (own_folder and path.resolve().is_relative_to(own_folder.resolve()))
+        or (replayed_project() and path.is_relative_to(ROOT))
     }
 
 

@@ -85,7 +85,7 @@ class _Copied:
 @contextmanager
 def copied_to(handler: logging.Handler) -> Iterator[None]:
     with ExitStack() as stack:
-        outlets = {} if sys.platform == "win32" else stack.enter_context(_diverted(handler))
+        outlets = stack.enter_context(_diverted(handler)) if hasattr(os, "fork") else {}
         stack.callback(screens.clear)
         streams = ((1, sys.stdout, redirect_stdout), (2, sys.stderr, redirect_stderr))
         for number, stream, redirect in streams:

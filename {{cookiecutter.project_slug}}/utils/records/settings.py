@@ -82,7 +82,7 @@ STARTED = {
     "start.script": Setting(is_text=True),
     "start.module": Setting(is_text=True),
     "start.form": Setting(resume="free", is_text=True),
-    **{f"args.{name}": Setting(resume="free") for name in ("workers", "num_workers")},
+    **{f"args.{name}": Setting(resume="free") for name in ("workers", "num_workers", "j")},
     **{
         f"args.{n}": Setting(resume="grows") for n in ("epochs", "num_epochs", "max_steps", "steps")
     },

@@ -83,12 +83,25 @@ class TrackedState:
         for tracked in chosen.values():  # after the first step, it is better to save the rest
             tracked.unsaveable = self.unsaveable if self._has_stepped else None
         state = {name: tracked.state_dict() for name, tracked in chosen.items()}
+        self.unsaveable += self._wrapped_optimizers()
         replaced = {name: t.replaced for name, t in chosen.items() if t.replaced}
         for name, parameters in self._frozen.items():
             hashes = state.setdefault(FROZEN_ENTRY, {})[name] = parameters.unchanged()
             for key in hashes:
                 state[name].pop(key, None)
         return state | {self._own("replaced"): replaced}
+
+    def _wrapped_optimizers(self) -> list[str]:
+        """Such as the one inside SAM, whose state the wrapper's own state_dict() leaves out."""
+        return [
+            f"{dotted(place)}.{name} has a state that the state_dict() of {dotted(place)} leaves "
+            "out, so a resume would lose it. Add it to that and to load_state_dict()."
+            for place, outer in self.objects.items()
+            if getattr(type(outer), "state_dict", None) is torch.optim.Optimizer.state_dict
+            for name, inner in vars(outer).items()
+            if isinstance(inner, torch.optim.Optimizer) and inner.state
+            if inner.state is not outer.state and id(inner) not in map(id, self.objects.values())
+        ]
 
     def _weights(self) -> dict[str, Tensor]:
         """Those that hold a gradient of their own, by their places in a checkpoint."""
