@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 from omegaconf import OmegaConf
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from utils import checkpoint
 from utils.base import signals
@@ -117,9 +118,17 @@ def attempt(text, path, kill_at=None, signal_at=None, **settings):
         logging.root.removeHandler(heard)
         logging.root.setLevel(level)
         signals.received.clear()
+        _end_workers()
         gc.unfreeze()
         folder.close()
     return outcome
+
+
+def _end_workers():
+    """As the end of a process would. Left to the collector, each would be waited for for 5 s."""
+    for one in gc.get_objects():
+        if type(one) is _MultiProcessingDataLoaderIter:
+            one._shutdown_workers()
 
 
 def _execute(run, code, variables):

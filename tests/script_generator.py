@@ -24,12 +24,13 @@ class Items(Dataset):
     def __init__(self, size):
         self.size = size
         self.own = random.Random(size)
+        self.shift = 0.0
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        return torch.full((3,), index / 9) + {noise}, torch.tensor([index % 2.0])
+        return torch.full((3,), index / 9 + self.shift) + {noise}, torch.tensor([index % 2.0])
 
 class Stream(IterableDataset):
     def __init__(self, size):
@@ -82,6 +83,14 @@ class OneIterator(DataLoader):
 
     def __iter__(self):
         return (next(self.iterator) for _ in range(4))
+
+class Collate:
+    def __init__(self):
+        self.dice = dict(mixing=np.random.RandomState(3))
+
+    def __call__(self, items):
+        x, y = default_collate(items) if isinstance(items, list) else items
+        return x * self.dice["mixing"].rand(), y
 
 def reseed(worker):
     np.random.seed(get_worker_info().seed % 1000)
@@ -144,6 +153,8 @@ LOOPS = {
         for epoch in run.epochs(range(3), **state):
             {SET_EPOCH}
             strength = 1 + torch.rand(())
+            if not loader.persistent_workers and not isinstance(loader, OneIterator):
+                data.shift += 0.1
             for number, (x, y) in enumerate(loader):
                 learn(x * strength + number, y)
             validate()
@@ -195,7 +206,7 @@ class Script(NamedTuple):
 def generate(seed):
     choose = random.Random(seed).choice
     workers = choose([0, 0, 1, 2, 3])
-    options = [f"num_workers={workers}"]
+    options = [f"num_workers={workers}", choose(["collate_fn=None", "collate_fn=Collate()"])]
     if workers:
         options += [choose(["persistent_workers=True", "prefetch_factor=1"])]
         options += [choose(["worker_init_fn=reseed", "pin_memory=False"])]

@@ -143,7 +143,7 @@ def test_a_loader_can_be_the_steps_themselves(tmp_path):
 
 
 def test_a_stream_that_shares_a_generator_with_the_steps_for_long(tmp_path, monkeypatch):
-    monkeypatch.setattr("utils.state.passes.MOST_NOTES", 4)
+    monkeypatch.setattr("utils.state.passes.MOST_BYTES", 30_000)
     text = script(LOOP.format(loader="DataLoader(Stream(), 2)"))
     _, starts = stopped_everywhere(text, tmp_path, stops=[1, 11])
     assert starts == [1, 6]
@@ -236,7 +236,33 @@ def test_a_sampler_that_shuffles_in_place(tmp_path):
         """
     loop = LOOP.format(loader="DataLoader(Noisy(), batch_sampler=Buckets())")
     straight, _ = stopped_everywhere(script(body) + loop, tmp_path)
-    assert sum("the sampler changes as it draws" in line for line in straight.said) == 1
+    assert sum("the sampler changes within an epoch" in line for line in straight.said) == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "top", "inside", "saves_inside"),
+    [
+        ("", "sampler.weights = model[0].bias.detach().abs().repeat(3)[:22].double()", "", True),
+        ("", "", "sampler.weights[:11] *= 2", False),
+        ("Noisy.__getitem__ = lambda self, _: (own(self) * torch.ones(3),) * 2", "", "", False),
+    ],
+)
+def test_weights_that_change_and_a_generator_that_a_worker_makes(
+    tmp_path, before, top, inside, saves_inside
+):
+    body = f"""
+        def own(dataset):
+            return vars(dataset).setdefault("dice", random.Random(1)).random()
+        {before}
+        sampler = WeightedRandomSampler(torch.ones(22), 12)
+        loader = run.loader(DataLoader(Noisy(), 3, sampler=sampler, num_workers=1))
+        for epoch in run.epochs(2, **state):
+            {top}
+            for x, y in loader:
+                learn(x, y)
+                {inside}
+        """
+    assert stopped_everywhere(script(body), tmp_path, stops=[7])[1] == [7 if saves_inside else 4]
 
 
 def test_a_break_out_of_the_batches_and_a_pass_for_scoring(tmp_path):

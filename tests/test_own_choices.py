@@ -74,7 +74,7 @@ LOUD = """
 import ctypes, logging, os, subprocess, sys
 logging.basicConfig(filename="own.log", level=logging.DEBUG, format="own: %(message)s")
 logging.debug("to its file")
-print("from Python")
+print("\\rfrom Python")
 ctypes.CDLL(None).puts(b"from C")
 subprocess.run(["sh", "-c", "echo from a child; echo with $MY_TOKEN >&2"])
 sys.stdout.buffer.write(b"as bytes\\n")

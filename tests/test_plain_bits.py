@@ -105,20 +105,25 @@ def test_real_processes_that_are_signalled_as_a_group_and_killed(project, method
 
 
 POOL = """
-import multiprocessing, time
+import multiprocessing, os, signal, sys, time
+from utils import get_run
 if __name__ == "__main__":
-    with multiprocessing.get_context("forkserver").Pool(1) as pool:
-        pool.apply(int)
-        pool.apply_async(time.sleep, [500])
-        time.sleep(0.5)
-    print("terminated")
+    for step in get_run().steps(3):
+        with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+            pool.apply(int)
+            if step == 2 and sys.argv[1] == "fork":
+                os.killpg(0, signal.SIGTERM)
+                print("it answers", pool.apply(int))
+            pool.apply_async(time.sleep, [500])
+            time.sleep(0.3)
 """
 
 
-def test_a_pool_can_still_terminate_what_the_fork_server_started(project):
+@pytest.mark.parametrize(("method", "status"), [("fork", 143), ("forkserver", 0)])
+def test_a_pool_can_terminate_its_workers_and_forked_ones_outlast_a_stop(project, method, status):
     project.write("pool.py", POOL)
-    job = project.start("--exec", sys.executable, "runs.py", "start", "pool.py")
-    assert "terminated" in job.wait(timeout=100).out
+    job = project.start("--exec", sys.executable, "runs.py", "start", "pool.py", method)
+    assert ("it answers 0" in job.wait(status, timeout=100).out) == (method == "fork")
 
 
 DDP = """

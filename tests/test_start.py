@@ -92,7 +92,7 @@ def test_an_untouched_script_is_recorded_and_reproduced(foreign):
     assert (run / "command.sh").read_text().endswith("runs.py' start mine/main.py --lr=1e-2 -b 8\n")
     log = (run / "train.log").read_text()
     assert log.count("| loss ") == 3 and log.count("results in") == 1
-    assert "frame" not in log and "\x1b" not in log and (run / "memory.png").exists()
+    assert log.count("frame") == 1 and "\x1b" not in log and (run / "memory.png").exists()
     assert [*record(run)["attempts"][0]["inputs"]] == ["path a.txt", "path store/words.txt"]
     foreign.runs("start", "hydra.run.dir=outputs/b", "mine/main.py", "--lr", "0.01")
     assert "args.batch_size=8" in foreign.runs("list").out

@@ -1,8 +1,10 @@
-"""A loader's workers must outlast a stop signal, and must not outlast their run.
+"""A run's workers must outlast a stop signal, and must not outlast the run.
 
 Terminals and schedulers signal every process of a job, but the step in progress needs its workers.
+So a worker obeys SIGTERM only if the run itself has sent it, as `Pool.terminate()` does.
 """
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -20,16 +22,49 @@ HAS_MASKS = sys.platform != "win32"
 
 
 @cache
-def needed() -> Any:
-    """A flag shared with the workers, raised while a run may still have to finish a step."""
-    return multiprocessing.RawValue("b", False)
+def _terminated() -> Any:
+    """Shared memory with the ids of the processes that this one has lately sent a SIGTERM."""
+    pids = multiprocessing.RawArray("q", 4096)
+    turns = itertools.count()
+
+    def note_kill(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "os.kill" and arguments[1] == signal.SIGTERM:
+            pids[next(turns) % len(pids)] = arguments[0]
+
+    sys.addaudithook(note_kill)
+    return pids
+
+
+def _obey_only_the_run(terminated: Any) -> None:
+    def on_signal(signum: int, _frame: object) -> None:
+        if signum == signal.SIGTERM and os.getpid() in terminated:
+            signal.signal(signum, signal.SIG_DFL)
+            signal.raise_signal(signum)
+
+    for signum in signals.STOP_SIGNALS:
+        signal.signal(signum, on_signal)
+
+
+@cache
+def shield_children() -> None:
+    """For all that the script forks, and for the fork server."""
+    if not hasattr(os, "fork"):
+        return
+    terminated = _terminated()
+
+    def after_fork() -> None:
+        if signal.getsignal(signal.SIGTERM) is signals.note:  # or else the script has its own
+            _obey_only_the_run(terminated)
+
+    os.register_at_fork(after_in_child=after_fork)
+    _shield_the_fork_server()
 
 
 @contextmanager
 def shielded(loader: Any) -> Iterator[None]:
     """Around the call that starts a DataLoader's workers."""
     own_start = loader.worker_init_fn
-    loader.worker_init_fn = partial(_start_worker, needed(), os.getpid(), own_start)
+    loader.worker_init_fn = partial(_start_worker, _terminated(), os.getpid(), own_start)
     if (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
         _start_resource_tracker()
     try:
@@ -40,18 +75,12 @@ def shielded(loader: Any) -> Iterator[None]:
 
 
 def _start_worker(
-    is_needed: Any, run_pid: int, own_start: Callable[[int], None] | None, worker: int
+    terminated: Any, run_pid: int, own_start: Callable[[int], None] | None, worker: int
 ) -> None:
-    def on_terminate(_signum: int, _frame: object) -> None:
-        if not is_needed.value:
-            os._exit(0)
-
-    for signum in signals.STOP_SIGNALS:
-        signal.signal(signum, on_terminate if signum == signal.SIGTERM else signal.SIG_IGN)
+    _obey_only_the_run(terminated)
     if HAS_MASKS:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
-    if os.getppid() != run_pid:  # torch watches only the parent, which here is a fork server
-        signals.end_with(run_pid)
+    signals.end_with(run_pid)  # torch's own watch misses a fork server's child, and a full pipe
     if own_start:
         own_start(worker)
 
@@ -86,15 +115,12 @@ def _start_resource_tracker() -> None:
             resource_tracker.ensure_running()
 
 
-@cache
-def shield_the_fork_server() -> None:
+def _shield_the_fork_server() -> None:
     """From Python 3.14 on, workers come from that server, and end when it does.
 
     It is made deaf to stop signals. Each of its children gets the signal mask of whoever asked
     for it, as a forked process would, so that a Pool can still terminate its own.
     """
-    if not HAS_MASKS:
-        return
     start_server = forkserver.ForkServer.ensure_running
     describe_parent = spawn.get_preparation_data
 

@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 import torch.multiprocessing
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -85,6 +86,8 @@ class _FirstLook:
         self._run = run
         self._line = line
         self._is_due = True
+        has_claims = signals.sweeps_process() and HydraConfig.get().launcher.gpus_per_job != 0
+        self._claimed = os.environ.get("CUDA_VISIBLE_DEVICES") if has_claims else None
 
     def __call__(self, *_: object) -> None:
         if not self._is_due:
@@ -95,6 +98,11 @@ class _FirstLook:
             own_seed is None or not self._line.owes_the_seed,
             f"seed={self._line.seed} has no effect, since the script gives torch the seed "
             f"{own_seed} itself. Give the script's own flag for it, after the script's name.",
+        )
+        require(
+            not self._claimed or self._claimed == os.environ.get("CUDA_VISIBLE_DEVICES"),
+            f"the sweep gave this job GPU {self._claimed}, but the script sets "
+            "CUDA_VISIBLE_DEVICES itself. Take that out, or give hydra.launcher.gpus_per_job=0.",
         )
         if "takes_overrides" not in self._run.folder.attempt:
             self._note_settings_files()

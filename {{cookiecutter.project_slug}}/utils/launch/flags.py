@@ -72,8 +72,8 @@ def _choices(text: str, spelling: str) -> str:
     texts = [one.replace("\\,", ",") for one in COMMA.split(text)]
     if spelling.endswith("=") or spelling == NO_FLAG:
         return ",".join(map(_single, texts))
-    if sorted(map(str.lower, texts)) == ["false", "true"]:
-        return text.lower()
+    if sorted(texts) == ["false", "true"]:
+        return text
     return ",".join(map(_list_or_single, texts))
 
 

@@ -25,6 +25,7 @@ from ..base.signals import STOP_SIGNALS
 MARKS = {1: "| ", 2: "! "}  # in train.log, before a line of standard output or of standard error
 _ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(?:\a|\x1b\\))"
 _DRAWN_OVER = re.compile(rf"^[^\n]*\n(?=(?:\r|{_ESCAPE})*?\x1b\[\d*A)", re.MULTILINE)
+_WILL_BE_DRAWN_OVER = re.compile(r"\x1b\[(\?25l|\d*A|2K)")  # hide the cursor, go up, or erase
 LONGEST_LINE = 1 << 20
 screens: dict[int, TextIO] = {}  # by descriptor, streams whose text does not go into the log
 this_thread = threading.local()  # its `is_logging` is set while it prints what the log has already
@@ -40,8 +41,10 @@ class _Lines:
 
     def add(self, text: str) -> None:
         *lines, rest = _DRAWN_OVER.sub("", self._rest + text).split("\n")
-        is_a_bar = "\r" in rest or "\x1b[?25l" in rest  # which hides the cursor
-        self._rest = "" if is_a_bar or len(rest) > LONGEST_LINE else rest
+        latest = rest[rest.rstrip("\r").rfind("\r") + 1 :]  # a bar is logged once, as it ends
+        self._rest = (
+            "" if _WILL_BE_DRAWN_OVER.search(rest) or len(latest) > LONGEST_LINE else latest
+        )
         for line in lines:
             if line := re.sub(_ESCAPE, "", line).rstrip().rpartition("\r")[2]:
                 fields = {"msg": self._mark + line, "levelno": logging.INFO}

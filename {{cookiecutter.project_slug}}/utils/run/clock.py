@@ -21,7 +21,6 @@ from ..base import signals
 from ..base.errors import UserError, require
 from ..records.live_folder import RunFolder
 from ..records.record import PAUSE_AT
-from ..state.passes import Pass
 from ..state.place import Place
 from ..training import distributed
 from .progress import profiled
@@ -129,7 +128,7 @@ class Clock:
             self.store.randomness.put_back("at_the_top")
         self.store.randomness.note_the_top()
 
-    def begin_batches(self, batches: Pass) -> None:
+    def begin_batches(self) -> None:
         """On a resume, the top of the epoch has now run twice, so the state is loaded again."""
         self.raise_if_broken()
         self.store.audit.note_the_top()
@@ -137,7 +136,6 @@ class Clock:
             self.store.load_again()
         self.mode = Mode.BETWEEN_STEPS
         self.has_had_batches = True
-        self.store.randomness.stepping = batches
 
     def set_batches(self, batches: int) -> None:
         """Now that it is known how many an epoch has, so is the step at which the loop ends."""

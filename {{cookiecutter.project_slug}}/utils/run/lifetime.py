@@ -49,6 +49,7 @@ class Lifetime:
         cleanup = self._clock.cleanup
         folder.say_what_has_changed()
         if device:
+            check_own_cards(device)
             self._note_devices(device)
         if distributed.is_main_process():
             cleanup.enter_context(beating(folder.path, self._progress))
@@ -58,14 +59,13 @@ class Lifetime:
         self.mark("resume" if self._clock.start else "start")
         where = f" on {', '.join(folder.attempt['devices'])}" if device else ""
         log.info(f"run {short_path(folder.path)}{where}")
-        workers.needed().value = True
+        workers.shield_children()
         interpreter.bottom = sys._getframe(2)
         # Under plain Python, ranks that set no seed differ. An @experiment's agree until its loop.
         rank = distributed.get_rank() if self._is_foreign else 0
         self._torch_seed = seed_all_devices(self._seed, "start", *([rank] if rank else []))
 
     def _note_devices(self, device: torch.device) -> None:
-        check_own_cards(device)
         self._folder.note_devices(distributed.gather(describe_device(device)))
 
     @property
@@ -170,7 +170,6 @@ class Lifetime:
 
     def _close(self) -> None:
         clock = self._clock
-        workers.needed().value = False
         signals.has_unsaved_work = False
         interpreter.bottom = None
         is_lost = clock.store.audit.saves_only_between_epochs and clock.place.is_inside_an_epoch

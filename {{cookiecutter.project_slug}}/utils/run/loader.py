@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 from ..base import workers
 from ..base.errors import require
 from ..state import interpreter, marks
-from ..state.draws import Trail
 from ..state.passes import Pass, Passes
 from .clock import Clock, Mode
 
@@ -59,7 +58,6 @@ def watching_every_loader(clock: Clock) -> Iterator[None]:
         with workers.shielded(loader):
             return start(loader)
 
-    workers.shield_the_fork_server()
     with patch.multiple(DataLoader, __init__=make_and_note, __iter__=start_shielded):
         yield
 
@@ -135,17 +133,23 @@ class _Steps:
         self._length = len(passes.loader) if passes.is_plain else 0
         self._taken = 0
         self._batches: Iterator[Any] | None = None
-        self._has_sampler_changed = _watching_the_sampler(passes)
-        self._pass = self._reopen() if self._is_resuming else passes.begin()
+        if not self._is_resuming:  # iter() draws at once, as the loader's own would
+            self._has_sampler_changed = _watching_the_sampler(passes)
+            self._pass = passes.begin()
 
-    def _reopen(self) -> Pass:
-        saved = self._clock.store.randomness.saved
+    def _reopen(self) -> None:
+        """Call this once the state is loaded, since new workers take a copy of the dataset."""
+        clock = self._clock
+        saved = clock.store.randomness.saved
         require(
             "pass" in saved,
             "an earlier version of the template saved this run inside an epoch, in an order that "
             "today's code cannot draw again. Leave out --current-code.",
         )
-        return Pass(self._passes, self._passes.reopen(saved["pass"]))
+        self._pass = Pass(self._passes, self._passes.reopen(saved["pass"]))
+        self._taken = clock.place.step - clock.place.epoch_began
+        clock.store.put_back_variables()  # reading again may have changed some
+        self._has_sampler_changed = _watching_the_sampler(self._passes)
 
     def __iter__(self) -> "_Steps":
         return self
@@ -154,7 +158,7 @@ class _Steps:
         return len(self._passes.loader)
 
     def __next__(self) -> Any:
-        if self._is_counting:
+        if self._is_counting:  # an enumerate() is being wound on, and needs no real batch
             return None
         if self.is_over:
             raise StopIteration
@@ -185,15 +189,17 @@ class _Steps:
         is_first = self._is_resuming or not clock.has_had_batches
         if clock.mode is Mode.IN_A_STEP and clock.has_had_batches:  # the script left a pass early
             clock.end_step()
-        clock.begin_batches(self._pass)
+        clock.begin_batches()
         if self._is_resuming:
-            self._taken = clock.place.step - clock.place.epoch_began
+            self._reopen()
+        clock.store.randomness.stepping = self._pass
         reason = "the epoch has more than one pass. Make each pass an epoch"
         if is_first:
             clock.set_batches(_length_of(self._passes.loader))
             reason = self._hidden_position()
-        trail = self._pass.reading.trail
-        clock.store.audit.obstacle = partial(_obstacle, reason, trail, self._has_sampler_changed)
+        clock.store.audit.obstacle = partial(
+            _obstacle, reason, self._pass, self._has_sampler_changed
+        )
 
     def _hidden_position(self) -> str:
         """What else counts the batches. A plain enumerate() is no matter, as it can be wound on."""
@@ -235,20 +241,18 @@ def _length_of(loader: Any) -> int:
 def _watching_the_sampler(passes: Passes) -> Callable[[], bool]:
     """A sampler that changes as it draws would give a resume inside the epoch another order."""
     around = passes.surroundings
-    own = [one for one in around.parts[1:] if not type(one).__module__.startswith("torch.")]
+    own = [one for one in around.parts[1:] if not isinstance(one, DataLoader)]
     generators = set(map(id, around.private.values()))
     before = [*marks.deep_mark(own, generators, room=200_000)]
     return lambda: before != [*marks.deep_mark(own, generators, room=200_000)]
 
 
-def _obstacle(reason: str, trail: Trail, has_sampler_changed: Callable[[], bool]) -> str:
-    if reason:
+def _obstacle(reason: str, batches: Pass, has_sampler_changed: Callable[[], bool]) -> str:
+    if reason := reason or batches.reading.obstacle():
         return reason
-    if not trail.is_whole:
-        return (
-            "the loader and the steps keep drawing from one random generator. Give the loader "
-            "workers, or give its sampler or stream a generator of its own"
-        )
     if has_sampler_changed():
-        return "the sampler changes as it draws. Let it shuffle a copy of its indices"
+        return (
+            "the sampler changes within an epoch. Let it shuffle a copy of its indices, and give "
+            "it new weights only at the top of an epoch"
+        )
     return ""

@@ -193,6 +193,9 @@ class Store:
         length = self._place.length
         self._load(self._start)
         self._set_length(length)
+        self.put_back_variables()
+
+    def put_back_variables(self) -> None:
         self.audit.put_back_inside_an_epoch()
         self.put_back_the_generators()
 

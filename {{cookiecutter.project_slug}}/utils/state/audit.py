@@ -307,7 +307,9 @@ class Audit:
     def _mark_inexact(self, lost: list[str], missing: list[Path]) -> None:
         if not self._folder.attempt["changes"]:  # other code may well have other variables
             lost = lost + [f"{label(path)} could not be put back." for path in missing[:3]]
-        for text in dict.fromkeys(text for own in distributed.gather(lost) for text in own):
+        for text in (text for own in distributed.gather(lost) for text in own):
+            if text in self._folder.attempt.get("inexact", ()):
+                continue
             self._folder.attempt.setdefault("inexact", []).append(text)
             self._said.add(text)
             log.warning(f"this resume is not exact: {text}")

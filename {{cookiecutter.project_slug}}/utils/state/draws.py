@@ -8,7 +8,8 @@ import marshal
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from . import interpreter
 
 Generators = dict[str, Any]  # by a name that is the same in every process
 States = dict[str, bytes]  # by the same names
-MOST_NOTES = 1000  # each adds up to 13 kB to a checkpoint
+MOST_BYTES = 10_000_000  # of notes in a checkpoint; that is 2,000 states of a CPU generator
 MOST_OBJECTS = 1000  # so many are searched for generators
 INNER = ("batch_sampler", "sampler", "base_dataloader", "loader")  # what a loader or sampler wraps
 
@@ -78,10 +79,15 @@ def private_generators(owner: object) -> Generators:
 
 
 def _held_by(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, list | tuple):
-        return list(enumerate(value)) if len(value) <= 100 else []  # a longer one holds examples
-    if isinstance(value, type | type(marshal)):
+    if isinstance(value, list | tuple | dict):
+        held = value.items() if isinstance(value, dict) else enumerate(value)
+        return list(held) if len(value) <= 100 else []  # a longer one holds examples
+    if isinstance(value, type | ModuleType):
         return []
+    if isinstance(value, partial):
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    if isinstance(value, MethodType):
+        return [("self", value.__self__)]
     return list(getattr(value, "__dict__", {}).items())
 
 
@@ -103,7 +109,11 @@ class Surroundings:
 
     @property
     def generators(self) -> Generators:
-        return GLOBAL | self.private
+        """With the current card's, since a loader may augment a batch there."""
+        if not torch.cuda.is_initialized():
+            return GLOBAL | self.private
+        card = torch.cuda.default_generators[torch.cuda.current_device()]
+        return GLOBAL | self.private | {"card": card}
 
     def _all_counters(self) -> dict[tuple[int, str], int]:
         return {
@@ -147,16 +157,17 @@ class Trail:
         surroundings: Surroundings,
         generators: Generators,
         saved: dict[str, Any] | None = None,
-        most_notes: float = math.inf,
+        most_bytes: float = math.inf,
     ) -> None:
         if saved:
             surroundings.set_counters(saved["counters"])
         self._counters = surroundings.counters()
         self._generators = generators
         self._notes: dict[int, States] = dict(saved["notes"]) if saved else {}
-        self._most_notes = most_notes
+        self._most_bytes = most_bytes
         self._left: States = {}  # as the source last left them
         self._draws = 0
+        self._bytes = 0
         self._items = self._draw(lambda: iter(source))
 
     def __iter__(self) -> "Trail":
@@ -167,7 +178,7 @@ class Trail:
 
     @property
     def is_whole(self) -> bool:
-        return len(self._notes) <= self._most_notes
+        return self._bytes <= self._most_bytes
 
     def _draw(self, action: Callable[[], Any]) -> Any:
         number = self._draws
@@ -182,6 +193,7 @@ class Trail:
                 moved = [name for name in before if before[name] != after[name]]
                 if note := {n: before[n] for n in moved if before[n] != self._left.get(n)}:
                     self._notes[number] = note
+                    self._bytes += sum(map(len, note.values()))
                 self._left |= {name: after[name] for name in moved}
 
     def state(self) -> dict[str, Any]:

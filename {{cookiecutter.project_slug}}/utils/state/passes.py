@@ -6,14 +6,13 @@ Any other loader is read again from the start of the pass.
 """
 
 import copy
-import logging
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from ..training.seed import GLOBAL
 from . import interpreter
 from .draws import (
-    MOST_NOTES,
+    MOST_BYTES,
     Generators,
     States,
     Surroundings,
@@ -32,9 +31,9 @@ from .draws import (
     states_of,
 )
 
-log = logging.getLogger(__name__)
 Saved = dict[str, Any]
 _workers_generators: Generators = {}  # in a worker
+_workers_batches = itertools.count()  # likewise
 
 
 def is_plain(loader: Any) -> bool:
@@ -92,6 +91,15 @@ class _Reading:
     def _fetch(self) -> Any:
         raise NotImplementedError
 
+    def obstacle(self) -> str:
+        """Why it could not be opened again at this place, and what to do; or else no text."""
+        if self.trail.is_whole:
+            return ""
+        return (
+            "the loader and the steps keep drawing from one random generator. Give the loader "
+            "workers, or give its sampler or stream a generator of its own"
+        )
+
     def state(self) -> Saved:
         return {"taken": self.taken, "is_over": self.is_over, "trail": self.trail.state()}
 
@@ -126,7 +134,7 @@ class _Skipping(_Reading):
         self.is_over = saved["is_over"]
         order = self._workers.order
         order.begin(saved["trail"], () if self.is_over else order.sampler)
-        deque(islice(order.trail, self.taken), maxlen=0)
+        deque(itertools.islice(order.trail, self.taken), maxlen=0)
         if count := self._workers.loader.num_workers:  # batch k must still go to worker k % count
             interpreter.deal_indices_from(self._batches, self.taken % count)
 
@@ -135,7 +143,13 @@ class _Skipping(_Reading):
             return next(self._batches)
         batch, sent = next(self._batches)
         self._workers.states[sent.worker] = sent.states
+        self._workers.have_made_a_generator |= sent.has_made_a_generator
         return batch
+
+    def obstacle(self) -> str:
+        if not self._workers.have_made_a_generator:
+            return super().obstacle()
+        return "each worker makes a random generator as it reads. Make that in a worker_init_fn"
 
     def drain(self) -> None:
         """Persistent workers make all batches that were asked for, which moves their state."""
@@ -156,32 +170,45 @@ class _Workers:
     def __init__(self, loader: Any, surroundings: Surroundings, saved: Saved | None) -> None:
         self.order = _Order(_sampler(loader), surroundings, saved["at_birth"] if saved else {})
         self.states: dict[int, States] = dict(saved["workers"]) if saved else {}
+        self.have_made_a_generator = False
         self.loader = copy.copy(loader)
         parts = vars(self.loader)  # a DataLoader refuses to have these set in the usual way
         parts["sampler" if loader.batch_sampler is None else "batch_sampler"] = self.order
         parts.update(in_order=True, _iterator=None)
         if loader.num_workers:
             parts["collate_fn"] = partial(_collate_and_tell, loader.collate_fn)
-            parts["worker_init_fn"] = partial(_start, loader.worker_init_fn, dict(self.states))
+            parts["worker_init_fn"] = partial(
+                _start, loader.worker_init_fn, loader.collate_fn, dict(self.states)
+            )
 
 
 @dataclass
 class _Sent:
     worker: int
     states: States
+    has_made_a_generator: bool  # since its start, which is too late to be given a saved state
 
 
-def _start(own_start: Callable[[int], None] | None, saved: dict[int, States], worker: int) -> None:
+def _start(
+    own_start: Callable[[int], None] | None, collate: Any, saved: dict[int, States], worker: int
+) -> None:
     if own_start:
         own_start(worker)
-    info: Any = get_worker_info()
-    _workers_generators.update(GLOBAL | private_generators(info.dataset))
+    _workers_generators.update(_find_generators(collate))
     set_states(_workers_generators, saved.get(worker, {}))
 
 
-def _collate_and_tell(collate: Callable[[Any], Any], items: Any) -> tuple[Any, _Sent]:
+def _find_generators(collate: Any) -> Generators:
     info: Any = get_worker_info()
-    return collate(items), _Sent(info.id, states_of(_workers_generators))
+    return GLOBAL | private_generators((info.dataset, collate))
+
+
+def _collate_and_tell(collate: Callable[[Any], Any], items: Any) -> tuple[Any, _Sent]:
+    batch = collate(items)
+    is_first = next(_workers_batches) == 0
+    has_made_one = is_first and _find_generators(collate) != _workers_generators
+    info: Any = get_worker_info()
+    return batch, _Sent(info.id, states_of(_workers_generators), has_made_one)
 
 
 class _Order:
@@ -194,7 +221,7 @@ class _Order:
         self.is_held = False
         self.at_birth = at_birth  # the generators just before torch draws the workers' seed
         self._surroundings = surroundings
-        generators = surroundings.generators
+        generators = GLOBAL | surroundings.private
         self._of_torch = {n: g for n, g in generators.items() if isinstance(g, torch.Generator)}
         modules = (type(one).__module__ for one in surroundings.parts[1:])
         is_torchs = all(module.startswith("torch.") for module in modules)
@@ -205,13 +232,14 @@ class _Order:
 
     def begin(self, saved: Saved | None, sampler: Any) -> None:
         self.is_held = False
-        self.trail = Trail(sampler, self._surroundings, self._watched, saved, MOST_NOTES)
+        self.trail = Trail(sampler, self._surroundings, self._watched, saved, MOST_BYTES)
 
     def __iter__(self) -> "_Order":
         if self.is_held:
             set_states(self._of_torch, self.at_birth)
         else:
             self.begin(None, self.sampler)
+            # torch draws that seed once, right after its first call of this method.
             self.at_birth = self.at_birth or states_of(self._of_torch)
         return self
 
@@ -224,15 +252,15 @@ class _Order:
 class Passes:
     """All passes through one loader. `number` is its name in checkpoints, if it can have one."""
 
+    is_plain: bool
+
     def __init__(self, loader: Any, number: int | None) -> None:
         self.loader = loader
         self.number = number
-        self.is_plain = is_plain(loader)
         self.surroundings = Surroundings(loader)
         self.remembers = any(map(_remembers, self.surroundings.parts))
-        self._workers: _Workers | None = None
-        self._earlier: list[Any] = []  # the readings that later ones depend on
-        self._owed: list[Saved] = []  # those that a resume has yet to go through again
+        self._earlier: list[Any] = []  # if it remembers: the readings that the next depends on
+        self._owed: list[Saved] = []  # those of them that a resume has yet to go through again
 
     def begin(self) -> Pass:
         if self._owed:
@@ -244,35 +272,13 @@ class Passes:
         before = self._owed[:-1]
         self._owed = []
         with self.surroundings.kept():
-            if self.is_plain:
-                self._workers = None
-                return self._start(saved)
-            for number, one in enumerate([*before, saved]):
-                if number < len(self._earlier):  # the script's set-up has begun it again
-                    reading = self._earlier[number]
-                    reading.trail.follow(one["trail"])
-                else:
-                    reading = self._start(one)
-                reading.read_up_to(one)
-        return reading
+            return self._go_through(before, saved)
 
-    def _start(self, saved: Saved | None) -> Any:
-        around = self.surroundings
-        if not self.is_plain:
-            most = math.inf if self.remembers else MOST_NOTES
-            trail = Trail(self.loader, around, around.generators, saved and saved["trail"], most)
-            again = _ReadAgain(trail)
-            if self.remembers:
-                self._earlier.append(again)
-            return again
-        if self._workers:
-            self._earlier[-1].drain()
-        workers = self._workers or _Workers(self.loader, around, saved)
-        skipping = _Skipping(workers, saved)
-        if self.remembers:
-            self._workers = workers
-            self._earlier = [skipping]
-        return skipping
+    def _start(self, saved: Saved | None) -> _Reading:
+        raise NotImplementedError
+
+    def _go_through(self, before: list[Saved], saved: Saved) -> _Reading:
+        raise NotImplementedError
 
     def state(self) -> Saved:
         earlier = self._owed or [reading.state() for reading in self._earlier]
@@ -282,6 +288,56 @@ class Passes:
         self.surroundings.load(saved["surroundings"])
         is_there_already = saved["earlier"] == [reading.state() for reading in self._earlier]
         self._owed = [] if is_there_already else saved["earlier"]
+
+
+class _PlainPasses(Passes):
+    """Persistent workers are all that one pass leaves to the next, so only the latest matters."""
+
+    is_plain = True
+    _workers: _Workers | None = None
+
+    def _start(self, saved: Saved | None) -> _Skipping:
+        if self._workers:
+            self._earlier[-1].drain()
+        workers = self._workers or _Workers(self.loader, self.surroundings, saved)
+        reading = _Skipping(workers, saved)
+        if self.remembers:
+            self._workers = workers
+            self._earlier = [reading]
+        return reading
+
+    def _go_through(self, before: list[Saved], saved: Saved) -> _Reading:
+        self._workers = None
+        return self._start(saved)
+
+
+class _OtherPasses(Passes):
+    """What such a loader remembers cannot be seen, so all of its passes matter."""
+
+    is_plain = False
+
+    def _start(self, saved: Saved | None) -> _ReadAgain:
+        around = self.surroundings
+        most = math.inf if self.remembers else MOST_BYTES
+        trail = Trail(self.loader, around, around.generators, saved and saved["trail"], most)
+        reading = _ReadAgain(trail)
+        if self.remembers:
+            self._earlier.append(reading)
+        return reading
+
+    def _go_through(self, before: list[Saved], saved: Saved) -> _Reading:
+        for number, one in enumerate([*before, saved]):
+            if number < len(self._earlier):  # the script's set-up has begun it again
+                reading = self._earlier[number]
+                reading.trail.follow(one["trail"])
+            else:
+                reading = self._start(one)
+            reading.read_up_to(one)
+        return reading
+
+
+def passes_through(loader: Any, number: int | None) -> Passes:
+    return _PlainPasses(loader, number) if is_plain(loader) else _OtherPasses(loader, number)
 
 
 def _remembers(part: Any) -> bool:

@@ -14,7 +14,7 @@ from ..records.live_folder import RunFolder
 from ..training import distributed
 from ..training.seed import generator_states, set_generator_states
 from . import interpreter
-from .passes import Pass, Passes, Saved, is_plain
+from .passes import Pass, Passes, Saved, is_plain, passes_through
 
 
 class Loaders:
@@ -49,7 +49,7 @@ class Loaders:
         return self._shared[loader]
 
     def _add(self, loader: Any, number: int | None) -> Passes:
-        passes = Passes(loader, number)
+        passes = passes_through(loader, number)
         if number is not None:
             self._numbered[number] = passes
         return passes
@@ -73,7 +73,7 @@ class Loaders:
         if isinstance(iterator, GeneratorType) and iterator in self._waiting:
             return self._waiting[iterator]
         own = _pass_in(iterator)
-        if own is None or own.passes.number is None or not own.reading.trail.is_whole:
+        if own is None or own.passes.number is None or own.reading.obstacle():
             return None
         if own is not iterator and not interpreter.only_hands_on(iterator, own.reading.latest):
             return None
