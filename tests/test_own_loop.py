@@ -90,7 +90,6 @@ def test_a_script_in_a_subfolder_is_recorded_and_replayed(noisy, walked):
     (noisy / "lab").mkdir()
     shutil.move(noisy / "walk.py", noisy / "lab/walk.py")
     shutil.move(noisy / "configs/walk.yaml", noisy / "lab/walk.yaml")
-    noisy.edit("lab/walk.py", 'config_path="configs"', 'config_path="."')
     start = ["--exec", sys.executable, "-m", "lab.walk"]
     noisy.run(*start, "hydra.run.dir=run", "stop_at_step=7", status=143)
     sweep = noisy.run(*start, "-m", "seed=0,1", "launch=local", "hydra.sweep.dir=s")

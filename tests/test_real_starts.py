@@ -23,7 +23,9 @@ def test_a_run_is_killed_resumed_and_scored(noisy, straight):
 
 def test_a_sweep_is_frozen_and_stopped_by_ctrl_c(noisy, straight):
     command = ["train.py", "-m", "experiment=noisy", "seed=0,1", "hydra.sweep.dir=s"]
-    really(noisy, *command, status=128 + signal.SIGINT, FAULT="train:60:SIGINT")
+    ctrl_c = "if (cfg.seed, run.step) == (1, 9): __import__('os').killpg(0, 2)"
+    noisy.patch("scaler.update()\n", f"scaler.update()\n        {ctrl_c}\n")
+    really(noisy, *command, status=128 + signal.SIGINT)
     assert_same_run(straight, noisy / "s/0")
     stopped = record(noisy / "s/1")
     assert stopped["status"] == "interrupted" and stopped["saved_step"] > 0

@@ -177,7 +177,12 @@ def test_runs_of_its_other_scripts(old, project, script):
         assert_same_state(straight, folder)
     assert "IDENTICAL" in project.runs("reproduce", own).out
     assert load_run(own, "last").checkpoint["step"] == record(straight)["step"]
-    project.runs("resume", todays, "--current-code")
+    if script == "start":  # it was stopped inside an epoch, whose order came from derived seeds
+        refusal = project.refuses("runs.py", "resume", todays, "--current-code")
+        assert "Leave out --current-code" in refusal
+        project.runs("resume", todays)
+    else:
+        project.runs("resume", todays, "--current-code")
     assert_went_on(stopped, todays, straight)
     for command in ("list", "report"):
         assert "damaged" not in project.runs(command).text

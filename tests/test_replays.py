@@ -57,7 +57,7 @@ def test_a_replay_has_the_runs_settings_in_any_shell(noisy, straight, tmp_path):
         "train.py", *args, "hydra.run.dir=run", "stop_at_step=7", env={"TASK": "0"}, status=143
     )
     sweep = ["-m", "hydra.sweep.dir=s", "stop_at_step=7"]
-    noisy.run("train.py", *args, "day=1", *sweep[1:], "-m", env={"TASK": "0"}, status=143)
+    noisy.run("train.py", *args, "day=1", *sweep[1:], "-m", env={"TASK": "0"}, status=1)
     shutil.rmtree(tmp_path / "conf")
     for name in ("run", "s"):
         noisy.runs("resume", name, "stop_at_step=null")

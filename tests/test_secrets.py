@@ -57,7 +57,7 @@ def test_secrets_stay_out_and_are_taken_afresh(noisy, straight):
     env = {"MY_TOKEN": "hunter2-env"}
     args = [NOISY, "service.api_key=hunter2", "stop_at_step=7"]
     first = noisy.train("outputs/run", *args, env=env, status=143)
-    noisy.run("train.py", "-m", *args, env=env, status=143)
+    noisy.run("train.py", "-m", *args, env=env, status=1)
     assert "SERVICE_API_KEY" in noisy.refuses("runs.py", "resume", "outputs/run")
     again = ["runs.py", "resume", "outputs/run", "service.api_key=hunter2 (new)"]
     noisy.run(*again, env={"SERVICE_PASSWORD": "hunter2-other"})

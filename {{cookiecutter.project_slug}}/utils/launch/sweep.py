@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
@@ -109,8 +110,13 @@ def _experiment(args: list[str], moved: list[str]) -> list[str]:
     return [arg for arg in deciding if key_of(arg) not in moved]
 
 
-def _config_text(file: Path) -> str:
-    return with_todays_targets(stored_form(file).decode(errors="surrogateescape"))
+def _config_content(file: Path) -> object:
+    """What a YAML file means to Hydra, so that an edited comment makes no difference."""
+    text = with_todays_targets(stored_form(file).decode(errors="replace"))
+    try:
+        return yaml.safe_load(text), re.findall(r"@package\W*(\S+)", text)
+    except yaml.YAMLError:
+        return text
 
 
 def _check_same_sweep(
@@ -151,7 +157,7 @@ def _check_same_sweep(
     frozen = folder / earlier["source"] / place_of(configs)
     for file in sorted(frozen.rglob("*.yaml")):
         today = configs / file.relative_to(frozen)
-        if today.exists() and _config_text(today) != _config_text(file):
+        if today.exists() and _config_content(today) != _config_content(file):
             changes.append(f"{short_path(today)} was edited")
     require(
         not changes,
