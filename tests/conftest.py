@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -8,6 +9,8 @@ import pytest
 from helpers import FIT, REPO, TEMPLATE, Process, Project, generate, need
 
 sys.dont_write_bytecode = True  # tests import the template folder, which must stay clean
+# in_process.py runs a script's text, whose classes only a forked worker can have.
+multiprocessing.set_start_method("fork", force=True)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONHASHSEED"] = "0"  # a forked script cannot start itself again to set it
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]

@@ -58,6 +58,7 @@ class Job:
     claims: dict[str, BinaryIO] = field(default_factory=dict)  # by the card's name
     process: "subprocess.Popen[bytes] | None" = None
     has_waited: bool = False
+    earlier_attempts: int = 0
 
     @property
     def settings(self) -> list[str]:
@@ -67,6 +68,11 @@ class Job:
         with suppress(UserError):
             return RunRecord.read(run_of(self.folder))
         return None
+
+    def count_attempts(self) -> int:
+        """Those in its own folder, and so none if it reuses another run."""
+        run = self.record()
+        return len(run.data["attempts"]) if run and run.path == self.folder else 0
 
     def is_done_already(self) -> bool:
         """Then it needs no process to find that out."""
@@ -188,6 +194,7 @@ class Local(Launcher):
         if (sharers := self.n_jobs * self.processes) > 1:
             env.setdefault("OMP_NUM_THREADS", str(max(1, _count_cores() // sharers)))
         say(f"Starting job {job.name}: {job.describe()}")
+        job.earlier_attempts = job.count_attempts()
         job.process = subprocess.Popen(
             train_command(started_script(), job.arguments, self.processes),
             cwd=self.config.hydra.runtime.cwd,
@@ -200,7 +207,8 @@ class Local(Launcher):
         if (status := job.process.poll()) is None:
             return False
         _release_cards(job)
-        if (run := job.record()) and run.path == job.folder and not run.never_trained:
+        run = job.record()
+        if run and not run.never_trained and job.count_attempts() > job.earlier_attempts:
             draw_pictures(run)
         if status < 0 and not signals.received:
             cause = " (out of memory?)" if status == -signal.SIGKILL else ""
