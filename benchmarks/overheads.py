@@ -89,7 +89,7 @@ def cpu_seconds(*arguments: str) -> float:
 
 
 def sweep_job(root: Path) -> None:
-    """What four more jobs add to a sweep, the launcher's share included, against four scripts."""
+    """What three more jobs add to a sweep, the launcher's share included, against three scripts."""
     (root / "plain.py").write_text(TINY)
     loop = "get_run().epochs(range(3), model=model, optimizer=optimizer)"
     (root / "ours.py").write_text("from utils import get_run" + TINY.replace("range(3)", loop))
@@ -98,13 +98,14 @@ def sweep_job(root: Path) -> None:
     extras = []
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        for _ in range(6):
-            plain = sum(cpu_seconds("plain.py") for _ in range(4)) / 4
-            one, five = (cpu_seconds(*start, f"seed=range({n})", "ours.py") for n in (1, 5))
+        cpu_seconds("plain.py")  # which compiles bytecode
+        for _ in range(5):
+            plain = sum(cpu_seconds("plain.py") for _ in range(3)) / 3
+            one, four = (cpu_seconds(*start, f"seed=range({n})", "ours.py") for n in (1, 4))
             plains.append(plain)
-            extras.append((five - one) / 4 - plain)
-    print(f"a plain script takes {spread(plains[1:])} s of CPU")  # the first compiles bytecode
-    print(f"as a sweep's job, it takes more by {spread(extras[1:])} s")
+            extras.append((four - one) / 3 - plain)
+    print(f"a plain script takes {spread(plains)} s of CPU")
+    print(f"as a sweep's job, it takes more by {spread(extras)} s")
 
 
 def saving(root: Path) -> None:

@@ -151,6 +151,8 @@ class Surroundings:
 class Trail:
     """An iterator over `source`. With the `saved` state of another, it gives the same items."""
 
+    watches_all = True  # or else only the first item
+
     def __init__(
         self,
         source: Any,
@@ -174,7 +176,9 @@ class Trail:
         return self
 
     def __next__(self) -> Any:
-        return self._draw(self._items.__next__) if self.is_whole else next(self._items)
+        if (self.watches_all or self._draws == 1) and self.is_whole:
+            return self._draw(self._items.__next__)
+        return next(self._items)
 
     @property
     def is_whole(self) -> bool:

@@ -225,7 +225,11 @@ class _Order:
         self._of_torch = {n: g for n, g in generators.items() if isinstance(g, torch.Generator)}
         modules = (type(one).__module__ for one in surroundings.parts[1:])
         is_torchs = all(module.startswith("torch.") for module in modules)
-        self._watched = self._of_torch if is_torchs else generators  # the others are slow to read
+        # To read a state takes time. torch's samplers draw only from torch's generators, and from
+        # the global one only for their first index.
+        self._watched = self._of_torch if is_torchs else generators
+        has_own = any(getattr(one, "generator", None) for one in surroundings.parts[1:])
+        self._watches_all = has_own or not is_torchs
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -233,6 +237,7 @@ class _Order:
     def begin(self, saved: Saved | None, sampler: Any) -> None:
         self.is_held = False
         self.trail = Trail(sampler, self._surroundings, self._watched, saved, MOST_BYTES)
+        self.trail.watches_all = self._watches_all
 
     def __iter__(self) -> "_Order":
         if self.is_held:
