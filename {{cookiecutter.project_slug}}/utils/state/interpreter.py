@@ -241,6 +241,11 @@ def only_hands_on(generator: Any, batch: Any) -> bool:
     return {id(variables[name]) for name in assigned & {*variables}} <= set(map(id, parts))
 
 
+def next_unlabelled(batches: Any) -> Any:
+    """A DataLoader labels each fetch for the profiler, which takes 2% of a small step."""
+    return next(batches) if torch.autograd.profiler._is_profiler_enabled else batches._next_data()
+
+
 def deal_indices_from(batches: Any, worker: int) -> None:
     """Have a DataLoader's iterator, which has found no index so far, begin with that worker."""
     for _ in range(worker):

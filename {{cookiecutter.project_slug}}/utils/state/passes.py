@@ -140,7 +140,7 @@ class _Skipping(_Reading):
 
     def _fetch(self) -> Any:
         if not self._workers.loader.num_workers:
-            return next(self._batches)
+            return interpreter.next_unlabelled(self._batches)
         batch, sent = next(self._batches)
         self._workers.states[sent.worker] = sent.states
         self._workers.have_made_a_generator |= sent.has_made_a_generator
