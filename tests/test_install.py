@@ -49,6 +49,8 @@ def test_a_foreign_repository_gets_every_command(project, host):
     assert before.items() <= contents(host.root).items()
     assert "already" in project.refuses("runs.py", "install", host.root)
 
+    host.write("sub/fit.py", "from runkit import get_run")
+    host.run("sub/fit.py")
     best = "best.metric=loss"
     straight = host.runs("start", best, "hydra.run.dir=straight", "main.py")
     assert "warning" not in straight.text
