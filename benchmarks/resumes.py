@@ -1,4 +1,4 @@
-"""Generated loops, stopped at random: none may differ in silence, and no sound one be accused."""
+"""Generated loops, stopped at random: none may differ in silence, and no whole one be stopped."""
 
 import argparse
 import sys
@@ -27,13 +27,13 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 verdict = judge(seed, Path(scratch))
             counts[verdict.kind] += 1
-            if verdict.kind in ("silent", "accused"):
+            if verdict.kind in KINDS[2:]:
                 kept = kept or Path(tempfile.mkdtemp(prefix="resumes-"))
                 (kept / f"seed_{seed}.py").write_text(verdict.script.text)
                 print(f"seed {seed} {verdict}", flush=True)
     print(f"{counts.total()} loops: " + ", ".join(f"{counts[kind]} {kind}" for kind in KINDS))
     if kept:
-        sys.exit(f"the silent and accused scripts are in {kept}")
+        sys.exit(f"the silent and the falsely stopped scripts are in {kept}")
 
 
 if __name__ == "__main__":

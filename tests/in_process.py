@@ -6,9 +6,14 @@ test_generated_loops.py holds these stand-ins against real processes and signals
 """
 
 import gc
+import io
 import json
 import logging
+import os
+import re
+import shutil
 import signal
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -19,10 +24,12 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from utils import checkpoint
 from utils.base import signals
+from utils.base.errors import UserError
 from utils.base.files import ROOT, try_lock
 from utils.records.checkpoint_file import differing_entries, read_checkpoint
 from utils.records.live_folder import RunFolder
 from utils.run import Run
+from utils.state.interpreter import announce_torch_saves
 
 BASE = OmegaConf.load(ROOT / "utils/configs/base.yaml")
 del BASE["hydra"], BASE["defaults"]
@@ -37,6 +44,11 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     variables: dict = field(default_factory=dict)  # the script's globals at its end
     reached: int = 0
+    printed: str = ""
+
+    @property
+    def cwd(self):
+        return self.folder.with_name(f"{self.folder.name}_cwd")
 
     @property
     def record(self):
@@ -66,7 +78,7 @@ class _Heard(logging.Handler):
             self.outcome.warnings.append(record.getMessage())
 
 
-def _open(path):
+def _open(path, fork):
     path.mkdir(parents=True, exist_ok=True)
     data = {"format": 1, "status": "failed", "id": "0", "step": 0, "metrics": {}, "attempts": []}
     data |= {"best": {"metric": None, "mode": None}}
@@ -74,15 +86,21 @@ def _open(path):
         data = json.loads((path / "run.json").read_text())
     folder = RunFolder(path, data, try_lock(path / ".lock"))
     start = max([0, *folder.checkpoint_steps()])
-    folder.add_attempt({"start_step": start, "changes": [], "inputs": {}, "devices": []}, {})
+    facts = {"start_step": start, "changes": [], "inputs": {}, "devices": []}
+    folder.add_attempt(facts | ({"fork": {"parent": "", "changed": fork}} if fork else {}), {})
     return folder
 
 
-def attempt(text, path, kill_at=None, signal_at=None, **settings):
-    """Errors other than a stop or the kill come through."""
+def attempt(text, path, kill_at=None, signal_at=None, fork=None, **settings):
+    """Errors other than a stop or the kill come through. `fork` has the settings that it changes."""
     outcome = Outcome(path)
-    folder = _open(path)
+    folder = _open(path, fork)
+    outcome.cwd.mkdir(exist_ok=True)
+    start = os.getcwd()
+    os.chdir(outcome.cwd)
+    printed = io.StringIO()
     cfg = OmegaConf.merge(BASE, SETTINGS, settings)
+    announce_torch_saves()
     run = Run(cfg, folder, show_bar=False)
 
     def reach():
@@ -108,11 +126,15 @@ def attempt(text, path, kill_at=None, signal_at=None, **settings):
             mock.patch("utils.state.code_watch.CodeWatch.look", lambda self: None),
             mock.patch("os.fsync"),
             torch.enable_grad(),
+            redirect_stdout(printed),
         ):
             _execute(run, compile(text, str(script), "exec"), variables)
     except (signals.Stopped, KeyboardInterrupt):
         outcome.status = "interrupted"
         folder.end("interrupted")
+    except UserError:
+        folder.end("failed")
+        raise
     finally:
         run._clock.store.state.saver._thread.shutdown()
         logging.root.removeHandler(heard)
@@ -121,6 +143,8 @@ def attempt(text, path, kill_at=None, signal_at=None, **settings):
         _end_workers()
         gc.unfreeze()
         folder.close()
+        os.chdir(start)
+        outcome.printed = printed.getvalue()
     return outcome
 
 
@@ -156,3 +180,22 @@ def differences(first, second):
         states = (read_checkpoint(x.folder / f"checkpoints/{name}.pt") for x in (first, second))
         found += [f"{name}.pt: {entry}" for entry in differing_entries(*states)]
     return found
+
+
+def copy_as_a_fork(parent, path):
+    """As `runs.py fork` leaves it. The new run works in a folder of its own."""
+    shutil.copytree(parent.folder, path, symlinks=True)
+    (path / "run.json").write_text(json.dumps(parent.record | {"works_apart": True}))
+
+
+def files_of(outcome):
+    """What the script has left in its working folder, by names without their time stamps."""
+    top = outcome.folder / "files" if outcome.record.get("works_apart") else outcome.cwd
+    files = sorted(file for file in top.rglob("*") if file.is_file())
+    return [
+        (
+            re.sub(r"\d{12,}", "STAMP", file.relative_to(top).as_posix()),
+            repr(read_checkpoint(file)) if file.suffix == ".pt" else file.read_bytes(),
+        )
+        for file in files
+    ]

@@ -1,11 +1,10 @@
 """Seeded training scripts made of small habits, and a judge of how each one survives its stops.
 
-The rule: after any stop the bits are the same, or a warning has named what stands in the way.
-A sound script gets no warning at all.
+The rule: after any stops, extension or fork, the weights, rows, files and printed result are those
+of a straight run, or else the resume stops and names the cause. A whole script is never stopped.
 """
 
 import ast
-import json
 import random
 import re
 import traceback
@@ -14,9 +13,11 @@ from dataclasses import dataclass
 from string import Template
 from textwrap import indent
 
-from in_process import attempt, differences
+from in_process import attempt, copy_as_a_fork, differences, files_of
+from utils.base.errors import CannotResume
 
-KINDS = ("exact", "named", "silent", "accused")
+KINDS = ("exact", "stopped", "silent", "falsely stopped")
+STORIES = ("stops", "stops", "stops", "extension", "fork")
 STEPS = 12  # in three epochs of four
 
 
@@ -25,7 +26,9 @@ class Habit:
     """Lines for the slots of a script. Whatever is state must reach the rows or the weights."""
 
     name: str
-    culprit: str = ""  # what a warning must name; empty if the script stays sound
+    culprit: str = ""  # what a stop must name; empty if the script is whole
+    only_in: str = ""  # the story in which it is a culprit, if not in all
+    warns_of: str = ""  # what a warning may name, although the script is whole
     claims: str = ""  # habits that share one of these words are never combined
     model: str = ""  # before the optimizer is made
     setup: str = ""  # before the loop
@@ -41,7 +44,8 @@ class Habit:
 
 
 HEAD = """\
-import collections, copy, dataclasses, io, itertools, logging, math, random, time, types
+import collections, copy, csv, dataclasses, datetime, functools, io, itertools, json, logging, math
+import os, pathlib, random, shutil, tempfile, time, types
 import numpy as np
 import torch
 from torch import nn
@@ -67,6 +71,7 @@ STEP = """\
 reach()
 $data
 loss = (net(x) - x.sum(1, keepdim=True).sin()).square().mean()
+loss = loss * (cfg.gain if run.step > cfg.since else 1)
 $loss
 $update
 run.log(loss=loss)
@@ -86,22 +91,23 @@ EPOCH_END = """\
 """
 DATA = "DataLoader(TensorDataset(torch.randn(24, 3)), 6, shuffle=True)"
 LOOPS = {
-    "steps": "for turn in run.steps(12, $track):\n" + STEPS_BODY,
-    "steps in tqdm": "for turn in tqdm(run.steps(12, $track), file=io.StringIO()):\n" + STEPS_BODY,
-    "steps of a range": "for turn in run.steps(range(12), $track):\n" + STEPS_BODY,
+    "steps": "for turn in run.steps(cfg.length, $track):\n" + STEPS_BODY,
+    "steps in tqdm": "for turn in tqdm(run.steps(cfg.length, $track), file=io.StringIO()):\n"
+    + STEPS_BODY,
+    "steps of a range": "for turn in run.steps(range(cfg.length), $track):\n" + STEPS_BODY,
     "unknown length": "for turn in run.steps(math.inf, $track):\n"
     + STEPS_BODY
     + "    if turn == 12:\n        break\n",
     "two phases": "for turn in run.steps(5, $track):\n"
     + STEPS_BODY
     + 'run.report("between", {"loss": loss, "luck": torch.rand(())})\n'
-    + "for turn in run.steps(7, $track):\n"
+    + "for turn in run.steps(cfg.length - 5, $track):\n"
     + STEPS_BODY,
     "epochs of a plain loader": f"batches = {DATA}\n"
-    + "for turn in run.epochs(12, $track):\n    $top\n    for (x,) in batches:\n        $step\n"
+    + "for turn in run.epochs(cfg.length, $track):\n    $top\n    for (x,) in batches:\n        $step\n"
     + "    if turn % 4 == 0:\n        $epoch\n        reach()\n",
     "epochs of run.loader": f"batches = run.loader({DATA})\n"
-    + "for turn in run.epochs(3, $track):\n    for (x,) in batches:\n        $top\n        $step\n"
+    + "for turn in run.epochs(cfg.length // 4, $track):\n    for (x,) in batches:\n        $top\n        $step\n"
     + EPOCH_END,
     "endless epochs of numbered batches": f"batches = run.loader({DATA})\n"
     + "for turn in run.epochs(itertools.count(), $track):\n    epoch_sum = 0\n"
@@ -127,15 +133,16 @@ UPDATES = {
 }
 
 
-def with_and_without(name, variable, is_plain=False, is_rebound=False, claims="", **slots):
-    """A habit with its variable tracked, and with it forgotten, which only plain ones survive.
+def with_and_without(name, variable, is_rebound=False, claims="", **slots):
+    """A habit with its variable passed to the loop, and with it forgotten.
 
-    To rebind a tracked name is a mistake, since the run was given the first object.
+    To rebind a tracked name gets a warning, since best.pt holds the first object.
     """
     slots["claims"] = f"{claims} {variable}"
+    warned = {"warns_of": variable} if is_rebound else {}
     return [
-        Habit(name, variable if is_rebound else "", track=f"{variable}={variable}", **slots),
-        Habit(f"{name}, forgotten", "" if is_plain else variable, **slots),
+        Habit(name, track=f"{variable}={variable}", **warned, **slots),
+        Habit(f"{name}, forgotten", **slots),
     ]
 
 
@@ -191,37 +198,37 @@ STATE = [
     *with_and_without("loss scaler", "scaler",
                       setup='scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=3)\n'
                             "net.knob = nn.Parameter(torch.ones(()))\n"
-                            "knob_opt = SGD([net.knob], 0.1)\nrun.ignore('knob_opt')",
+                            "knob_opt = SGD([net.knob], 0.1)",
                       after="knob_opt.zero_grad()\nscaler.scale(net.knob.square()).backward()\n"
                             "scaler.step(knob_opt)\nscaler.update()\n"
                             "run.log(scale=scaler.get_scale())"),
-    *with_and_without("torch generator", "noise", True,
+    *with_and_without("torch generator", "noise",
                       setup="noise = torch.Generator().manual_seed(1)",
                       data="x = x + 0.1 * torch.randn(3, generator=noise)"),
-    *with_and_without("NumPy generator", "rng", True, setup="rng = np.random.default_rng(1)",
+    *with_and_without("NumPy generator", "rng", setup="rng = np.random.default_rng(1)",
                       data="x = x + 0.1 * rng.normal()"),
-    *with_and_without("Python generator", "dice", True, setup="dice = random.Random(1)",
+    *with_and_without("Python generator", "dice", setup="dice = random.Random(1)",
                       data="x = x + 0.1 * dice.random()"),
-    *with_and_without("spawned generators", "parent", True,
+    *with_and_without("spawned generators", "parent",
                       setup="parent = np.random.default_rng(2)",
                       data="x = x + 0.1 * parent.spawn(1)[0].normal()"),
-    *with_and_without("running tensor", "center", True, setup="center = torch.zeros(3)",
+    *with_and_without("running tensor", "center", setup="center = torch.zeros(3)",
                       data="center.lerp_(x.detach().mean(0), 0.3)\nx = x - center"),
-    *with_and_without("array", "visits", True, setup="visits = np.zeros((2, 3)).T",
+    *with_and_without("array", "visits", setup="visits = np.zeros((2, 3)).T",
                       after="visits[run.step % 3] += loss.item()\nrun.log(visits=visits.sum())"),
-    *with_and_without("dict of counts", "counts", True,
+    *with_and_without("dict of counts", "counts",
                       setup="counts = collections.defaultdict(int)",
                       after="counts[run.step % 5] += 1\nrun.log(counts=sum(counts.values()))"),
-    *with_and_without("replay buffer", "replay", True, setup="replay = collections.deque(maxlen=3)",
+    *with_and_without("replay buffer", "replay", setup="replay = collections.deque(maxlen=3)",
                       data="replay.append(x.detach())\nx = x + 0.2 * random.choice(replay)"),
-    *with_and_without("history", "history", True, setup="history = []",
+    *with_and_without("history", "history", setup="history = []",
                       after="history.append(loss.item())\nrun.log(median=np.median(history))"),
-    *with_and_without("rebound list", "recent", True, is_rebound=True, setup="recent = []",
+    *with_and_without("rebound list", "recent", is_rebound=True, setup="recent = []",
                       after="recent = [*recent[-3:], loss.item()]\nrun.log(recent=sum(recent))"),
-    *with_and_without("rebound tensor", "shift", True, is_rebound=True,
+    *with_and_without("rebound tensor", "shift", is_rebound=True,
                       setup="shift = torch.zeros(3)",
                       data="shift = shift - 0.1 * x.detach().mean(0)\nx = x + shift"),
-    *with_and_without("temperature", "heat", True, claims="rate",
+    *with_and_without("temperature", "heat", claims="rate",
                       setup="heat = nn.Parameter(torch.ones(()))\n"
                             'opt.add_param_group({"params": [heat]})',
                       loss="loss = loss * heat.square() + (heat - 1).square()"),
@@ -246,9 +253,32 @@ STATE = [
     Habit("backward before the loop", setup="net(torch.eye(3)).sum().backward()"),
     Habit("iterator over a loader", "stream", setup=f"stream = itertools.cycle({DATA})",
           data="x = x + 0.3 * next(stream)[0]"),
-    Habit("iterator over a list", "scales", setup="scales = iter([n / 50 for n in range(50)])",
+    Habit("iterator over a list", setup="scales = iter([n / 50 for n in range(50)])",
           data="x = x + next(scales)"),
-    Habit("generator function", "sizes", setup=ENDLESS, data="x = x + next(sizes)"),
+    Habit("generator function with a for", "sizes", setup=ENDLESS, data="x = x + next(sizes)"),
+    Habit("generator function with a while", data="x = x + next(ramp)",
+          setup="def rising(n=0):\n    while True:\n        n += 1\n        yield n / 30\n"
+                "ramp = rising()"),
+    Habit("counter in an except block", setup="failures = 0",
+          loss="try:\n    1 / (run.step % 3)\nexcept ZeroDivisionError:\n    failures += 1\n"
+               "    loss = loss * failures"),
+    Habit("attribute of a function", data="x = warm(x)",
+          setup="def warm(x, seen=[]):\n    warm.calls += 1\n    seen.append(1)\n"
+                "    return x * warm.calls / (3 + len(seen))\nwarm.calls = 0"),
+    Habit("generator in a partial", data="x = x + 0.1 * jitter()",
+          setup="jitter = functools.partial(lambda own: own.random(), random.Random(4))"),
+    Habit("sparse changes", setup="tally = np.zeros(300_000)",
+          after="tally[1 + 997 * run.step] += 1\nrun.log(tally=tally.sum())"),
+    Habit("records of a class", setup="@dataclasses.dataclass\nclass Row:\n    loss: float\n\nlog = []",
+          after="log.append(Row(loss.item()))\nrun.log(first=log[0].loss)"),
+    Habit("countdown", "left", "extension", setup="left = cfg.length",
+          loss="loss = loss * left / cfg.length\nleft -= 1"),
+    Habit("decayed setting", "weight", "fork", setup="weight = cfg.decayed",
+          loss="weight *= 0.9\nloss = loss * weight"),
+    Habit("setting worked out anew", setup="scale = cfg.gain + cfg.length",
+          loss="scale = 1 + 1 / run.step\nloss = loss * scale"),
+    Habit("unseeded split", "picked", setup="picked = np.random.default_rng().permutation(40)",
+          data="x = x + 0 * picked[0]"),
 ]
 CHANGES = [
     Habit("unfreezing", claims="frozen", setup="net.first.requires_grad_(False)",
@@ -281,21 +311,23 @@ CHANGES = [
     Habit("target network", setup="target = copy.deepcopy(net.first)", track="target=target",
           epoch="target.load_state_dict(net.first.state_dict())",
           after="run.log(target=target(x).mean())"),
-    Habit("replaced optimizer", "opt", "rate", once="opt = Adam(net.parameters(), 0.005)"),
-    Habit("replaced module", "snapshot", setup="snapshot = copy.deepcopy(net.first)",
+    Habit("replaced optimizer", warns_of="opt", claims="rate fork",
+          once="opt = Adam(net.parameters(), 0.005)"),
+    Habit("replaced module", warns_of="snapshot", setup="snapshot = copy.deepcopy(net.first)",
           track="snapshot=snapshot", once="snapshot = copy.deepcopy(net.first)",
           after="run.log(snapshot=snapshot(x).mean())"),
-    Habit("replacement in a tracked dict", "teacher", setup='parts = {"teacher": net.first}',
+    Habit("replacement in a tracked dict", setup='parts = {"teacher": net.first}',
           track="parts=parts", once='parts["teacher"] = copy.deepcopy(net.first)',
           after='run.log(teacher=parts["teacher"](x).mean())'),
-    Habit("swap in a tracked dict", "players", track="players=players",
+    Habit("swap in a tracked dict", track="players=players",
           setup='players = {"a": nn.Linear(3, 3), "b": nn.Linear(3, 3)}\nfavorite = players["a"]',
           once='players["a"], players["b"] = players["b"], players["a"]',
           data='x = x + (players["a"](x) - 0.5 * favorite(x)).detach()'),
-    Habit("added layer", "net.blocks", once="net.blocks.append(nn.Linear(8, 8))"),
-    Habit("added layer without weights", "net.blocks", once="net.blocks.append(nn.Softsign())"),
-    Habit("replaced layer", "net.drop", "drop", once="net.drop = nn.Dropout(0.5)"),
-    Habit("module born in the loop", "late", once="late = copy.deepcopy(net.first)",
+    Habit("added layer", claims="val", once="net.blocks.append(nn.Linear(8, 8))"),
+    Habit("added layer without weights", once="net.blocks.append(nn.Softsign())"),
+    Habit("replaced layer", claims="drop", once="net.drop = nn.Dropout(0.5)"),
+    Habit("added hook", "net.head", once="net.head.register_forward_hook(lambda _, x, y: y / 2)"),
+    Habit("module born in the loop", once="late = copy.deepcopy(net.first)",
           after="if run.step >= $at:\n    run.log(late=late(x).mean())"),
 ]
 BYSTANDERS = [
@@ -322,13 +354,50 @@ BYSTANDERS = [
     Habit("iterator made each step", data="rows = iter(x.detach())\nx = x + 0.1 * next(rows)"),
     Habit("validation loader", setup=f"held_out = {DATA}",
           epoch='run.report("test", {"mean": sum(b.mean() for (b,) in held_out)})'),
+    Habit("process id", setup="pid, today = os.getpid(), datetime.datetime.now()"),
+    Habit("time budget", setup="last, used = time.perf_counter(), 0.0",
+          after="used += time.perf_counter() - last\nlast = time.perf_counter()\nassert used >= 0"),
+    Habit("cache", setup="cache = {}", data="x = x + cache.setdefault(run.step % 5, 0.1)"),
+    Habit("closure made each step", loss="def twice():\n    return 2 * loss\nloss = twice() / 2"),
     Habit("text", epoch='run.save_text("sample", str(score(net).item()))'),
+]
+KEEP = 'torch.save(net.first.state_dict(), {})'
+RELOAD = 'net.first.load_state_dict(torch.load({}))'
+FILES = [
+    Habit("own log", setup='table_file = open("log.csv", "w", newline="")\n'
+                           'writer = csv.writer(table_file)\nwriter.writerow(["step", "loss"])',
+          after="writer.writerow([run.step, loss.item()])", end="table_file.close()"),
+    Habit("appended log", setup='os.makedirs("logs")',
+          after='with open("logs/loss.txt", "a") as out:\n    print(loss.item(), file=out)'),
+    Habit("own best checkpoint", setup="record = math.inf", end=RELOAD.format('"best.pt"'),
+          epoch="if score(net) < record:\n    record = score(net).item()\n    "
+                + KEEP.format('"best.pt"')),
+    Habit("only the newest checkpoint", setup="newest = None", end=RELOAD.format("newest"),
+          epoch='if newest:\n    os.remove(newest)\n'
+                'newest = os.path.abspath(f"at_{run.step}.pt")\n' + KEEP.format("newest")),
+    Habit("own resume code", epoch=KEEP.format('"own.tmp"') + '\nos.replace("own.tmp", "own.pt")',
+          setup='was_resumed = os.path.exists("own.pt")\nif was_resumed:\n    '
+                + RELOAD.format('"own.pt"'),
+          loss="loss = loss * (1 + was_resumed)"),
+    Habit("stamped folder", end=RELOAD.format('stamped / "early.pt"') + "\ndiary.close()",
+          setup='stamped = pathlib.Path("runs", str(time.time_ns()))\nstamped.mkdir(parents=True)\n'
+                '(stamped / "config.json").write_text("{}")\ndiary = open(stamped / "diary", "w")',
+          after='print(run.step, file=diary)', once=KEEP.format('stamped / "early.pt"')),
+    Habit("temporary folder", setup="scratch = tempfile.TemporaryDirectory()",
+          once=KEEP.format('f"{scratch.name}/kept.pt"'),
+          end=RELOAD.format('f"{scratch.name}/kept.pt"') + "\nscratch.cleanup()"),
+    Habit("cleared folder", epoch='shutil.rmtree("samples", ignore_errors=True)\nos.mkdir("samples")\n'
+                                  'np.save(f"samples/{run.step}.npy", x.detach().numpy())'),
+    Habit("result", end='pathlib.Path("result.json").write_text(json.dumps(score(net).item()))'),
 ]
 VALIDATE = 'run.report("val", {"loss": score(net)})'
 ENDINGS = [
     Habit("break", claims="break", leave="if run.step >= 8:\n    break"),
     Habit("early stopping", claims="break", setup="patience = 0", epoch="patience += 1",
           leave="if patience == 2:\n    break"),
+    Habit("return", claims="break", leave='if run.step >= 8:\n    return print("left", score(net))'),
+    Habit("break past an else", claims="break",
+          leave='if run.step >= 8:\n    break\nELSE:\n    net.head.bias.data += 1'),
     Habit("reads loop variables", end='run.report("last", {"turn": turn, "loss": loss})'),
     Habit("draws after the loop", end='run.report("draw", {"luck": torch.rand(())})'),
     Habit("changes the weights after the loop", end="net.head.weight.data *= 0.5"),
@@ -339,16 +408,20 @@ ENDINGS = [
           top=f"if run.step % 3 == 1:\n    {VALIDATE}", end="run.restore_best()"),
 ]
 # fmt: on
-FORGOTTEN = [Habit("model forgotten", "net"), Habit("optimizer forgotten", "opt")]
+FORGOTTEN = [Habit("net forgotten", claims="val"), Habit("opt forgotten")]
 # Each table, with the fewest and the most habits that a script takes from it.
-TABLES = [(STATE, 1, 4), (CHANGES, 0, 2), (BYSTANDERS, 0, 3), (ENDINGS, 0, 3)]
+TABLES = [(STATE, 1, 4), (CHANGES, 0, 2), (BYSTANDERS, 0, 3), (FILES, 0, 3), (ENDINGS, 0, 3)]
+TABLES += [(FORGOTTEN, 0, 1)]
+SETTINGS = {"length": STEPS, "gain": 1, "since": 0, "decayed": 1.0}
 
 
 @dataclass
 class Script:
     text: str
     habits: list[str]
+    story: str
     culprit: str
+    warned_of: list[str]
     settings: dict
 
 
@@ -359,13 +432,15 @@ class Verdict:
     details: list[str]
 
     def __str__(self):
-        return "\n  ".join([f"{self.kind}: {'; '.join(self.script.habits)}", *self.details])
+        return "\n  ".join(
+            [f"{self.kind}: {self.script.story} of {'; '.join(self.script.habits)}", *self.details]
+        )
 
 
 def choose_habits(chance):
-    """At most one is unsound, so that a warning about one cannot cover for another."""
-    unsound = [h for table, _, _ in TABLES for h in table if h.culprit] + FORGOTTEN
-    chosen = [chance.choice(unsound)] if chance.random() < 0.35 else []
+    """At most one is unsound, so that a stop for one cannot cover for another."""
+    unsound = [h for table, _, _ in TABLES for h in table if h.culprit]
+    chosen = [chance.choice(unsound)] if chance.random() < 0.25 else []
     for table, fewest, most in TABLES:
         for habit in chance.sample(
             [h for h in table if not h.culprit], chance.randint(fewest, most)
@@ -406,7 +481,18 @@ def generate(seed):
     return assemble(*forms, choose_habits(chance), chance)
 
 
+def choose_story(loop, habits, chance):
+    """An extension or a fork must have a straight run that it can be held against."""
+    claims = {word for habit in habits for word in habit.claims.split()}
+    story = next((habit.only_in for habit in habits if habit.only_in), chance.choice(STORIES))
+    has_a_length = "cfg.length" in LOOPS[loop] and not claims & {"break", "val"}
+    is_possible = {"extension": has_a_length, "fork": not claims & {"val", "fork"}}
+    return story if is_possible.get(story) else "stops"
+
+
 def assemble(loop, scope, optimizer, update, habits, chance):
+    if scope == "globals" and any(habit.name == "return" for habit in habits):
+        scope = "all in a function"
     slots = dict.fromkeys(["model", "setup", "top", "data", "loss", "after", "epoch"], "")
     slots |= {"leave": "", "end": ""}
     for habit in habits:
@@ -417,18 +503,23 @@ def assemble(loop, scope, optimizer, update, habits, chance):
         if habit.once:
             slots["top"] += f"if run.step == {at}:\n{indent(habit.once, '    ')}\n"
     slots["step"] = fill(STEP, slots | {"update": UPDATES[update]})
-    forgotten = [habit.culprit for habit in habits if habit in FORGOTTEN]
+    forgotten = [habit.name.split()[0] for habit in habits if habit in FORGOTTEN]
     tracked = [f"{name}={name}" for name in ("net", "opt") if name not in forgotten]
     tracked += [habit.track for habit in habits if habit.track]
     setup = fill(f"net = Net()\n$model\nopt = {OPTIMIZERS[optimizer]}\n$setup\n", slots)
     ending = '    $leave\nreach()\n$end\nreach()\nrun.report("end", {"loss": score(net)})\n'
+    ending += 'print("result", score(net).item())\n'
     body = fill(LOOPS[loop].replace("$track", ", ".join(tracked)) + ending, slots)
+    body = body.replace("    ELSE:\n    ", "else:\n")
     is_scored = any("val" in habit.claims.split() for habit in habits)
+    story = choose_story(loop, habits, chance)
     return Script(
         HEAD + in_scope(scope, setup, body),
         [loop, scope, optimizer, update, *(habit.name for habit in habits)],
-        next((habit.culprit for habit in habits if habit.culprit), ""),
-        {"best": {"metric": "loss"}} if is_scored else {},
+        story,
+        next((h.culprit for h in habits if h.culprit and h.only_in in ("", story)), ""),
+        [habit.warns_of for habit in habits if habit.warns_of],
+        SETTINGS | ({"best": {"metric": "loss"}} if is_scored else {}),
     )
 
 
@@ -450,37 +541,64 @@ def judge(seed, folder):
         return judge_script(generate(seed), folder, random.Random(f"stops {seed}"))
 
 
+def begin_the_story(script, folder, chance):
+    """Returns the settings that the straight run has throughout, and more for the next attempt."""
+    if script.story == "extension":
+        attempt(script.text, folder / "stopped", **script.settings | {"length": 8})
+    if script.story != "fork":
+        return script.settings, {}
+    stop = {"stop_at_step": chance.randint(6, 7)}
+    parent = attempt(script.text, folder / "parent", **script.settings | stop)
+    copy_as_a_fork(parent, folder / "stopped")
+    changed = {"gain": 2, "since": parent.record["saved_step"]}
+    if script.culprit == "weight":
+        changed["decayed"] = 2.0
+    return script.settings | changed, {"fork": {key: [None, new] for key, new in changed.items()}}
+
+
 def judge_script(script, folder, chance):
-    """Runs it straight, then with one to three stops."""
-    details, heard, marks, blame = [], [], [], []
+    """Runs it with one to three stops, then straight."""
+    details, heard, step = [], [], 0
     try:
-        straight = attempt(script.text, folder / "straight", **script.settings)
-        blame, step = straight.warnings, 0
+        settings, more = begin_the_story(script, folder, chance)
+        straight = attempt(script.text, folder / "straight", **settings)
+        first_step = attempt_start(folder / "stopped")
         for is_last in [False] * chance.randint(1, 3) + [True]:
             stop = {} if is_last else choose_stop(chance, step, straight.reached)
             details.append(f"attempt from about step {step} with {stop}")
-            stopped = attempt(script.text, folder / "stopped", **script.settings | stop)
+            is_at_the_start = attempt_start(folder / "stopped") == first_step
+            own = settings | stop | (more if is_at_the_start else {})
+            stopped = attempt(script.text, folder / "stopped", **own)
             heard += stopped.warnings
             step = stopped.record["step"]
             if stopped.status == "finished":
                 break
-        marks = [entry["inexact"] for entry in stopped.record["attempts"] if entry.get("inexact")]
-        faults = [f"differs: {name}" for name in differences(straight, stopped)[:3]]
-        if stopped.status != "finished":
-            faults.append("never finishes")
+        faults = faults_of(script, straight, stopped)
+    except CannotResume as stop:
+        is_named = script.culprit and re.search(rf"(?<!\w){script.culprit}(?!\w)", str(stop))
+        return Verdict("stopped" if is_named else "falsely stopped", script, [*details, str(stop)])
     except Exception as error:
         where = traceback.extract_tb(error.__traceback__)[-1]
-        which = "a stopped" if details else "the straight"
-        faults = [f"{which} run crashes in {where.name}: {error!r}"]
-        if not details:  # such as at restore_best(), to a step before a layer was added
-            heard += json.loads((folder / "straight/run.json").read_text()).get("findings", [])
-    details += faults + [f"warning: {line}" for line in dict.fromkeys(blame + heard)]
-    details += [f"marked inexact: {mark}" for mark in marks]
-    if not script.culprit and (blame or heard or marks):
-        return Verdict("accused", script, details)
-    if not faults:
-        return Verdict("exact", script, details)
-    name = rf"(?<!\w){re.escape(script.culprit)}(?!\w)"
-    if script.culprit and any(re.search(name, line) for line in heard):
-        return Verdict("named", script, details)
-    return Verdict("silent", script, [*details, f"to be named: {script.culprit or 'nothing'}"])
+        faults = [f"a run crashes in {where.name}, line {where.lineno}: {error!r}"]
+    if faults:
+        return Verdict("silent", script, details + faults)
+    alarms = [w for w in straight.warnings + heard if w.split()[0] not in script.warned_of]
+    return Verdict("falsely stopped" if alarms and not script.culprit else "exact", script, alarms)
+
+
+def attempt_start(folder):
+    return max(folder.glob("checkpoints/step_*.pt"), default=None)
+
+
+def faults_of(script, straight, stopped):
+    """An extended run has one more row, and a fork has forgotten its parent's scores."""
+    names = differences(straight, stopped)
+    if script.story != "stops":
+        own = ("metrics.jsonl", "history", "run.history", "meters", "reports", "best", "run.rates")
+        names = [name for name in names if not name.removeprefix("last.pt: ").startswith(own)]
+    faults = [f"differs: {name}" for name in names[:3]]
+    if files_of(straight) != files_of(stopped):
+        faults.append(f"the files differ: {files_of(straight)!r:.300} {files_of(stopped)!r:.300}")
+    if straight.printed != stopped.printed:
+        faults.append(f"it printed {stopped.printed!r}, not {straight.printed!r}")
+    return faults + ([] if stopped.status == "finished" else ["never finishes"])

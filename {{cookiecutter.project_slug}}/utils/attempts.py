@@ -18,15 +18,22 @@ import yaml
 from omegaconf import OmegaConf
 
 from . import checkpoint
-from .base.errors import UserError, require
+from .base.errors import CannotResume, UserError, require
 from .base.files import CONFIGS, ROOT, link_or_copy, try_lock, write_json, write_text, writing
-from .base.text import short_path
+from .base.text import first_few, short_path
 from .launch.entry import STARTER
-from .launch.replay import train_command, write_command
-from .launch.sameness import check_same_experiment, fork_at
+from .launch.replay import runs_line, train_command, write_command
+from .launch.sameness import check_same_experiment, fork_at, typed_since, with_ways_on
 from .launch.sweep import frozen_folder
 from .records import provenance
-from .records.changes import changed_outside_code, changes_around
+from .records.changes import (
+    CURRENT_CODE,
+    INEXACT,
+    changed_data,
+    changed_outside_code,
+    changes_around,
+    edited_files,
+)
 from .records.finding import default_outputs, host_of, is_sweep, note_start, run_folders
 from .records.inputs import (
     NAMED_PATH,
@@ -40,6 +47,7 @@ from .records.inputs import (
 )
 from .records.live_folder import RunFolder, wait_for_others
 from .records.mending import mend, name_loose_checkpoints, trust_the_record
+from .records.own_files import WORKS_APART, inherit
 from .records.record import (
     FIRST_WEIGHTS,
     FORMAT,
@@ -107,11 +115,14 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
             write_json(path / RUN_FILE, run.data)  # first, as it marks the folder as a run's
             attempt["start_step"] = 0
             (path / FIRST_WEIGHTS).unlink(missing_ok=True)  # from a start with other settings
+            _choose_where_it_works(run)
         else:
             run = RunFolder(path, earlier.data, lock, launch.configs)
             trust_the_record(earlier)
             name_loose_checkpoints(earlier)
-            goes_further, attempt["changes"] = check_same_experiment(earlier, settings, attempt)
+            goes_further, attempt["changes"], run.unless_longer = check_same_experiment(
+                earlier, settings, attempt
+            )
             if run.data["status"] == "finished" and not goes_further:
                 mend(earlier)
                 code = _todays_code(settings, launch, earlier.data["attempts"])
@@ -120,6 +131,8 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
             attempt["start_step"] = _newest_step(run)
             if fork := fork_at(earlier, settings, attempt):
                 attempt["fork"] = fork
+            if attempt["start_step"]:
+                _check_code_and_data(earlier, attempt)
         if flatten(settings).get("checkpoint.trainable_only"):
             _hold_first_weights(run, paths, attempt)
         _record_attempt(run, settings, launch, attempt)
@@ -129,6 +142,40 @@ def open_run(path: Path, settings: dict[str, Any], launch: Launch) -> RunFolder:
         lock.close()
         raise
     return run
+
+
+def _choose_where_it_works(run: RunFolder) -> None:
+    repeated = os.environ.get(WORKS_APART)
+    if repeated or is_sweep(run.path.parent):
+        run.data["works_apart"] = True
+    if repeated:
+        inherit(Path(repeated), run.path, steps=())
+
+
+def _check_code_and_data(run: RunRecord, new: Attempt) -> None:
+    """Each change must have been asked for, and then marks the run."""
+    edited = edited_files(run.path, run.attempt)
+    if script_of(new) != STARTER:  # its settings have been compared one by one
+        edited = [name for name in edited if not name.endswith(".yaml")]
+    code = [f"{first_few(edited, 5)} was edited"] if edited else []
+    code += changed_outside_code(run)
+    is_inexact_allowed = os.environ.get(INEXACT)
+    if code and not (os.environ.get(CURRENT_CODE) or is_inexact_allowed):
+        line = runs_line("resume", run.path, *typed_since(run, new), "--current-code")
+        raise UserError(
+            f"the code has changed ({'; '.join(code)}). Nothing was changed. Put it back as it "
+            f"was, or take the edit, which marks the run as inexact:\n{line}"
+        )
+    data = changed_data(run, new["inputs"], new.get("fork", {}).get("changed", ()))
+    if data and not is_inexact_allowed:
+        error = CannotResume([f"{data}. Put it back as it was, or start a new run."])
+        raise UserError(with_ways_on(error, run, new))
+    if code or data:
+        new["is_edited"] = True
+    if code and "fork" not in new:
+        new["inexact"] = [f"the code has changed ({'; '.join(code)})"]
+    if data:
+        new["inexact"] = [*new.get("inexact", ()), data]
 
 
 def _check_is_free(path: Path) -> None:

@@ -29,6 +29,7 @@ from .launch.config import (
 from .launch.config_source import inline_overrides
 from .launch.entry import name_in_project, recorded_hash_seed, started_script
 from .launch.overrides import escape, pinned, search_path
+from .launch.own_code import keep_the_runs_code, keep_the_sweeps_code
 from .records import logs
 from .records.finding import check_place, claim_stamped_folder
 from .records.snapshot import place_of
@@ -72,6 +73,7 @@ class FreezeSweep(Callback):
         with plain_errors():
             if sweep.frozen_folder() is None:
                 sweep.check_launch()
+                keep_the_sweeps_code(Path(str(config.hydra.sweep.dir)).absolute())
                 check_nothing_is_ignored(config)
                 sweep.freeze(_own_folder(config.hydra.sweep), config)
             sweep.prepare(config)
@@ -102,15 +104,16 @@ class RecordRun(Callback):
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         from .training import distributed
 
-        if (
-            pid := signals.sweeps_process()
-        ):  # which has chosen the folder, where any refusal is logged
-            signals.end_with(pid)
-            return
         with plain_errors():
+            HydraConfig.instance().set_config(copy.deepcopy(config))  # for ${hydra:...} in settings
+            if "${now:" not in str(OmegaConf.to_container(config.hydra.run)):
+                folder = Path(str(config.hydra.run.dir)).absolute()
+                keep_the_runs_code(folder, config.hydra.overrides.task)
+            if pid := signals.sweeps_process():  # which has chosen the folder; refusals go there
+                signals.end_with(pid)
+                return
             launch = config.hydra.runtime.choices.get("launch")
             require(launch is None, f"launch={launch} is for sweeps; add -m")
-            HydraConfig.instance().set_config(copy.deepcopy(config))  # for ${hydra:...} in settings
             check_config(config)
             store = distributed.join()
 

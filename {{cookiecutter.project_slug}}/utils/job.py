@@ -20,7 +20,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from .base import signals
-from .base.errors import HINTS, OUT_OF_MEMORY, JobEnded, UserError, advice
+from .base.errors import HINTS, OUT_OF_MEMORY, CannotResume, JobEnded, UserError, advice
 from .base.text import short_path
 from .callbacks import opened_folder
 from .current import as_current
@@ -30,6 +30,7 @@ from .launch.config import fill_in, resolve
 from .launch.entry import STARTS_AGAIN
 from .launch.overrides import escape
 from .launch.replay import resume_line, runs_line
+from .launch.sameness import with_ways_on
 from .records import logs
 from .records.inputs import held_weights
 from .records.live_folder import RunFolder
@@ -100,6 +101,8 @@ def execute(train: Train, cfg: DictConfig, is_foreign: bool = False) -> Any:
             if mistake := advice(message, dict(ChainMap(*known))):
                 plain = True
                 message = f"{mistake} ({error})"
+            if isinstance(error, CannotResume) and folder is not None:
+                message = with_ways_on(error, folder, folder.attempt)
             log.error(message, exc_info=not plain)
             if hint := advice(message, HINTS):
                 parts = key_with_role("parts of a batch")
@@ -182,6 +185,7 @@ def _summarize(folder: RunFolder) -> None:
     log.info(f"results in {short_path(folder.path)}")
     kept = "checkpoints/best.pt" if best.get("step") else "checkpoints/last.pt"
     names = [kept, "metrics.jsonl", "media/", "curves.png", "memory.png", "train.log", "source/"]
+    names.append("files/")
     log.info("  " + "  ".join(name for name in names if (folder.path / name).exists()))
 
 

@@ -21,6 +21,18 @@ class UserError(Exception):
     """The message names the cause and the fix."""
 
 
+class CannotResume(UserError):
+    """Going on would not give a straight run's result. The job adds the command for each way on."""
+
+    def __init__(self, reasons: list[str], may_go_on: bool = True) -> None:
+        super().__init__(reasons, may_go_on)
+        self.reasons = reasons
+        self.may_go_on = may_go_on  # with --inexact
+
+    def __str__(self) -> str:
+        return "this run cannot go on exactly: " + "\nAlso, ".join(self.reasons)
+
+
 class JobEnded(Exception):
     """A sweep's job gave no result. Its reason has been reported already."""
 

@@ -3,9 +3,11 @@
 import atexit
 import os
 import signal
+import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -20,6 +22,7 @@ STOP_SIGNALS = [
 ]
 KILL_AT = "KILL_AT_STEP"  # environment variable: `runs.py check` kills a run after that step
 SWEEP_PID = "SWEEP_PID"  # environment variable: the process of the sweep that started this job
+REPEAT_SECONDS = 0.2  # a signal that follows another so soon was only passed on by a launcher
 received: list[int] = []
 has_unsaved_work = False  # while it has none, a run may stop in the middle of an evaluation
 _previous: dict[int, Any] = {}
@@ -62,6 +65,31 @@ def stop_at_once(urgent: bool) -> None:
     _is_urgent = urgent and not received
     if urgent and received:
         raise Stopped(pending())
+
+
+@contextmanager
+def stopping_within(seconds: float) -> Iterator[None]:
+    """The run has saved, and takes one more step. A further signal or the deadline ends that."""
+    is_over = threading.Event()
+
+    def watch() -> None:
+        global _is_urgent
+        if not is_over.wait(REPEAT_SECONDS):
+            _is_urgent = True
+        if not is_over.wait(seconds) and signal.getsignal(signal.SIGTERM) is note:
+            if sys.platform == "win32":
+                signal.raise_signal(signal.SIGTERM)
+            else:
+                os.kill(os.getpid(), signal.SIGTERM)  # which also ends a sleep
+
+    thread = threading.Thread(target=watch, name="deadline", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+        stop_at_once(False)
 
 
 def catch() -> None:

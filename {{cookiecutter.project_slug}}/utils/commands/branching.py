@@ -7,11 +7,12 @@ from pathlib import Path
 from ..base.files import link_or_copy, write_json, writing
 from ..records.checkpoint_file import read_checkpoint
 from ..records.mending import mend
+from ..records.own_files import inherit
 from ..records.provenance import describe_start
-from ..records.record import FIRST_WEIGHTS, RUN_FILE, Attempt, RunRecord
+from ..records.record import FIRST_WEIGHTS, RUN_FILE, WITNESS_FILE, Attempt, RunRecord
 
 COPIED = ["config.yaml", "requirements.txt", "command.sh", "metrics.jsonl", "inputs.json"]
-COPIED += ["media", ".hydra"]
+COPIED += ["media", ".hydra", WITNESS_FILE]
 
 
 def attempts_until(run: RunRecord, step: int) -> list[Attempt]:
@@ -33,11 +34,12 @@ def copy_until(run: RunRecord, step: int, folder: Path) -> RunRecord:
             elif (run.path / name).exists():
                 shutil.copyfile(run.path / name, folder / name)
         _drop_what_came_later(folder, step, saved.get("run.history", saved["history"])["size"])
+        inherit(run.path, folder, [step, *saved.get("run.place", {}).get("kept", ())])
         (folder / "checkpoints").mkdir()
         if (run.path / FIRST_WEIGHTS).exists():
             link_or_copy(run.path / FIRST_WEIGHTS, folder / FIRST_WEIGHTS)
         data = run.data | {"attempts": attempts, "id": uuid.uuid4().hex[:12], "metrics": {}}
-        data |= {"status": "interrupted", "step": step, "saved_step": step}
+        data |= {"status": "interrupted", "step": step, "saved_step": step, "works_apart": True}
         data["best"] = run.data["best"] | {"step": best}
         data.pop("error", None)
         copy = RunRecord(folder, data)

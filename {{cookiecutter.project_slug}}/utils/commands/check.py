@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +14,10 @@ from ..base.text import key_of, printable, short_path
 from ..launch.entry import STARTER, STARTS_ITS_OWN_JOB, THREE_LINES
 from ..launch.replay import import_path, overridden
 from ..launch.scripts import file_of
-from ..records.changes import file_digest
-from ..records.checkpoint_file import Opaque, differing_entries, read_checkpoint
+from ..records.checkpoint_file import Opaque, read_checkpoint
+from ..records.own_files import WORKS_APART
 from ..records.record import RUN_FILE, RunRecord
-from ..records.written import is_machinery_file
+from .file_verdict import compared_files
 from .start import split_at_script
 from .verdict import first_difference, stored_step
 
@@ -141,7 +140,7 @@ def _train(script: Script, settings: dict[str, int], folder: Path, kill_at: int 
     ours = [f"{key}={value}" for key, value in settings.items()]
     ours.append(f"hydra.run.dir={literal(folder)}")
     command = [sys.executable, *script.before, *overridden(script.settings, ours), *script.after]
-    env = os.environ | {KILL_AT: str(kill_at), "WANDB_MODE": "disabled"}
+    env = os.environ | {KILL_AT: str(kill_at), "WANDB_MODE": "disabled", WORKS_APART: str(folder)}
     with tempfile.TemporaryFile() as output:  # a pipe would wait for a killed run's workers
         status = subprocess.call(command, env=env, stdout=output, stderr=output)
         output.seek(0)
@@ -161,45 +160,20 @@ def _problems(straight: RunRecord, resumed: RunRecord) -> list[str]:
     problems = []
     if difference := first_difference(straight, resumed, has_same_end=True):
         problems.append(f"what differs: {difference}")
-    for name in sorted(_files(straight) | _files(resumed)):
-        if not _is_same_file(straight.path / name, resumed.path / name):
-            problems.append(f"what differs: the file {name}")
     findings = [*straight.data.get("findings", ()), *resumed.data.get("findings", ())]
     findings += [reason for _, reason in resumed.inexact_joins]
     if problems and not findings:
         findings = [
-            "Look for state that is not passed to the loop, a random generator without a fixed "
-            "seed, the time of day, or a kernel that is not deterministic."
+            "Look for a random generator without a seed, the time of day, state that a library "
+            "keeps to itself, or a kernel that is not deterministic."
         ]
     return [*problems, *dict.fromkeys(findings)]
-
-
-def _files(run: RunRecord) -> set[str]:
-    """Its media, and whatever else the script has written into its folder."""
-    names = (p.relative_to(run.path).as_posix() for p in run.path.rglob("*") if p.is_file())
-    return {
-        name
-        for name in names
-        if name.startswith("media/") or not is_machinery_file(name)
-        if not name.startswith(("source/", "source_"))
-    }
-
-
-def _is_same_file(first: Path, second: Path) -> bool:
-    if not (first.exists() and second.exists()):
-        return False
-    if file_digest(first) == file_digest(second):
-        return True
-    # After a resume, torch.save gives equal values other bytes. Any other file fails to unpickle.
-    with suppress(Exception):
-        return not list(differing_entries(read_checkpoint(first), read_checkpoint(second), "file"))
-    return False
 
 
 def _what_agrees(run: RunRecord) -> str:
     tensors = _count_tensors(read_checkpoint(run.step_file(stored_step(run)), hash_tensors=False))
     scores = sum(len(row.keys() - {"step", "split", "epoch"}) for row in run.rows())
-    files = len(_files(run))
+    files = len([*compared_files(run), *run.path.glob("media/*")])
     require(
         tensors or scores or files,
         "it saves no tensor and logs no score, so there is nothing to compare. Pass the model to "

@@ -29,6 +29,7 @@ def fork(
     current_code: bool,
     processes: int | None,
     flags: Sequence[str] = (),
+    inexact: bool = False,
 ) -> None:
     """Go on from a checkpoint in a new run, with other settings. The parent stays as it is."""
     from ..launch.overrides import parse_override
@@ -63,13 +64,14 @@ def fork(
     pinned = [arg for arg in attempt.get("pinned", []) if key_of(arg) not in values]
     announce_fork(run, short_path(parent.path), replay.overridden(args, overrides), pinned)
     options = ["--step", str(step), *(["--current-code"] if current_code else [])]
+    options += ["--inexact"] if inexact else []
     again = ["fork", str(parent.path), *options, *overrides]
     replay.write_command(staged, replay.train_command(ROOT / "runs.py", again))
     with writing(folder):
         with suppress(FileNotFoundError):
             folder.rmdir()
         staged.rename(folder)
-    resume(str(folder), [], current_code, processes)
+    resume(str(folder), [], current_code, processes, inexact=inexact)
 
 
 def _check(

@@ -87,6 +87,9 @@ def make_parser() -> argparse.ArgumentParser:
         sub.add_argument("overrides", nargs="*", metavar="key=value", help=f"such as {example}")
         sub.add_argument("--current-code", action="store_true", help="today's code, not the run's")
         sub.add_argument(
+            "--inexact", action="store_true", help="go on where it would stop, and mark the run"
+        )
+        sub.add_argument(
             "--processes", type=int, metavar="N", help="instead of the recorded number"
         )
         return sub
@@ -146,6 +149,7 @@ def _split_off_flags(words: list[str]) -> tuple[list[str], list[str]]:
         "-h",
         "--help",
         "--current-code",
+        "--inexact",
         "--processes",
         *(["--step"] if "fork" in words[:1] else []),
     ]

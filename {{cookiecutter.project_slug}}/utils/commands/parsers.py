@@ -109,7 +109,7 @@ def listening(line: CommandLine) -> Iterator[None]:
         stack.enter_context(_hydra(line))
         for name, listen in {"click": _click, "absl.flags": _absl, "tyro": _tyro}.items():
             action = functools.partial(_enter, stack, listen, line)
-            stack.enter_context(_AfterImport(name, action).waiting())
+            stack.enter_context(AfterImport(name, action).waiting())
         yield
 
 
@@ -117,7 +117,7 @@ def _enter(stack: ExitStack, listen: Callable[..., Any], line: CommandLine, modu
     stack.enter_context(listen(line, module))
 
 
-class _AfterImport(MetaPathFinder):
+class AfterImport(MetaPathFinder):
     """Calls `action` with a module once it is imported, so no script pays for one that it lacks."""
 
     def __init__(self, name: str, action: Callable[[Any], None]) -> None:

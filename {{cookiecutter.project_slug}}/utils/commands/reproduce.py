@@ -11,13 +11,14 @@ from pathlib import Path
 
 from ..base.errors import UserError, require
 from ..base.files import claim_folder
-from ..base.text import printable, short_path
+from ..base.text import first_few, printable, short_path
 from ..launch import replay
 from ..records import logs
-from ..records.changes import changed_outside_code
+from ..records.changes import CURRENT_CODE, INEXACT, changed_outside_code
 from ..records.finding import default_outputs
 from ..records.inputs import held_weights
 from ..records.mending import mend
+from ..records.own_files import WORKS_APART
 from ..records.provenance import changed_packages, differences
 from ..records.record import (
     REPRODUCTIONS,
@@ -28,6 +29,7 @@ from ..records.record import (
 from ..records.settings import about, flatten
 from ..records.summary import describe_inexact
 from .branching import announce_fork, copy_until
+from .file_verdict import compared_files, differing_files
 from .resume import folder_override, quoted, replayable
 from .show import circumstances, readable_run
 from .verdict import first_difference, stored_step
@@ -141,7 +143,8 @@ def _judge(run: RunRecord, again: RunRecord, covered: str) -> None:
     outside = changed_outside_code(run)
     if difference is None:
         lines = [f"\nIDENTICAL: {short_path(folder)} has the same bits as {short_path(run.path)}"]
-        print(printable("\n  ".join([*lines, f"trained again: {covered}", *outside])))
+        lines += [f"trained again: {covered}", *_files_that_agree(run), *outside]
+        print(printable("\n  ".join(lines)))
         return
     lines = [f"\nDIFFERENT: {difference}", f"  trained again: {covered}"]
     lines += [
@@ -152,6 +155,13 @@ def _judge(run: RunRecord, again: RunRecord, covered: str) -> None:
     lines += [f"  on the way: {text}" for a in run.sound_attempts for text in a["changes"]]
     print(printable("\n".join([*lines, f"  the new run is in {short_path(folder)}"])))
     sys.exit(1)
+
+
+def _files_that_agree(run: RunRecord) -> list[str]:
+    names = list(compared_files(run)) if run.status == "finished" else []
+    return (
+        [f"the script's own files agree, apart from times: {first_few(names, 5)}"] if names else []
+    )
 
 
 def _new_folder() -> Path:
@@ -172,6 +182,9 @@ def _train_again(
         attempt = replayable(run, attempt)
         untracked = attempt | {"args": [a for a in attempt["args"] if not a.startswith("tracker")]}
         command = replay.attempt_command(run.path, untracked, [*quoted(overrides), *own])
+        command.env.update({WORKS_APART: str(run.path), CURRENT_CODE: "1"})
+        if run.inexact_joins:  # which is replayed as it happened
+            command.env[INEXACT] = "1"
         if attempt["nodes"] > 1:
             advice = replay.multi_node_advice(command.script, command.args, attempt)
             with suppress(OSError):
@@ -233,16 +246,20 @@ def _judge_by_output(run: RunRecord, again: RunRecord, known: dict[str, list[str
     new = _output(again)
     where = f"the new run is in {short_path(again.path)}"
     pair = next((pair for pair in zip_longest(old, new) if pair[0] != pair[1]), None)
-    if pair is None and again.status == "finished":
-        require(old, f"no verdict: the script printed and reported nothing, and {NO_WEIGHTS}")
+    files = differing_files(run, again)
+    if pair is None and not files and again.status == "finished":
+        nothing = f"no verdict: the script printed, reported and wrote nothing, and {NO_WEIGHTS}"
+        require(old or compared_files(run), nothing)
         lines = [f"\nSAME OUTPUT: all {len(old):,} printed and reported line(s) agree"]
-        lines.append("its standard error and its own files, such as a log, were not compared")
+        lines += [*_files_that_agree(run), "its standard error was not compared"]
         print(printable("\n  ".join([*lines, NO_WEIGHTS, where])))
         return
     if again.status != "finished":
         lines = [
             f"\nDIFFERENT: the new run did not finish: {again.data.get('error', again.status)}"
         ]
+    elif files:
+        lines = [f"\nDIFFERENT: {first_few(files, 3)}"]
     else:
         lines = ["\nDIFFERENT: in what it printed or reported; a time or a date is enough for that"]
     if pair:

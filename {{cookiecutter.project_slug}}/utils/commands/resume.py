@@ -12,7 +12,7 @@ from ..base.files import ROOT
 from ..base.text import Override, key_of
 from ..launch import replay
 from ..launch.entry import STARTER, STARTS_AGAIN, become
-from ..records.changes import changed_training_data, recut_message
+from ..records.changes import CURRENT_CODE, INEXACT, changed_training_data, recut_message
 from ..records.finding import find_folder
 from ..records.inputs import fingerprints, may_be_path
 from ..records.mending import mend
@@ -112,6 +112,7 @@ def resume(
     current_code: bool,
     processes: int | None,
     flags: Sequence[str] = (),
+    inexact: bool = False,
 ) -> None:
     """Continue a run or a sweep, with its own snapshot and config. A sweep takes more values."""
     folder = find_folder(name)
@@ -149,4 +150,5 @@ def resume(
         advice = replay.multi_node_advice(command.script, command.args, attempt)
         sys.exit(f"{advice}\nOr add --processes N here.")
     os.chdir(command.cwd)
-    become(command.words, command.env)
+    asked = {CURRENT_CODE: current_code, INEXACT: inexact}
+    become(command.words, command.env | {name: "1" for name in asked if asked[name]})

@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,14 +28,21 @@ from ..base.files import ROOT
 from ..launch.scripts import run_as_main
 from ..records import logs
 from ..records.inputs import as_stored, replayed_project
+from ..records.own_files import OwnFiles
 from ..records.settings import flatten
-from ..records.written import read_in_project
+from ..records.written import announcing, in_the_project, read_in_project
 from ..run import Run
 from ..training import distributed
-from .parsers import CommandLine, listening
+from .parsers import AfterImport, CommandLine, listening
 
 log = logging.getLogger(__name__)
 MOST_SETTINGS = 200  # a file with more values is taken for data
+# By module, a function that writes a file from C, and which of its arguments names that.
+UNSEEN_WRITERS = {
+    "safetensors.torch": ("save_file", 1),
+    "pyarrow.parquet": ("write_table", 1),
+    "cv2": ("imwrite", 0),
+}
 TRAINERS = ("lightning.", "pytorch_lightning.", "transformers.trainer")
 IN_A_TRAINER = (
     "a Trainer's loop is not one of ours, so this run stores its code and its log, but no "
@@ -59,8 +67,11 @@ def run_script(cfg: DictConfig, run: Run) -> None:
         stack.callback(logs.enable_ours)
         stack.enter_context(patch.object(sys, "argv", [str(script), *line.words]))
         stack.enter_context(listening(line))
-        stack.enter_context(_reading_stored_settings())
+        stack.enter_context(_reading_stored_settings(run.folder.own))
         stack.enter_context(_telling_of_spawns(name))
+        for module, (function, position) in UNSEEN_WRITERS.items():
+            announce = partial(_announce_writes, function, position)
+            stack.enter_context(AfterImport(module, announce).waiting())
         if distributed.is_dist_avail_and_initialized():
             stack.enter_context(_sharing_the_process_group())
         first_look = _FirstLook(run, line)
@@ -79,6 +90,11 @@ def run_script(cfg: DictConfig, run: Run) -> None:
         first_look()
 
 
+def _announce_writes(function: str, position: int, module: Any) -> None:
+    if hasattr(module, function):
+        setattr(module, function, announcing(getattr(module, function), position))
+
+
 class _FirstLook:
     """At the script's first optimizer step, or else at its end, its set-up is over."""
 
@@ -93,6 +109,7 @@ class _FirstLook:
         if not self._is_due:
             return
         self._is_due = False
+        self._run.folder.own.end_the_set_up()
         own_seed = self._run.lifetime.own_seed
         require(
             own_seed is None or not self._line.owes_the_seed,
@@ -132,17 +149,14 @@ def _settings_in(file: Path) -> dict[Any, Any]:
 
 
 @contextmanager
-def _reading_stored_settings() -> Iterator[None]:
+def _reading_stored_settings(own: OwnFiles) -> Iterator[None]:
     """In a replay or a sweep, a settings file of the project is read from the snapshot."""
-    written: set[str] = set()
 
     def open_stored(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        if isinstance(file, str | os.PathLike):
-            name = os.path.abspath(os.fsdecode(file))
-            stored = as_stored(Path(name))
-            if stored != Path(name) and set(mode) & set("wax+"):
-                written.add(name)
-            elif stored != Path(name) and name not in written:
+        if isinstance(file, str | os.PathLike) and not set(mode) & set("wax+"):
+            path = os.path.abspath(os.fsdecode(file))
+            stored = as_stored(Path(in_the_project(path)))
+            if stored.is_relative_to(ROOT) and own.name_of(path) not in own.notes:
                 file = stored
         return open_plainly(file, mode, *args, **options)
 

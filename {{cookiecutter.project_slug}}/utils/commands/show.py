@@ -5,14 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..base.errors import require
-from ..base.files import MANIFEST
+from ..base.files import MANIFEST, size_of
 from ..base.plots import plot_curves
-from ..base.text import format_duration, format_table, printable, short_path
+from ..base.text import format_duration, format_size, format_table, printable, short_path
 from ..launch.replay import resume_line
 from ..records.changes import changed_outside_code, outside_code
 from ..records.finding import default_outputs, find_run
 from ..records.mending import config_was_edited
 from ..records.metrics_file import thinned
+from ..records.own_files import latest_files
 from ..records.provenance import differences, recorded_packages
 from ..records.record import SPARE_MANIFEST, Row, RunRecord, annotations, describe_fork, script_of
 from ..records.redact import blank, blank_source, scrub
@@ -28,6 +29,7 @@ from ..records.summary import (
 from .dependants import used_by, users_of
 from .listing import format_runs, select
 
+MOST_FILES = 12
 HARDWARE = ("host", "cpu", "devices", "threads", "processes")
 CHECKED = "this resume was checked: its first step was compared with the stopped attempt's"
 NOT_CHECKED = "this resume was not checked: the stopped attempt left no step to compare with"
@@ -68,6 +70,13 @@ def _labels_and_links(run: RunRecord) -> list[tuple[str, str]]:
     return facts + [("used by", user) for user in dict.fromkeys(users)]
 
 
+def _own_files(run: RunRecord) -> list[tuple[str, str]]:
+    files = sorted(latest_files(run.path).values())
+    lines = [f"{file.relative_to(run.path)} ({format_size(size_of(file))})" for file in files]
+    more = [f"and {len(lines) - MOST_FILES:,} more"] if len(lines) > MOST_FILES else []
+    return [("file", line) for line in lines[:MOST_FILES] + more]
+
+
 def show(name: str) -> None:
     """One run: its scores, command, attempts and settings."""
     run = readable_run(name)
@@ -87,6 +96,7 @@ def show(name: str) -> None:
     facts += [("since then", change) for change in changed_outside_code(run)]
     if config_was_edited(run):
         facts.append(("since then", "config.yaml was edited"))
+    facts += _own_files(run)
     facts += [("command", command_of(run.path))]
     if run.status in ("interrupted", "failed"):
         facts += [("continue", resume_line(run.path))]

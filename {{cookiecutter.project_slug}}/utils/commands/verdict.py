@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 from ..base.errors import require
+from ..base.text import first_few
 from ..records.changes import file_digest
 from ..records.checkpoint_file import differing_entries, read_checkpoint
 from ..records.provenance import differences
 from ..records.record import Row, RunRecord
 from ..records.settings import flatten
 from ..records.signature import signature
+from .file_verdict import differing_files
 
 
 def stored_step(run: RunRecord) -> int:
@@ -34,6 +36,8 @@ def first_difference(run: RunRecord, again: RunRecord, has_same_end: bool = Fals
         return f"the logged scores agree, but {tensor}"
     if media := _differing_media(run, again) if finished else None:
         return f"the logged scores agree, but media/{media} differs"
+    if files := differing_files(run, again) if finished else []:
+        return f"the weights and the logged scores agree, but {first_few(files, 3)}"
     wrong = differences(_claims(run, again), _claims(again, run)).values() if finished else ()
     return f"training agrees, but the records do not: {'; '.join(wrong)}" if wrong else None
 

@@ -1,14 +1,17 @@
 """Whether a command continues the run in a folder, or is a different experiment."""
 
 import logging
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
-from ..base.errors import UserError
+from ..base.errors import CannotResume, UserError, require
 from ..base.text import Override, key_of
+from ..records.changes import CURRENT_CODE
 from ..records.provenance import differences
 from ..records.record import Attempt, RunRecord, script_of
-from ..records.settings import LENGTH, about, absent, flatten, key_with_role, may_fork
+from ..records.settings import LENGTH, about, absent, flatten, key_with_role, may_fork, table
 from ..records.signature import signature
 from . import flags
 from .entry import STARTER
@@ -30,6 +33,12 @@ class Change:
         return f"{self.key}: {self.old} -> {self.new}"
 
 
+class Continuation(NamedTuple):
+    goes_further: bool
+    notes: list[str]
+    unless_longer: str = ""  # a refusal, which the script's loop lifts if it has become longer
+
+
 def _values(config: dict[str, Any]) -> dict[str, Any]:
     return flatten(config) | absent(config)
 
@@ -45,14 +54,12 @@ def _changes(run: RunRecord, settings: dict[str, Any], new: Attempt) -> list[Cha
     return [Change(key, before.get(key), now.get(key)) for key in keys]
 
 
-def check_same_experiment(
-    run: RunRecord, settings: dict[str, Any], new: Attempt
-) -> tuple[bool, list[str]]:
-    """Refuse a different experiment. Returns whether the run now goes further, and what to say."""
+def check_same_experiment(run: RunRecord, settings: dict[str, Any], new: Attempt) -> Continuation:
+    """Refuse a different experiment."""
     if script_of(run.attempt) != script_of(new):
-        _refuse(run, [Change("script", script_of(run.attempt), script_of(new))])
+        raise UserError(_refusal(run, [Change("script", script_of(run.attempt), script_of(new))]))
     if run.attempt.get("fork", {}).get("is_pending"):
-        return True, []  # a fork may change anything, until it has taken a step
+        return Continuation(True, [])  # a fork may change anything, until it has taken a step
 
     before = _values(run.config)
     now = _values(settings)
@@ -62,30 +69,42 @@ def check_same_experiment(
     refused = []
     for change in _changes(run, settings, new):
         key = change.key
+        if change.old is None:  # a flag that was not given had the script's default
+            change.old = flatten(run.sound_attempt.get("parsed", {}), "args.").get(key)
         if key not in before and key not in typed:
             notes.append(f"{key}={change.new} is a setting that the run did not have")
-        elif about(key).resume == "grows" and not _is_cut_short(run, key, before, now):
+        elif about(key).resume == "grows" and not _is_cut_short(run, change, before, now):
             raised.append(change)
         else:
             refused.append(change)
     if refused:
-        _refuse(run, refused, _fork_advice(run, new, refused + raised))
+        refusal = _refusal(run, refused) + _fork_advice(run, new, refused + raised)
+        require(len(refused) == 1 and not raised and _may_lengthen(run, refused[0]), refusal)
+        return Continuation(True, [f"the run's length changes ({refused[0]})", *notes], refusal)
 
     if _length(run, before) == _length(run, now):  # such as more epochs under the same max_steps
         raised = [change for change in raised if change.key not in LENGTH]
     if not raised:
-        return False, notes
+        return Continuation(False, notes)
     limit = key_with_role("early stop")
     if _has_stopped_early(run) and run.config.get(limit) and all(c.key != limit for c in raised):
         log.warning(f"this run stopped early, so it goes on only with a higher {limit}, or null")
-        return False, []
-    return True, [f"the run's length changes ({'; '.join(map(str, raised))})", *notes]
+        return Continuation(False, [])
+    return Continuation(True, [f"the run's length changes ({'; '.join(map(str, raised))})", *notes])
 
 
-def _refuse(run: RunRecord, changes: list[Change], advice: str = "") -> NoReturn:
-    raise UserError(
+def _may_lengthen(run: RunRecord, change: Change) -> bool:
+    """A count of any name may, in a script whose settings the project's table does not know."""
+    counts = [n for n in (change.old, change.new) if type(n) in (int, float) and n % 1 == 0]
+    is_raised = len(counts) == 2 and change.new > change.old
+    is_unknown = change.key not in table() and not run.has_data_info
+    return is_raised and is_unknown and bool(run.checkpoint_steps())
+
+
+def _refusal(run: RunRecord, changes: list[Change]) -> str:
+    return (
         f"{run.path} holds a different experiment ({'; '.join(map(str, changes))}). "
-        f"Nothing was changed. Give the run's own settings, or choose another folder.{advice}"
+        "Nothing was changed. Give the run's own settings, or choose another folder."
     )
 
 
@@ -106,17 +125,35 @@ def fork_at(run: RunRecord, settings: dict[str, Any], new: Attempt) -> dict[str,
 def _fork_advice(run: RunRecord, new: Attempt, changes: list[Change]) -> str:
     if not run.checkpoint_steps() or not all(may_fork(change.key) for change in changes):
         return ""
+    line = runs_line("fork", run.path, *typed_since(run, new, changes))
+    return f" Or go on from its last checkpoint in a new run:\n{line}"
+
+
+def typed_since(run: RunRecord, new: Attempt, changes: Sequence[Change] = ()) -> list[str]:
+    """The words that `resume` or `fork` would need to give the run this attempt's settings."""
     typed = [arg for arg in new["args"] if arg not in run.sound_attempt["args"]]
     covered = tuple(f"{key_of(arg)}." for arg in typed)
     typed += [
         f"{c.key}={as_override(c.new)}" for c in changes if not f"{c.key}.".startswith(covered)
     ]
-    if script_of(new) == STARTER:  # its flags go as the script takes them
-        words = flags.as_typed([*typed, *(a for a in new["args"] if a.startswith("start."))])
-        script = flags.setting_in(new["args"], flags.SCRIPT)
-        typed = [word for word in words[1:] if word != script]
-    return (
-        f" Or go on from its last checkpoint in a new run:\n{runs_line('fork', run.path, *typed)}"
+    if script_of(new) != STARTER:
+        return typed
+    words = flags.as_typed([*typed, *(a for a in new["args"] if a.startswith("start."))])
+    script = flags.setting_in(new["args"], flags.SCRIPT)
+    return [word for word in words[1:] if word != script]  # its flags go as the script takes them
+
+
+def with_ways_on(error: CannotResume, run: RunRecord, new: Attempt) -> str:
+    typed = typed_since(run, new)
+    code = ["--current-code"] if os.environ.get(CURRENT_CODE) else []
+    ways = {"To go on with a script that you have mended": ["--current-code"]}
+    if error.may_go_on:
+        ways["To go on all the same"] = [*code, "--inexact"]
+    lines = [
+        f"{way}:\n{runs_line('resume', run.path, *typed, *more)}" for way, more in ways.items()
+    ]
+    return "\n".join(
+        [str(error), "No checkpoint was changed. Going on marks the run as inexact.", *lines]
     )
 
 
@@ -130,12 +167,12 @@ def _length(run: RunRecord, settings: dict[str, Any]) -> int:
     return settings.get("max_steps") or settings.get("epochs", 0) * steps_per_epoch
 
 
-def _is_cut_short(run: RunRecord, key: str, before: dict[str, Any], now: dict[str, Any]) -> bool:
-    if key.startswith("args."):  # a flag that was not given had the script's default
-        parsed = run.sound_attempt.get("parsed", {}).get(key.removeprefix("args."))
-        old = before.get(key, parsed)
-        new = now.get(key)
-        return not (type(old) is type(new) is int and new >= old)
+def _is_cut_short(
+    run: RunRecord, change: Change, before: dict[str, Any], now: dict[str, Any]
+) -> bool:
+    key = change.key
+    if key.startswith("args."):
+        return not (type(change.old) is type(change.new) is int and change.new >= change.old)
     if key not in LENGTH:  # null is no limit
         return now[key] is not None and (before[key] is None or now[key] < before[key])
     attempts = list(run.sound_attempts) or [run.sound_attempt]

@@ -10,7 +10,11 @@ pictures         curves.png and memory.png
 snapshot         source/, from the files that code_files picks
 template_files   which files are as the template wrote them
 inputs           the data that a run reads, and its fingerprints
-written          the files that a run writes
+written          which files in a run's folder the run wrote
+own_files        a script's own files, as they were at each save
+file_notes       notes each write of a script's, just before it happens
+versions         copies of those files
+workplace        the working folder of a sweep's job, a fork or a reproduction
 provenance       packages, machine and git
 redact           keeps secrets out of all of these
 

@@ -3,16 +3,42 @@
 import hashlib
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import require
-from .inputs import fingerprint, input_paths, visible_files, what_changed
+from ..base.errors import UserError, require
+from ..base.files import PACKAGE, ROOT
+from .file_notes import read_notes
+from .inputs import NAMED_PATH, fingerprint, input_paths, visible_files, what_changed
 from .migrate import earlier_fingerprints
 from .provenance import changed_packages
-from .record import RunRecord
+from .record import RunRecord, read_manifest
 from .settings import key_with_role
+from .snapshot import stored_form
+
+CURRENT_CODE = "CURRENT_CODE"  # environment variables, which `runs.py resume` sets for its flags
+INEXACT = "INEXACT_RESUME"
+
+
+def edited_files(folder: Path, attempt: Mapping[str, Any]) -> list[str]:
+    """Those in which this process's code differs from what an attempt of a run or a sweep used."""
+    source = folder / attempt["source"]
+    try:
+        stored = read_manifest(source)["files"] if source.resolve() != ROOT else {}
+    except UserError:  # its snapshot is gone, so today's code is all there is
+        return []
+    code = [name for name in stored if name.endswith((".py", ".yaml"))]
+    ours = [name for name in code if name.startswith(f"{PACKAGE}/")]
+    names = {*attempt.get("used", code), attempt["script"], *ours} & {*stored}
+    return sorted(name for name in names if _todays_digest(name) not in (stored[name], None))
+
+
+def _todays_digest(name: str) -> str | None:
+    """None for a config that was given from outside the project."""
+    if (ROOT / name).is_file():
+        return hashlib.sha256(stored_form(ROOT / name)).hexdigest()
+    return None if name.endswith(".yaml") else "gone"
 
 
 def file_digest(file: str | Path) -> str | None:
@@ -54,6 +80,23 @@ def changed_inputs(run: RunRecord, inputs: Mapping[str, str]) -> list[str]:
 def _with_files(run: RunRecord, keys: list[str]) -> list[str]:
     paths = input_paths(run.config, Path(run.sound_attempt["cwd"])) if keys else {}
     return [what_changed(run.path, key, paths.get(key)) for key in keys]
+
+
+def changed_data(run: RunRecord, inputs: Mapping[str, str], spared: Collection[str]) -> str:
+    """In words, or else no text. What the run has written to, or never read, is no data."""
+    attempt = run.sound_attempt
+    start = Path(attempt["cwd"])
+    named = {key: start / key.removeprefix(NAMED_PATH) for key in attempt["inputs"]}
+    paths = named | input_paths(run.config, start)
+    notes = read_notes(run.path).items()
+    written = [start / name for name, note in notes if note.get("left") != "data"]
+    keys = [
+        key
+        for key in changed_inputs(run, inputs)
+        if key not in spared and key not in attempt.get("unread", ())
+        if not any(file.is_relative_to(paths[key]) for file in written)
+    ]
+    return f"the data has changed ({'; '.join(_with_files(run, keys))})" if keys else ""
 
 
 def changes_around(run: RunRecord, inputs: Mapping[str, str]) -> list[str]:

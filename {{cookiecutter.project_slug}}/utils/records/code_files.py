@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from ..base.files import MANIFEST
+from ..base.files import MANIFEST, size_of
 from ..base.text import detect_encoding
 from .provenance import outer_ignore_files, tracked_paths
 from .record import RUN_FILE, SWEEP_FILE
@@ -69,9 +69,9 @@ def code_files(root: Path, leave_out: Iterable[Path], skipped: dict[str, str]) -
             skipped[_kind_of(name) if "/" in name else name] = "data"
         elif _results.match_file(name.lower()):
             skipped[_kind_of(name) if "/" in name else name] = "results"
-        elif (root / name).stat().st_size > MAX_FILE_BYTES:
+        elif size_of((root / name).resolve()) > MAX_FILE_BYTES:
             skipped[name] = TOO_LARGE
-        else:
+        elif (root / name).exists():  # another run may be setting up its folder here
             yield name
 
 

@@ -9,12 +9,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from ..base.errors import UserError, require
+from ..base.errors import CannotResume, UserError, require
 from ..base.files import CONFIGS, write_json, write_text
+from .changes import INEXACT
 from .inputs import fingerprint, paths_among
+from .own_files import OwnFiles
 from .record import (
     BEAT_SECONDS,
     LOCK_FILE,
@@ -44,6 +47,7 @@ class RunFolder(RunRecord):
     files: FileWatch | None = None
     stored: frozenset[str] = frozenset()  # the files of its snapshot
     used: set[str] = field(default_factory=set)  # those of the project's that it has imported
+    unless_longer: str = ""  # the refusal of a new setting, unless that lengthens the loop
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"lock": None, "files": None}  # for the other ranks
@@ -51,6 +55,31 @@ class RunFolder(RunRecord):
     @property
     def attempt(self) -> Attempt:
         return self.data["attempts"][-1]
+
+    @cached_property
+    def own(self) -> OwnFiles:
+        start = Path.cwd()
+        is_in_the_run = start.is_relative_to(self.path)  # as with hydra.job.chdir
+        return OwnFiles(self.path, start, bool(self.data.get("works_apart")) and not is_in_the_run)
+
+    @property
+    def may_be_inexact(self) -> bool:
+        return bool(os.environ.get(INEXACT))
+
+    def refuse(self, reasons: list[str]) -> None:
+        """Stop a resume for these, if any. Under --inexact it goes on, and the run is marked."""
+        if reasons and not self.may_be_inexact:
+            raise CannotResume(reasons)
+        for reason in reasons:
+            if reason not in self.attempt.get("inexact", ()):
+                self.attempt.setdefault("inexact", []).append(reason)
+                log.warning(f"this resume is not exact: {reason}")
+
+    def refuse_other_data(self, change: str) -> None:
+        """A run that starts from its first step has nothing to keep to."""
+        if self.attempt["start_step"]:
+            self.refuse([f"{change}. Put it back as it was, or start a new run."])
+            self.attempt["is_edited"] = True
 
     def add_attempt(self, attempt: Attempt, files: dict[str, str]) -> None:
         """Until `adopt`, it is a false start, and leaves what earlier attempts made as it is."""
@@ -85,6 +114,8 @@ class RunFolder(RunRecord):
             self.attempt["seconds"] = round(time.time() - self.opened, 3)
             for key in self.files.outputs() if self.files else ():
                 self.attempt["inputs"].pop(key, None)
+            if self.files:
+                self.attempt["unread"] = self.files.unread_folders()
             if self.lock and self.stored:
                 self.attempt["used"] = sorted(self.stored & (self.used | read_in_project))
             if self.lock:
@@ -131,15 +162,16 @@ class RunFolder(RunRecord):
         if fingerprint is None:
             return
         earlier = (a["inputs"]["items"] for a in self.sound_attempts if "items" in a["inputs"])
-        if next(earlier, fingerprint) != fingerprint:
-            self.note_change("the data has changed (its items differ)")
+        is_asked_for = self.attempt.get("is_edited") or self.attempt.get("fork", {}).get("changed")
+        if next(earlier, fingerprint) != fingerprint and not is_asked_for:
+            self.refuse_other_data("the data has changed (its items differ)")
         self.attempt["inputs"]["items"] = fingerprint
 
     def note_hub_revisions(self) -> None:
         earlier = next((a["hub"] for a in self.sound_attempts if "hub" in a), {})
         for name, revision in hub_revisions.items():
             if earlier.get(name, revision) != revision:
-                self.note_change(f"{name} is at revision {revision}, not {earlier[name]}")
+                self.refuse_other_data(f"{name} is at revision {revision}, not {earlier[name]}")
         if hub_revisions:
             self.attempt["hub"] = dict(hub_revisions)
 

@@ -68,6 +68,12 @@ def lacks_generators(saved: dict[str, Any]) -> bool:
     return "random" not in saved.get("run.variables", {})
 
 
+def has_older_variables(saved: dict[str, Any]) -> bool:
+    """Version 1 listed the changes to the script's variables by their paths."""
+    entry = saved.get("run.variables", {})
+    return "set_up" not in entry and any(path[0] != "run" for path, *_ in entry.get("changes", ()))
+
+
 def update_checkpoint(saved: dict[str, Any], is_train_py: bool, patience: int | None) -> None:
     """Give a checkpoint of an earlier release the entries that today's loop reads.
 

@@ -37,6 +37,7 @@ LOCK_FILE = ".lock"
 SPARE_RUN_FILE = ".run.json.spare"
 SPARE_MANIFEST = "_snapshot.json"
 PROGRESS_FILE = ".progress"  # a live run's step, loss and time left
+WITNESS_FILE = ".witness.json"  # what the step after each save did
 REUSED_FILE = "reused.json"  # in a sweep's job: the finished run that stands for it
 DELETING = {RUN_FILE: ".run.json.deleting", SWEEP_FILE: ".sweep.json.deleting"}  # while they go
 FIRST_WEIGHTS = "checkpoints/first.pt"  # a run's own link to another's weights that it began with
@@ -83,6 +84,7 @@ class Attempt(TypedDict, total=False):
     settings: dict[str, Any]  # those that can differ between attempts and show in the results
     length: dict[str, Any]  # a sweep's epochs and max_steps
     inputs: dict[str, str]  # fingerprints, by the key that names the file
+    unread: list[str]  # those of them that are folders, and in which it has opened no file
     source: str
     source_digest: str
     code_digest: str
@@ -99,6 +101,7 @@ class Attempt(TypedDict, total=False):
     fork: dict[str, Any]  # if it starts at a fork: `parent`, and `changed`: old and new by key
     changes: list[str]  # since the attempt before
     inexact: list[str]  # why it does not go on as a run that was never stopped would have
+    is_edited: bool  # it took other code or data than the attempt before, as the user asked
     checked: bool  # its first step was compared with the same step of the attempt before
     false_start: bool  # it has trained no step, so it is not the run's own
     ended: str  # interrupted or failed
@@ -117,7 +120,8 @@ class RunData(TypedDict, total=False):
     steps_per_epoch: int
     loops: list[int]  # the step at which each of the script's loops began
     paused: dict[str, int]  # for successive halving: the step at which each share was reached
-    findings: list[str]  # what a resume would lose
+    works_apart: bool  # in a working folder of its own
+    findings: list[str]  # what would stop a resume
     best: dict[str, Any]  # metric, mode and step
     metrics: dict[str, Scores]  # by split
     scored_at: dict[str, int]  # the step of each split's metrics

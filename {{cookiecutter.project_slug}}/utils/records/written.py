@@ -10,10 +10,10 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from .inputs import NAMED_PATH, fingerprint
 from .record import BEAT_SECONDS, LOCK_FILE, REUSED_FILE, RUN_FILE, SPARE_MANIFEST, read_manifest
 
 WRITTEN_FILE = "written.jsonl"
+UNSEEN_WRITE = "unseen write"  # an audit event of our own
 _EVAL = r"eval/[^/]+_(best|last)(_[0-9a-f]{8})?"
 _FILES = [
     r"(run|sweep|reused|halving|data|inputs|notes|profile)\.json",
@@ -36,12 +37,13 @@ _FILES = [
     rf"{_EVAL}/(scores\.json|per_class\.csv|confusion\.png)",
     r"tensorboard/events\.out\.tfevents\.[^/]+",
     r"wandb/(latest-run|debug[\w.-]*\.log|(offline-)?run-[\d_]+-[0-9a-f]{12}(/.*)?)",
-    r"\.submitit(/.*)?",
+    r"\.(submitit|versions|work)(/.*)?",
     r"\.source(_\d+)?\.tmp(/.*)?|source(_\d+)?/(.*/)?__pycache__(/[^/]*\.pyc)?",
 ]
 _MACHINERY_FILE = re.compile("|".join(_FILES))
 _MACHINERY_FOLDER = re.compile(
     rf"checkpoints|media|\.hydra|tensorboard|wandb|eval|{_EVAL}|source(_\d+)?(/.*)?"
+    r"|\.(versions|work)(/.*)?"
 )
 
 
@@ -52,6 +54,7 @@ read_in_project: set[str] = set()  # the names of files, since the job began
 _PROJECT = f"{ROOT}{os.sep}"
 hub_revisions: dict[str, str] = {}  # by repository
 HUB_FILE = re.compile(r"(?:models|datasets)--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
+stand_ins: dict[str, Path] = {}  # the top of a workplace, and the folder that it stands for
 _own_folder: list[str] = []  # the run's, as it was named and with its links resolved
 
 
@@ -69,6 +72,22 @@ def is_machinery_file(name: str) -> bool:
         return True
     final_name = re.sub(r"(^|/)\.([^/]+)\.tmp$", r"\1\2", name)
     return final_name != name and is_machinery_file(final_name)
+
+
+def is_the_machinerys(name: str) -> bool:
+    """A file or a folder."""
+    return not name or is_machinery_file(name) or bool(_MACHINERY_FOLDER.fullmatch(name))
+
+
+def announcing(write: Callable[..., Any], position: int) -> Callable[..., Any]:
+    """For a function whose C code opens the file that this argument names."""
+
+    @wraps(write)
+    def announce_and_write(*args: Any, **options: Any) -> Any:
+        sys.audit(UNSEEN_WRITE, args[position] if position < len(args) else options.get("filename"))
+        return write(*args, **options)
+
+    return announce_and_write
 
 
 def note_written(folder: Path, name: str) -> None:
@@ -155,7 +174,7 @@ def note_new_files(folder: Path | None) -> None:
 
 
 def _note_creation(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in ("os.mkdir", "torch.save") or (event == "open" and arguments[2] & os.O_CREAT):
+    if event in ("os.mkdir", UNSEEN_WRITE) or (event == "open" and arguments[2] & os.O_CREAT):
         target = arguments[0]
     elif event in ("os.rename", "os.link", "os.symlink"):
         target = arguments[1]
@@ -175,6 +194,14 @@ def _note_creation(event: str, arguments: tuple[Any, ...]) -> None:
                     note_written(Path(folder), name)
 
 
+def in_the_project(path: str) -> str:
+    """What a path in a run's workplace stands for. Any other stays as it is."""
+    for top, real in stand_ins.items():
+        if path.startswith(top):
+            return os.path.join(real, path[len(top) :])
+    return path
+
+
 def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and isinstance(arguments[0], str | os.PathLike):
         name = arguments[0]
@@ -182,9 +209,12 @@ def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
     elif event == "os.rename":
         name = arguments[1]
         how = "write"
+    elif event == UNSEEN_WRITE and isinstance(arguments[0], str | os.PathLike):
+        name = arguments[0]
+        how = "write"
     else:
         return
-    name = os.path.abspath(os.fsdecode(name)) + os.sep
+    name = in_the_project(os.path.abspath(os.fsdecode(name))) + os.sep
     if event == "open" and arguments[2] & (os.O_RDWR | os.O_TRUNC | os.O_APPEND) == os.O_RDWR:
         how = "update"  # as np.memmap opens a file by default, even if it only reads
     if how != "write" and name.startswith(_PROJECT):
@@ -248,6 +278,13 @@ class FileWatch:
             for key, path in self._paths.items()
             if self._was_written(key) or (path.is_dir() and self._has_changed(path))
         }
+
+    def unread_folders(self) -> list[str]:
+        """Such as one for results, which other runs write to. Only workers may have read data."""
+        folders = (
+            key for key, path in self._paths.items() if "data" not in f"{key}{path.name}".lower()
+        )
+        return [key for key in folders if not self._seen[key] and self._paths[key].is_dir()]
 
     def outputs(self) -> list[str]:
         return [key for key in self._paths if self._is_output(key)]

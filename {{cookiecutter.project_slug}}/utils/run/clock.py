@@ -28,6 +28,7 @@ from .scores import Scoreboard
 from .store import Store
 
 log = logging.getLogger(__name__)
+WITNESS_SECONDS = 10  # the longest that a stop waits for the step after its save
 REPLAY_STRAYED = (
     "the resumed script left its loop before it came back to the place where it was stopped. The "
     "start of that epoch or step runs again on the saved weights, so move any `break` to its end."
@@ -64,11 +65,14 @@ class Clock:
         self.board = Scoreboard(cfg, folder, self.place, bar)
         self.store = Store(cfg, folder, self.board)
         self.failure: BaseException | None = None
+        self.is_witnessing = False  # it has saved to stop, and takes a step that records nothing
+        self.deadline = ExitStack()  # of that step
         self.is_logging = False  # whether the step in progress ends in a training row
         self.has_had_batches = False  # in this epoch
         self.latest_pass: Callable[[], Any] = lambda: None  # through a loader, if it still exists
         self.cleanup = ExitStack()
         self.breaking_off = _BreakingOff(self)
+        self.store.audit.on_failure = self.break_off
         self._folder = folder
         self._ticks: Iterator[int] = count()  # one is taken at each step, for the profiler
         self._wants_profile = cfg.profile and distributed.is_main_process()
@@ -79,14 +83,16 @@ class Clock:
 
     @property
     def is_muted(self) -> bool:
-        return self.mode in (Mode.REPLAYING, Mode.BROKEN)
+        return self.mode in (Mode.REPLAYING, Mode.BROKEN) or self.is_witnessing
 
-    def enter_loop(self, owners: dict[str, Any], length: float, device: torch.device) -> None:
+    def enter_loop(
+        self, owners: dict[str, Any], items: Any, length: float, device: torch.device
+    ) -> None:
         """Track these objects from here on. A resume restores them now."""
         signals.stop_at_once(False)
         self.end_loop()
         signals.has_unsaved_work = True
-        self.store.track(owners, device)
+        self.store.track(owners, items, device)
         self.board.meters.sum_on(device)
         self.board.count_epochs(0, 0)
         if self.mode is Mode.REPLAYING:
@@ -100,6 +106,7 @@ class Clock:
 
         `skip` passes over the loop's items that are done, which may draw random numbers.
         """
+        self.store.note_late_variables()
         if not self.store.is_loop_over:
             skip()
         self.store.meet_the_script()
@@ -131,7 +138,8 @@ class Clock:
     def begin_batches(self) -> None:
         """On a resume, the top of the epoch has now run twice, so the state is loaded again."""
         self.raise_if_broken()
-        self.store.audit.note_the_top()
+        if not self.has_had_batches:
+            self.store.audit.variables.baseline.after_the_top()
         if self.mode is Mode.REPLAYING:
             self.store.load_again()
         self.mode = Mode.BETWEEN_STEPS
@@ -150,15 +158,20 @@ class Clock:
         if not self.is_logging:  # it was not known which batch would be the last
             self.write_row()
 
-    def begin_step(self, is_last: bool) -> None:
+    def begin_step(self, is_last: bool, batch: Any = None) -> None:
         """`is_last` says that it ends an epoch or a loop, and so gets a training row."""
         step = self.place.step
         self.mode = Mode.IN_A_STEP
         self.is_logging = self.board.begin_step(step + 1) or is_last
+        if self.store.witness.is_due:
+            self.store.witness.batch = batch
         next(self._ticks)
 
     def end_step(self) -> None:
         self.raise_if_broken()
+        if self.is_witnessing:
+            self.store.note_the_witness(self.place.step + 1)
+            self._end_the_witnessing()
         self.mode = Mode.BETWEEN_STEPS
         self.place.step += 1
         self.store.after_step()
@@ -186,8 +199,9 @@ class Clock:
         self.mode = Mode.BETWEEN_STEPS
 
     def write_row(self, even_if_empty: bool = True) -> None:
-        self.store.check_finite()
-        self.board.write_training_row(even_if_empty)
+        if not self.is_witnessing:
+            self.store.check_finite()
+            self.board.write_training_row(even_if_empty)
 
     def end_epoch(self) -> None:
         if self.mode is Mode.ENDED:  # the script has come back to a loop that it had left
@@ -209,7 +223,12 @@ class Clock:
     def pause(self) -> None:
         """Between two steps: save if that is due, and stop if that was asked."""
         step = self.place.step
-        is_due, signum = distributed.reduce([self.store.is_save_due(), signals.pending()], "MAX")
+        if self.is_witnessing:
+            return
+        asked = [self.store.is_save_due(), self.store.audit.is_a_look_due(), signals.pending()]
+        is_due, is_a_look_due, signum = distributed.reduce(asked, "MAX")
+        if is_a_look_due:
+            self.store.audit.look_early()
         must_stop = self.start < self._stop_at <= step
         is_paused = self._is_due_to_pause()
         if not (is_due or signum or must_stop or is_paused):
@@ -220,7 +239,25 @@ class Clock:
             paused = self._folder.data.get("paused", {}) | {str(self._pause_at): step}
             self._folder.update(paused=paused)
         if signum or must_stop or is_paused:
-            raise signals.Stopped(signum or (signal.SIGTERM if must_stop else 0))
+            self._stop(signals.Stopped(signum or (signal.SIGTERM if must_stop else 0)))
+
+    def _stop(self, stop: signals.Stopped) -> None:
+        """Once the checkpoint is written, one more step leaves a witness for the resume."""
+        place = self.place
+        has_a_next_step = place.epoch < place.length
+        is_quick = self.board.progress.step_time.avg < WITNESS_SECONDS
+        is_wanted = self.store.witness.is_due and place.step > self.start
+        if not all(distributed.gather(is_wanted and has_a_next_step and is_quick)):
+            raise stop
+        self.store.state.wait()
+        self.failure = stop  # whatever that step meets with
+        self.is_witnessing = True
+        if distributed.get_world_size() == 1:  # several must leave their step together
+            self.deadline.enter_context(signals.stopping_within(WITNESS_SECONDS))
+
+    def _end_the_witnessing(self) -> None:
+        self.mode = Mode.BROKEN
+        self.raise_if_broken()
 
     def _is_due_to_pause(self) -> bool:
         """Successive halving pauses a job at the first validation after its share of the loop."""
@@ -241,6 +278,8 @@ class Clock:
         if self.mode is Mode.IN_A_STEP:
             self.is_logging = True
             self.end_step()
+        if self.is_witnessing:  # the loop had no further step
+            self._end_the_witnessing()
         require(self.mode is not Mode.REPLAYING or self.store.is_loop_over, REPLAY_STRAYED)
         self.store.end_loop(by_break)
         signals.has_unsaved_work = False

@@ -1,6 +1,7 @@
 """The start and the end of an attempt: its memory record, its last save, pictures and status."""
 
 import logging
+import os
 import sys
 import time
 from bdb import BdbQuit
@@ -13,9 +14,12 @@ from ..base.text import short_path
 from ..device import check_own_cards, describe_device, device_in_use
 from ..memory_recorder import MemoryRecorder
 from ..records import logs
+from ..records.finding import is_sweep
 from ..records.live_folder import RunFolder, beating
 from ..records.metrics_file import finite
+from ..records.own_files import WORKS_APART, of_other_jobs
 from ..records.pictures import draw_pictures
+from ..records.record import BEAT_SECONDS, LOCK_FILE
 from ..state import interpreter
 from ..state.divergence import Diverged
 from ..training import distributed
@@ -51,19 +55,37 @@ class Lifetime:
         if device:
             check_own_cards(device)
             self._note_devices(device)
+        last_sign = 0.0  # of life from the attempt before
         if distributed.is_main_process():
+            last_sign = (folder.path / LOCK_FILE).stat().st_mtime + BEAT_SECONDS / 4
             cleanup.enter_context(beating(folder.path, self._progress))
             self._memory = cleanup.enter_context(MemoryRecorder(folder.path, interval=0.25))
         cleanup.enter_context(watching_every_loader(self._clock))
-        cleanup.enter_context(self._clock.store.audit.watching_ddp())
+        cleanup.enter_context(self._clock.store.audit.watching_the_set_up())
         self.mark("resume" if self._clock.start else "start")
         where = f" on {', '.join(folder.attempt['devices'])}" if device else ""
         log.info(f"run {short_path(folder.path)}{where}")
+        self._watch_the_files(last_sign)
         workers.shield_children()
         interpreter.bottom = sys._getframe(2)
         # Under plain Python, ranks that set no seed differ. An @experiment's agree until its loop.
         rank = distributed.get_rank() if self._is_foreign else 0
         self._torch_seed = seed_all_devices(self._seed, "start", *([rank] if rank else []))
+
+    def _watch_the_files(self, last_sign: float) -> None:
+        """A script with no loop of ours keeps its files, since it may load its own checkpoint."""
+        own = self._folder.own
+        is_a_repeat = WORKS_APART in os.environ
+        own.may_append_outside = not is_a_repeat
+        if is_sweep(self._folder.path.parent):
+            own.of_other_jobs = of_other_jobs(self._folder.path)
+        if self._is_foreign or own.originals:
+            own.enter()
+        self._clock.cleanup.callback(own.leave)
+        has_come_to_a_loop = any("in_force" in one for one in self._folder.data["attempts"])
+        if self._folder.has_loop or has_come_to_a_loop or is_a_repeat:
+            distributed.on_main(lambda: own.take_away(last_sign))
+        self._clock.cleanup.enter_context(own.listening())
 
     def _note_devices(self, device: torch.device) -> None:
         self._folder.note_devices(distributed.gather(describe_device(device)))
@@ -82,6 +104,7 @@ class Lifetime:
         self._folder.attempt["in_force"] = in_force
         if not self._folder.attempt["devices"]:
             self._note_devices(device)
+        self._folder.update()
         if device.type == "cuda" and not in_force["deterministic"]:
             log.info(NOT_DETERMINISTIC)
         if not self._is_foreign and (rank := distributed.get_rank()):
@@ -104,6 +127,7 @@ class Lifetime:
     def end(self, error: BaseException | None) -> bool:
         """Returns whether `error` was only the script's way to end, as sys.exit(0) is."""
         signals.stop_at_once(False)
+        self._clock.deadline.close()
         if isinstance(error, KeyboardInterrupt | BdbQuit):  # which waits for nothing
             self._close()
             return False
@@ -128,17 +152,28 @@ class Lifetime:
 
     def _conclude(self, error: BaseException | None) -> None:
         board = self._clock.board
+        has_finished = False
         try:
             if error is None and self._clock.failure is None:
                 self._finish()
+                has_finished = True
             else:
                 self._keep_the_work(error)
         finally:
+            self._keep_the_files(has_finished)
             self._close()
             self._draw()
         if error is None:
             board.progress.log_speed(board.examples_per_step)
             self._folder.update(status="finished", **board.outcome())
+
+    def _keep_the_files(self, has_finished: bool) -> None:
+        own = self._folder.own
+        own.flush()
+        if has_finished:
+            distributed.gather(None)  # every rank has written all
+        if distributed.is_main_process():
+            own.end(self._folder.attempt["false_start"], has_finished)
 
     def _finish(self) -> None:
         clock = self._clock

@@ -19,7 +19,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from ..base import workers
 from ..base.errors import require
-from ..state import interpreter, marks
+from ..state import interpreter
+from ..state.digests import digest
 from ..state.passes import Pass, Passes
 from .clock import Clock, Mode
 
@@ -181,7 +182,7 @@ class _Steps:
                 clock.pause()
         self._taken += 1
         self._has_given = True
-        clock.begin_step(is_last=self._taken == self._length)
+        clock.begin_step(is_last=self._taken == self._length, batch=batch)
         return batch
 
     def _start(self) -> None:
@@ -242,9 +243,10 @@ def _watching_the_sampler(passes: Passes) -> Callable[[], bool]:
     """A sampler that changes as it draws would give a resume inside the epoch another order."""
     around = passes.surroundings
     own = [one for one in around.parts[1:] if not isinstance(one, DataLoader)]
-    generators = set(map(id, around.private.values()))
-    before = [*marks.deep_mark(own, generators, room=200_000)]
-    return lambda: before != [*marks.deep_mark(own, generators, room=200_000)]
+    data = [getattr(part, "dataset", None) for part in around.parts]
+    others = dict.fromkeys(map(id, [*around.private.values(), *data]), "")
+    before = digest(own, others)
+    return lambda: before != digest(own, others)
 
 
 def _obstacle(reason: str, batches: Pass, has_sampler_changed: Callable[[], bool]) -> str:

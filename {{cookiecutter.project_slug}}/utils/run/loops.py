@@ -63,7 +63,7 @@ def each_step(clock: Clock, items: Iterable[Any] | Source) -> Iterator[Any]:
         return
     for item in clock.board.progress.timed(remaining):
         if clock.mode is not Mode.REPLAYING:
-            clock.begin_step(is_last=place.step + 1 == place.total_steps)
+            clock.begin_step(is_last=place.step + 1 == place.total_steps, batch=item)
         yield item
         clock.end_epoch()
 
@@ -93,7 +93,7 @@ def each_epoch(clock: Clock, labels: Iterable[T]) -> Iterator[T]:
         if place.batches is None:
             clock.begin_step(is_last=place.epoch + 1 == place.length)
         yield label
-        if place.batches is not None and not clock.is_muted:
+        if place.batches is not None and (clock.is_witnessing or not clock.is_muted):
             _end_batches(clock)
         clock.end_epoch()
 
@@ -158,19 +158,32 @@ class Epochs(Generic[T]):
         try:
             while (epoch := next(self, self)) is not self:
                 yield epoch  # type: ignore[misc]
+            if self._has_left_otherwise() and reader.is_a_for:
+                yield reader.take_the_way_out(clock.place.way_out or 0)
+                raise UserError(interpreter.LEFT_OTHERWISE)
         except GeneratorExit:
             if clock.store.state is self._state and clock.store.is_in_a_loop:
-                self._was_left(reader.how_it_left())
+                self._was_left(reader)
         finally:
             self.is_in_use = False
 
-    def _was_left(self, how: str | None) -> None:
+    def _has_left_otherwise(self) -> bool:
+        """Whether a resume has come to a loop that ended by a `return`, or past its `else`."""
+        store = self._clock.store
+        is_over = store.state is self._state and store.is_loop_over and self._length
+        return bool(
+            is_over and self._clock.place.was_left and self._clock.place.way_out is not None
+        )
+
+    def _was_left(self, reader: interpreter.Reader) -> None:
         clock = self._clock
+        how = reader.how_it_left()
         if how == "by an error":
             clock.break_off(LeftByAnError(clock.place.step, clock.mode))
         elif how == "by a break" and clock.mode is not Mode.BROKEN:
             # Python would only print an error from here, so the clock keeps it for later.
             with suppress(BaseException), clock.breaking_off:
+                clock.place.way_out = reader.way_out()
                 clock.end_loop()
 
 

@@ -79,13 +79,13 @@ class Run:
             if hasattr(total, "state_dict"):
                 require("stream" not in state, "the data is saved as `stream`; choose another name")
                 state["stream"] = total
-        self._enter("steps", state, length)
+        self._enter("steps", state, total, length)
         return self._keep(each_step(self._clock, total), length)
 
     def epochs(self, total: Any, /, **state: Any) -> Epochs[Any]:
         """Like `steps`, but each batch of a `run.loader` inside an epoch is a step."""
         labels, length = numbered(total, "epochs")
-        self._enter("epochs", state, length)
+        self._enter("epochs", state, labels, length)
         return self._keep(each_epoch(self._clock, labels), length)
 
     def loader(self, loader: T) -> T:
@@ -171,7 +171,7 @@ class Run:
             self._store.load_the_best(self.best.step)
             self._restored_step = self.best.step
 
-    def _enter(self, kind: str, owners: dict[str, Any], length: float) -> None:
+    def _enter(self, kind: str, owners: dict[str, Any], items: Any, length: float) -> None:
         is_nested = self._loop is not None and self._loop.is_in_use
         require(
             not is_nested, "a run's loops come one after another; make the inner one a plain loop"
@@ -182,7 +182,7 @@ class Run:
         if not self._kind:
             self._check_max_steps(length)
             self.lifetime.begin_training(device)
-        self._clock.enter_loop(owners, length, device)
+        self._clock.enter_loop(owners, items, length, device)
         self._kind = self._store.audit.loop_call = kind
         self._restored_step = None
         begun = self._clock.place.epochs_begun

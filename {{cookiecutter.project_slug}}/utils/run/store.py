@@ -15,26 +15,36 @@ from typing import Any
 
 import torch
 from omegaconf import DictConfig
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..base.errors import UserError, require
+from ..base.text import first_few
 from ..checkpoint import State
 from ..device import check_scaling
 from ..records import migrate
 from ..records.checkpoint_file import read_checkpoint
 from ..records.live_folder import RunFolder
 from ..records.settings import key_with_role
-from ..state.audit import Audit
+from ..state.audit import ENTRY, Audit
+from ..state.circumstances import Circumstances
 from ..state.code_watch import CodeWatch
 from ..state.divergence import ADVICE, Diverged, check_loss
-from ..state.forks import NewSettings, rates_in
+from ..state.forks import UNTRACKED, NewSettings, rates_in
 from ..state.place import Place
+from ..state.plain import dotted
 from ..state.randomness import Randomness
 from ..state.tracked import TrackedState
+from ..state.witness import Witness
 from ..training import distributed, schedules
 from ..training.seed import seed_everything
 from .scores import Scoreboard
 
 log = logging.getLogger(__name__)
+OLDER_VARIABLES = (
+    "an earlier version of the template saved the script's variables in a form that today's code "
+    "does not read. Leave out --current-code."
+)
 
 
 class Store:
@@ -47,7 +57,9 @@ class Store:
         self._board = board
         self._place = board.place
         self.randomness = Randomness(folder)
-        self.audit = Audit(folder, self.randomness, board.place)
+        circumstances = Circumstances(cfg, folder)
+        self.audit = Audit(folder, self.randomness, board.place, circumstances)
+        self.witness = Witness(folder, circumstances)
         self.code = CodeWatch(folder)
         self.state = self._tracking({}, torch.device("cpu"))
         self.extras: State = {}  # further entries for each checkpoint
@@ -61,6 +73,8 @@ class Store:
         self._target = self._saved_place()
         self._forked_settings = folder.attempt.get("fork", {}).get("changed")
         self._new_settings: NewSettings | None = None
+        self._loaded: tuple[int, bool] | None = None  # in this loop: a step, and if provisionally
+        self._has_files = False  # that checkpoint counts on the script's own
         self._replays: list[Callable[..., None]] = []  # take schedules along a longer curve
 
         self._is_unsaved = False
@@ -82,6 +96,8 @@ class Store:
         self._migrate(saved)
         if migrate.lacks_generators(saved) and "steps_per_epoch" not in self._folder.data:
             self._folder.attempt["changes"].append("its checkpoint holds no random generators")
+        if migrate.has_older_variables(saved) and not self._folder.has_data_info:
+            self._folder.refuse([OLDER_VARIABLES])
         return Place(**saved["run.place"])
 
     def _migrate(self, saved: State) -> None:
@@ -91,7 +107,7 @@ class Store:
     def has_later_loop(self) -> bool:
         return self._loops < len(self._target.starts)
 
-    def track(self, owners: dict[str, Any], device: torch.device) -> None:
+    def track(self, owners: dict[str, Any], items: Any, device: torch.device) -> None:
         place = self._place
         if self._loops:
             fix = "go through each loop before you ask for the next"
@@ -102,15 +118,27 @@ class Store:
         self._loops += 1
         self.is_in_a_loop = True
         self.is_loop_over = False
-        self._first_rates = rates_in(self.state.objects)
+        self._loaded = None
         check_scaling(device, self.state.objects.values())
         self._folder.note_hub_revisions()
-        self.audit.begin_loop(self.state)
+        self._folder.own.end_the_set_up()
+        distributed.gather(self._folder.own.flush())
+        distributed.on_main(self._folder.own.begin_loop)
+        self.audit.begin_loop(self.state, items)
+        self._first_rates = rates_in(self._schedules())
         self.code.look()
+
+    def _schedules(self) -> dict[Any, Any]:
+        """The optimizers and schedulers, whether or not they were passed to the loop."""
+        found = self.audit.variables.baseline.of_class((Optimizer, LRScheduler))
+        inner = [one for outer in found.values() for one in getattr(outer, "_schedulers", ())]
+        covered = set(map(id, [*self.state.objects.values(), *inner]))
+        others = {(UNTRACKED, label): one for label, one in found.items() if id(one) not in covered}
+        return self.state.objects | others
 
     def catch_up(self, length: float) -> None:
         """Load what a resume needs as the script comes to a loop of this length."""
-        objects = self.state.objects
+        objects = self._schedules()
         self._replays = [schedules.replayer(one) for one in objects.values()]
         if self._forked_settings:
             self._new_settings = NewSettings(objects, self._forked_settings)
@@ -130,6 +158,8 @@ class Store:
         )
 
     def _continue_the_loop(self, length: float) -> None:
+        refusal = self._folder.unless_longer
+        require(not refusal or self._target.length < length < math.inf, refusal)
         saved = self._load(self._start, is_provisional=self._target.is_inside_an_epoch)
         self._board.load_state_dict(saved)
         self.is_loop_over = self._place.was_left and not self._is_asked_to_go_on(saved, length)
@@ -164,7 +194,7 @@ class Store:
 
         def prepare(saved: State) -> None:
             self._migrate(saved)
-            self.audit.before_load(saved)
+            self.audit.before_load(saved, is_provisional, with_schedules=not is_before_a_step)
             if settings:
                 settings.put_into(saved)
 
@@ -176,23 +206,50 @@ class Store:
         except UserError as error:
             raise UserError("\n".join([*self.audit.known_losses, str(error)])) from error
         self.audit.after_load()
+        self._loaded = step, is_provisional
+        self._has_files = saved.get("variables", {}).get("has_files", False)
         self._place.load(saved["place"])
         self.state.kept = self._place.kept
         if settings and not is_before_a_step:
-            settings.catch_up()
+            settings.catch_up(saved.get("rates", {}))
         return saved
 
+    def note_late_variables(self) -> None:
+        """Those that the script has made between asking for its loop and entering it."""
+        if self.audit.variables.baseline.note_new_variables() and self._loaded:
+            self._load_once_more(*self._loaded)
+
+    def _load_once_more(self, step: int, is_provisional: bool = False) -> None:
+        length = self._place.length
+        self._load(step, is_provisional)
+        self._set_length(length)
+
+    def _put_back_the_files(self) -> None:
+        if not self._loaded or not self._has_files:
+            return
+        own = self._folder.own
+        step = self._loaded[0]
+        handles = own.handles_for(step)
+        distributed.gather(None)  # every rank has flushed
+        lost = distributed.on_main(lambda: own.put_back(step))
+        own.go_to_the_ends(handles)
+        if lost:
+            problem = f"the run no longer has the script's {first_few(lost, 3)} as of step {step}"
+            self._folder.refuse(
+                [f"{problem}. Restore the folder .versions in the run from a copy."]
+            )
+
     def meet_the_script(self) -> None:
-        self.audit.meet_the_script(self.is_loop_over, bool(self._forked_settings))
+        self.audit.meet_the_script(self.is_loop_over)
+        self._put_back_the_files()
         self._saved_at = time.monotonic()
         if self._start and not self.has_later_loop and self._place.step == self._start:
             end = self._place.total_steps
             log.info(f"continuing from step {self._start}" + (f" of {end}" if end else ""))
 
     def load_again(self) -> None:
-        length = self._place.length
-        self._load(self._start)
-        self._set_length(length)
+        self._load_once_more(self._start)
+        self._put_back_the_files()
         self.put_back_variables()
 
     def put_back_variables(self) -> None:
@@ -211,9 +268,16 @@ class Store:
 
     def after_step(self) -> None:
         self._is_unsaved = True
+        self.audit.before_a_step_counts()
+        if self.witness.is_due:
+            self.note_the_witness(self._place.step)
         if self._place.step in (self._start + 1, self._place.loop_began + 1):
             self._after_the_first_step()
         self.audit.after_step()
+
+    def note_the_witness(self, step: int) -> None:
+        learners = {dotted(place): one for place, one in self._schedules().items()}
+        self.witness.after_step(step, learners, self.state.device)
 
     def _after_the_first_step(self) -> None:
         place = self._place
@@ -288,7 +352,11 @@ class Store:
         own |= {"left_within": limits if place.was_left else None, "run.place": asdict(place)}
         self.state.kept = place.kept
         own |= {"run.rates": self._first_rates} | self.extras
-        self.state.hold(own, self.audit.entries)
+        files = self._folder.own
+        open_names = [name for names in distributed.gather(files.flush()) for name in names]
+        has_files = distributed.on_main(lambda: files.save(place.step, open_names))
+        self.state.hold(own, lambda: {ENTRY: self.audit.entry() | {"has_files": has_files}})
+        self.witness.is_due = True
         outcome = self._board.outcome()
         self._when_saved = partial(self._folder.update, saved_step=place.step, **outcome)
 
@@ -304,7 +372,6 @@ class Store:
         if self._is_unsaved:
             self.hold()
             self.write_held()
-            self.audit.expect_a_witness()
             self._is_unsaved = False
             self._saved_at = time.monotonic()
         self._is_owed = False

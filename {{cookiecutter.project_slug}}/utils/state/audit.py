@@ -1,154 +1,196 @@
-"""Holding a resume to its promise: either the bits are the same, or the run names what is lost."""
+"""Holding a resume to its promise: it goes on to the same bits, or it stops and says why."""
 
-import json
 import logging
-import os
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import wraps
-from typing import Any
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import Any, NoReturn
 from unittest.mock import patch
 
+import numpy as np
 from torch.nn.parallel import DistributedDataParallel
 
-from ..base.errors import UserError
-from ..base.files import write_json
+from ..base.errors import CannotResume
 from ..checkpoint import State
 from ..records.live_folder import RunFolder
 from ..training import distributed
-from ..training.tensors import map_tensors
-from . import interpreter, plain
-from .interpreter import Scope
+from . import interpreter
+from .baseline import Node, Within
+from .circumstances import Circumstances
+from .merge import Merge
+from .packing import Lost
 from .place import Place
 from .randomness import Randomness
 from .tracked import TrackedState
-from .variables import TRACKED, Change, Look, Loss, Path, Variables, label
+from .variables import Look, Loss, Variables
 
 log = logging.getLogger(__name__)
 ENTRY = "run.variables"
-LARGE = 100 << 20  # bytes
+EARLY_LOOK = 45  # seconds into a loop, long before its first save
+IGNORE = " If it does not matter, write run.ignore({name!r})."
 WORDS = {
-    "untracked": "{name} changes in the loop but is not tracked, so a resume would lose that. "
-    "Pass it to the loop, as in run.{loop}(..., {keyword}={name})",
-    "replaced": "{name} is replaced by a new object in the loop, which a resume cannot make again. "
-    "Make it once before the loop and change it in place, as load_state_dict() does for a model, "
-    "or choose it anew in each step",
-    "not plain": "{name} holds objects or views of tracked weights, which a resume cannot make "
-    "again. Keep to numbers and tensors there, and copy weights with copy.deepcopy()",
-    "rebuilt": "{name} gains, loses or resizes a layer, a weight or a hook in the loop, so a "
-    "resume would not find it as it was. Make that change between two loops, as in "
-    "run.{loop}(...) twice",
-    "iterator": "{name} is an iterator, which a resume would start again. Take it from a "
+    "iterator": "{name} is an iterator that a resume cannot bring to its place. Take it from a "
     "run.loader that is made before the loop, as in {name} = iter(loader), or draw each batch "
-    "inside its step",
-    "foreign": "{name} changes in the loop and cannot be saved, so a resume would lose that. Put "
-    "it in an object with state_dict() and load_state_dict(), and pass that to run.{loop}",
-    "rebound": "{name} now names a new value, so the checkpoints hold the first one under that "
-    "name. Change it in place, as in {name}[:] = ..., or keep it in a dict that you track",
+    "inside its step." + IGNORE,
+    "unsaveable": "{name} changes in the loop and cannot be saved ({detail}). Make it once before "
+    "the loop, or keep it in an object with state_dict() and load_state_dict() that you pass to "
+    "run.{loop}." + IGNORE,
+    "hooks": "{name} gains or loses a hook in the loop, which a resume cannot repeat. Make that "
+    "change between two loops, as in run.{loop}(...) twice." + IGNORE,
+    "used": "the script has used {name}, which the loop made before the stop and which was too "
+    "large or could not be saved. Give it a first value, such as None, before the loop, and keep "
+    "to tensors, numbers and objects that pickle can store.",
+    "conflict": "the loop has changed {name}, and so have the new settings or the new code, so "
+    "neither value is right. Work it out inside the loop, from run.step or the epoch." + IGNORE,
+    "set-up": "{name} is not what it was when the run began, so the code before the loop does not "
+    "repeat. Give each random generator there a seed, and put back any data that has "
+    "changed." + IGNORE,
+    "missing": "the loop had changed {name}, which the script no longer has before its loop.",
+    "not put back": "{name} could not be put back ({detail}).",
+    "text": "{detail}",
 }
 PLAIN_DDP = (
     "{line} makes a DistributedDataParallel that would add up its gradients in another order after "
     "a resume, and so change the last bits. Give it find_unused_parameters=True."
 )
-FILE = ".witness.json"  # checksums of the tracked tensors, one step after the newest checkpoint
+NO_SEED = (
+    "{line} draws from a generator without a seed before the loop. If that decides the data or its "
+    "split, a resume will stop. Give it a seed, as in default_rng(0)."
+)
+REBOUND = (
+    "{name} now names a new value, so best.pt and last.pt hold the first one under that name. "
+    "Change it in place, as load_state_dict() does, or keep it in a dict that you pass to the loop."
+)
 
 
 class Audit:
-    """It looks after the first step, at the first epoch's end and at saves. All ranks call it."""
+    """It looks after the first step, epoch and minute, and at each save. All ranks call it."""
 
-    def __init__(self, folder: RunFolder, randomness: Randomness, place: Place) -> None:
+    def __init__(
+        self, folder: RunFolder, randomness: Randomness, place: Place, now: Circumstances
+    ) -> None:
         self._folder = folder
         self._randomness = randomness
         self._place = place
+        self._circumstances = now
         self.ignored: set[str] = set()
         self.loop_call = "steps"  # what the script calls its loop with
         self.obstacle: Callable[[], str] | None = None  # says why this epoch cannot be saved
         self.saves_only_between_epochs = False
+        self.on_failure: Callable[[BaseException], None] = lambda error: None
         self._said: set[str] = set(folder.data.get("findings", ()))
-        self._positions: dict[Any, set[int]] = {}
         self._unsaid: list[str] = []
-        self._lost_in_every_loop: list[str] = []
+        self._lost_in_every_loop: list[Loss] = []
+        self._unseeded: list[
+            tuple[str, Any, Any]
+        ] = []  # a line, its generator, and its first state
+        self._temporaries: set[str] = set()
 
     @contextmanager
-    def watching_ddp(self) -> Iterator[None]:
-        """DDP regroups its gradients after a process's first step, which shows on three ranks."""
-        make = DistributedDataParallel.__init__
+    def watching_the_set_up(self) -> Iterator[None]:
+        """For what will stand in the way of a resume, but shows in no variable."""
+        make_ddp = DistributedDataParallel.__init__
+        make_generator = np.random.default_rng
 
-        @wraps(make)
+        @wraps(make_ddp)
         def make_and_check(model: DistributedDataParallel, *args: Any, **options: Any) -> None:
-            make(model, *args, **options)
-            frames = interpreter.script_frames()
-            if frames and not model.find_unused_parameters and model.process_group.size() > 2:
-                line = f"{os.path.basename(frames[0].f_code.co_filename)}:{frames[0].f_lineno}"
-                self._lost_in_every_loop.append(PLAIN_DDP.format(line=line))
+            make_ddp(model, *args, **options)
+            # It regroups its gradients after a process's first step, which shows on three ranks.
+            is_at_risk = not model.find_unused_parameters and model.process_group.size() > 2
+            if is_at_risk and (line := interpreter.line_of_the_script()):
+                self._lost_in_every_loop.append(Loss("", "text", PLAIN_DDP.format(line=line)))
 
-        with patch.object(DistributedDataParallel, "__init__", make_and_check):
+        @wraps(make_generator)
+        def make_and_note(seed: Any = None) -> Any:
+            generator = make_generator(seed)
+            is_set_up = not self._place.starts and len(self._unseeded) < 100
+            if seed is None and is_set_up and interpreter.is_called_by_the_script():
+                line = interpreter.line_of_the_script()
+                self._unseeded.append((line, generator, generator.bit_generator.state))
+            return generator
+
+        with (
+            patch.object(DistributedDataParallel, "__init__", make_and_check),
+            patch.object(np.random, "default_rng", make_and_note),
+        ):
             yield
 
-    def begin_loop(self, state: TrackedState) -> None:
-        self._say(self._unsaid + self._lost_in_every_loop)
+    def begin_loop(self, state: TrackedState, items: Any) -> None:
+        """`items` is what the loop goes through."""
+        drawn = (line for line, one, first in self._unseeded if one.bit_generator.state != first)
+        self._say([NO_SEED.format(line=line) for line in drawn])
+        self._say(self._unsaid + self._stopping(self._lost_in_every_loop))
+        self._unseeded = []
         self._state = state
-        self._witness = Witness(self._folder, state)
-        self._variables = Variables(state, self._randomness.loaders, self.ignored)
+        self._range = [items.start, items.step] if isinstance(items, range) else None
+        loaders = self._randomness.loaders
+        self.variables = Variables(state, loaders, self._folder.own, self.ignored, self._stop)
+        self.variables.read_by_the_loop = interpreter.iterators_behind(items)
+        self.variables.temporaries = self._temporaries
         self._saved: State = {}
-        self._always_lost: list[str] = []
-        self._at_the_top: dict[Path, Any] = {}
-        self._made: list[Any] = []
-        self._look: tuple[object, State, list[Loss]] = None, {}, []
+        self._merge: Merge | None = None
+        self._always_lost: list[Loss] = []
+        self._at_the_top: dict[Any, Any] = {}
         self._blocked_in: int | None = None
         self._steps = self._epochs = 0
+        self._early_look_at = time.monotonic() + EARLY_LOOK
         self.obstacle = None
         self.saves_only_between_epochs = False
 
     def check_wrappers(self, reader: interpreter.Reader) -> None:
         """Call this as the script starts to go through the loop."""
         if found := interpreter.wrappers() if reader.is_a_for else []:
-            self._always_lost = [
+            text = (
                 f"the {type(found[0]).__name__}() around run.{self.loop_call} has a position of "
                 "its own, which a resume would set back. Loop over it directly, and use run.step."
-            ]
+            )
+            self._always_lost = [Loss("", "text", text)]
 
     def note_the_epoch(self) -> None:
         """Keep the numbers that the top of this epoch sees, since a resume runs that again."""
-        self._variables.made_at_the_top = set()
         if self._place.batches is not None or not self._place.epoch:
-            roots = self._variables.roots(interpreter.scopes({}))
-            self._at_the_top = {path: v for path, v in roots if type(v) in (int, float, bool)}
+            scopes = self.variables.baseline.before_the_top()
+            self._at_the_top = {
+                (scope, ("variable", name)): value
+                for scope, variables in scopes.items()
+                for name, value in variables.items()
+                if type(value) in (int, float, bool)
+            }
 
-    def note_the_top(self) -> None:
-        """Call this when the top of an epoch has run, and its batches begin."""
-        values = (value for _, value in self._variables.roots(interpreter.scopes({})))
-        self._made = [*values]  # kept, so that their ids stay their own
-        self._variables.made_at_the_top = set(map(id, self._made))
+    def before_a_step_counts(self) -> None:
+        if self._merge and not self._steps:
+            self._refuse(Loss(*problem) for problem in self._merge.unsettled())
 
     def after_step(self) -> None:
         self._steps += 1
-        if self._witness.is_due:
-            self._witness.after_step(self._place.step)
         if self._steps == 1 and not (self.obstacle and self.is_obstructed()):
-            self.entries()
+            self._look(with_contents=False)
+
+    def is_a_look_due(self) -> bool:
+        return time.monotonic() > self._early_look_at
+
+    def look_early(self) -> None:
+        self._early_look_at = math.inf
+        self._look(with_contents=False)
 
     def after_epoch(self) -> None:
         self._epochs += 1
         if self._epochs == 1 and self.obstacle and any(distributed.gather(self.obstacle())):
             self.is_obstructed()  # which some show only late in an epoch
         self.obstacle = None
-        self._made = []
-        self._variables.made_at_the_top = set()
+        self.variables.baseline.forget_the_top()
         if self._epochs == 1 and self._place.batches is not None:
-            self.entries()
-
-    def expect_a_witness(self) -> None:
-        self._witness.is_due = True
+            self._look(with_contents=False)
 
     def is_obstructed(self) -> bool:
         """Whether a resume from inside this epoch would differ, and one from its end would not."""
         if self.obstacle is None or self._blocked_in == self._place.epoch:
             return self.obstacle is not None
         reason = self.obstacle()
-        if not reason and (made := [loss for loss in self._take_a_look()[1] if _is_made(loss)]):
-            reason = f"{label(made[0].path)} is made inside the epoch. Make it before the loop, "
-            reason += "and pass it to run.epochs"
+        if not reason and (made := self.variables.unsaveable_at_the_top()):
+            reason = f"{made} is made inside the epoch and cannot be saved. Make it before the loop"
         if not (reason := next(filter(None, distributed.gather(reason)), "")):
             return False
         if not self.saves_only_between_epochs:
@@ -159,80 +201,44 @@ class Audit:
         self._blocked_in = self._place.epoch
         return True
 
-    def entries(self) -> State:
-        """For a checkpoint. What it would lose is said now, unless the loop has ended."""
-        entry = self._take_a_look()[0]
-        place = self._place
-        unsaveable = self._state.unsaveable
-        entry = entry | {key: entry[key] + unsaveable for key in ("lost", "lost_after")}
-        is_last = place.was_left or (place.step == place.total_steps and not self.obstacle)
-        self._unsaid = entry["lost_after"] if is_last else []
-        self._say(entry["notes"] + ([] if is_last and self._steps > 1 else entry["lost"]))
-        self._mention_the_size(entry["changes"])
-        return {ENTRY: entry | {"random": self._randomness.state(place.is_inside_an_epoch)}}
-
-    def _mention_the_size(self, changes: list[Change]) -> None:
-        for path, _, packed in changes:
-            sizes: list[int] = []
-            map_tensors(lambda tensor: sizes.append(tensor.numel() * tensor.itemsize), packed)  # noqa: B023
-            if sum(sizes) > LARGE and (name := label(path)) not in self._said:
-                self._said.add(name)
-                log.info(
-                    f"{name} changes in the loop, and adds {sum(sizes) >> 20} MiB to each "
-                    f"checkpoint. If a resume can do without it, write run.ignore({name!r})."
-                )
-
-    def _take_a_look(self) -> tuple[State, list[Loss]]:
-        place = self._place
-        if self._look[0] == (moment := (place.step, place.epoch, place.was_left)):
-            return self._look[1:]
-        scopes = self._variables.scopes()
-        look = self._variables.look(self._needed(scopes))
-        losses = [loss for loss in look.losses if loss.why != "rebound"]
-        going_on = [loss for loss in losses if _is_read(scopes, loss, "on")]
-        entry = {
-            "changes": look.changes,
-            "at_the_top": self._at_the_top if place.is_inside_an_epoch else {},
-            "lost": self._in_words(going_on) + self._always_lost + self._lost_in_every_loop,
-            "lost_after": self._in_words(x for x in losses if _is_read(scopes, x, "out")),
-            "notes": self._in_words(self._rebound(scopes, look)),
+    def entry(self) -> State:
+        """For a checkpoint."""
+        is_inside = self._place.is_inside_an_epoch
+        if not is_inside:
+            self.variables.baseline.forget_the_top()
+        entry, losses = self._look(with_contents=True)
+        return entry | {
+            "losses": [tuple(loss) for loss in losses],
+            "at_the_top": self._at_the_top if is_inside else {},
+            "range": self._range,
+            "circumstances": self._circumstances.state(self._state.device),
+            "random": self._randomness.state(is_inside),
         }
-        self._look = moment, entry, going_on
-        return entry, going_on
 
-    def _needed(self, scopes: dict[str, Scope]) -> list[tuple[Path, Any]]:
-        """Without the variables that the script sets anew before it reads them."""
-        needed = {}
-        for name, scope in scopes.items():
-            if scope.frame is not None:
-                code = scope.frame.f_code
-                # After a `break`, an extension still needs what the loop's head reads.
-                positions = self._positions.setdefault(code, set())
-                positions.add(at := interpreter.position(scope.frame))
-                reads = (
-                    interpreter.read_from(code, p)
-                    for p in (positions if self._place.was_left else [at])
-                )
-                needed[name] = interpreter.read_by_functions(code).union(*reads)
-        roots = self._variables.roots(scopes)
-        return [(p, v) for p, v in roots if p[0] not in needed or p[1][1] in needed[p[0]]]
-
-    def _rebound(self, scopes: dict[str, Scope], look: Look) -> Iterable[Loss]:
-        """The tracked values that no variable names any longer."""
-        named = {id(v) for path, v in self._variables.roots(scopes) if path[0] != TRACKED}
-        rebound = (loss for loss in look.losses if loss.why == "rebound")
-        return [loss for loss in rebound if id(self._variables.first(loss.path)) not in named]
+    def _look(self, with_contents: bool) -> Look:
+        """What would stop a resume is said now. After a loop, only if another follows."""
+        entry, losses = self.variables.look(with_contents)
+        losses += self._always_lost + self._lost_in_every_loop
+        losses += [Loss("", "text", text) for text in self._state.unsaveable]
+        place = self._place
+        is_last = place.was_left or (place.step == place.total_steps and not self.obstacle)
+        self._unsaid = self._stopping(_after_the_loop(losses)) if is_last else []
+        self._say([REBOUND.format(name=name) for name in self.variables.baseline.rebound()])
+        self._say([] if is_last and self._steps > 1 else self._stopping(losses))
+        return Look(entry, losses)
 
     def _in_words(self, losses: Iterable[Loss]) -> list[str]:
-        texts = {}
-        for loss in losses:
-            name = label(loss.path)
-            keyword = "_".join(
-                filter(None, "".join(c if c.isalnum() else " " for c in name).split())
+        texts = {
+            label or detail: WORDS[why].format(name=label, detail=detail, loop=self.loop_call)
+            for label, why, detail in losses
+            if not any(
+                label == name or label.startswith((f"{name}.", f"{name}[")) for name in self.ignored
             )
-            text = WORDS[loss.why].format(name=name, keyword=keyword, loop=self.loop_call)
-            texts[name] = f"{text}. If it does not matter, write run.ignore({name!r})."
-        return [*texts.values()]
+        }
+        return [*texts.values()][:5]
+
+    def _stopping(self, losses: Iterable[Loss]) -> list[str]:
+        return [f"a resume of this run would stop: {text}" for text in self._in_words(losses)]
 
     def _say(self, findings: list[str]) -> None:
         findings = [text for own in distributed.gather(findings) for text in own]
@@ -242,135 +248,85 @@ class Audit:
             for text in new:
                 log.warning(text)
 
-    def before_load(self, saved: State) -> None:
-        """The tracked state first needs its aliases, and the types of its weights."""
-        self._saved = saved.get(ENTRY, {})
-        self._randomness.load(self._saved.get("random", {}))
-        changes = self._changes(of_tracked=True)
-        self._variables.put_back(
-            [c for c in changes if c[1] == "was" or c[0][-1] == (".", "dtype")]
-        )
+    def _refuse(self, losses: Iterable[Loss]) -> None:
+        texts = [text for own in distributed.gather(self._in_words(losses)) for text in own]
+        self._folder.refuse([*dict.fromkeys(texts)])
+
+    def _stop(self, loss: Loss) -> NoReturn:
+        """The script may catch the error, so the run hears of it too."""
+        text = WORDS[loss.why].format(name=loss.label)
+        error = CannotResume([text], may_go_on=loss.why == "conflict")
+        self.on_failure(error)
+        raise error
+
+    def before_load(self, saved: State, is_before_the_top: bool, with_schedules: bool) -> None:
+        """The tracked objects first need their layers, their aliases and their weights' types."""
+        entry = saved.get(ENTRY, {})
+        self._randomness.load(entry.get("random", {}))
+        self._saved = entry if "set_up" in entry else {}  # an earlier release's has no such form
+        self._is_loaded_early = partial(_is_loaded_early, with_schedules)
+        if self._saved:
+            self.variables.load(self._saved, is_before_the_top)
+            self.variables.put_back(self._is_loaded_early)
+
+    def after_load(self) -> None:
+        if self._saved:
+            self.variables.put_back(self._is_loaded_early)
 
     @property
     def known_losses(self) -> list[str]:
         """Those that the checkpoint being loaded has on record."""
-        return self._saved.get("lost", [])
+        return self._in_words(Loss(*loss) for loss in self._saved.get("losses", ()))
 
-    def after_load(self) -> None:
-        self._variables.put_back(self._changes(of_tracked=True))
-
-    def _changes(self, of_tracked: bool = False) -> list[Change]:
-        changes = self._saved.get("changes", [])
-        return [change for change in changes if change[0][0] == TRACKED or not of_tracked]
-
-    def meet_the_script(self, is_loop_over: bool, is_fork: bool) -> None:
+    def meet_the_script(self, is_loop_over: bool) -> None:
         """The script's variables are put back only now, as it asks for the first epoch."""
-        self._variables.note_new_variables()
-        self._needed(self._variables.scopes())  # reads the bytecode, ahead of the first step
+        self._randomness.put_back_the_loaders()
         if not self._saved:
             return
-        self._randomness.put_back_the_loaders()
-        missing = self._variables.put_back(self._changes())
-        if self._place.is_inside_an_epoch:
-            at_the_top = self._saved["at_the_top"].items()
-            self._variables.put_back(
-                [
-                    (p, "set", plain.pack(v, self._state.device))
-                    for p, v in at_the_top
-                    if self._is_carried(p)
-                ]
-            )
-            missing = []  # the top of the epoch has yet to make them
-        own = sorted({label(path) for path, _, _ in self._changes() if len(path) == 2})
-        if is_fork and own and not is_loop_over:
-            log.info(f"these variables go on from the parent's values: {', '.join(own)}")
-        self._mark_inexact(self._saved["lost_after" if is_loop_over else "lost"], missing)
+        losses = [Loss(*loss) for loss in self._saved["losses"]]
+        losses = _after_the_loop(losses) if is_loop_over else losses
+        if self._range != self._saved["range"]:
+            losses.append(Loss("the start of the loop's range", "set-up"))
+        differences = self._circumstances.since(self._saved["circumstances"], self._state.device)
+        differences.only_longer = bool(self._folder.unless_longer)
+        in_doubt = None if self._folder.may_be_inexact else self._stand_in_for_a_conflict
+        settings = self._circumstances.settings
+        merge = Merge(self.variables.baseline, self._folder.own, differences, settings, in_doubt)
+        self._refuse(losses + self.variables.merge(self._saved, merge))
+        self._merge = None if is_loop_over else merge
+        self._put_back()
+        merge.leave_the_doubts()
+        self.variables.set_numbers(self._saved["at_the_top"])
+        is_a_fork = differences.settings and "fork" in self._folder.attempt and not is_loop_over
+        if is_a_fork and (carried := self.variables.carried_over()):
+            log.info(f"these variables go on from the parent's values: {', '.join(carried)}")
 
-    def _is_carried(self, path: Path) -> bool:
-        return any(path == change[0] for change in self._changes())
+    def _stand_in_for_a_conflict(self, label: str) -> Lost:
+        return Lost(partial(self._stop, Loss(label, "conflict")), is_in_doubt=True)
 
     def put_back_inside_an_epoch(self) -> None:
         """Undo what the top of the epoch has done a second time."""
         self._randomness.put_back_the_loaders()
-        changes = self._changes()
-        firsts = self._variables.look(self._needed(self._variables.scopes())).firsts
-        undone = {path: firsts[path] for path in firsts.keys() - {change[0] for change in changes}}
-        self._variables.put_back(
-            [
-                (p, "set", plain.pack(v, self._state.device))
-                for p, v in undone.items()
-                if type(v) in plain.SCALARS
-            ]
-        )
-        self._mark_inexact([], self._variables.put_back(changes))
+        if self._saved:
+            self._put_back()
 
-    def _mark_inexact(self, lost: list[str], missing: list[Path]) -> None:
-        if not self._folder.attempt["changes"]:  # other code may well have other variables
-            lost = lost + [f"{label(path)} could not be put back." for path in missing[:3]]
-        for text in (text for own in distributed.gather(lost) for text in own):
-            if text in self._folder.attempt.get("inexact", ()):
-                continue
-            self._folder.attempt.setdefault("inexact", []).append(text)
-            self._said.add(text)
-            log.warning(f"this resume is not exact: {text}")
+    def _put_back(self) -> None:
+        """Optimizers and schedulers have been loaded already, and have got a fork's settings."""
+        known = {label for label, _, _ in self._saved["losses"]}
+        spared = known if self._folder.may_be_inexact else set()
+        self._refuse(self.variables.put_back(_is_loaded_late, spared))
+        if self.variables.bring_iterators_back():  # which may have read a dataset, or drawn
+            self.variables.put_back(_is_loaded_late, spared)
 
 
-def _is_made(loss: Loss) -> bool:
-    return loss.is_new and loss.path[0] != TRACKED
+def _is_loaded_early(with_schedules: bool, node: Node) -> bool:
+    return with_schedules if Within.SCHEDULE in node.within else node.name.startswith("run: ")
 
 
-def _is_read(scopes: dict[str, Scope], loss: Loss, way: str) -> bool:
-    """Whether the script is sure to need it, if its loop goes "on", or else ends."""
-    frame = scopes[loss.path[0]].frame
-    name = loss.path[1][1]
-    if frame is None:
-        return way == "on" or loss.path[0] == TRACKED
-    code = frame.f_code
-    is_renewed = loss.is_new and name in interpreter.set_in_a_loop(code)
-    is_shared = name in interpreter.read_by_functions(code) and not is_renewed and way == "on"
-    return is_shared or name in interpreter.read_from(code, interpreter.position(frame), way)
+def _is_loaded_late(node: Node) -> bool:
+    return Within.SCHEDULE not in node.within
 
 
-class Witness:
-    def __init__(self, folder: RunFolder, state: TrackedState) -> None:
-        self._folder = folder
-        self._state = state
-        self.is_due = folder.attempt["start_step"] > 0 and "checked" not in folder.attempt
-
-    def after_step(self, step: int) -> None:
-        """Call this only if it `is_due`."""
-        self.is_due = False
-        if not distributed.is_main_process():
-            return
-        sums = self._state.checksums()
-
-        def record() -> None:
-            with suppress(UserError):  # a full disk shows at the next checkpoint
-                numbers = {name: int(total) for name, total in sums.items()}
-                write_json(self._folder.path / FILE, {"step": step, "sums": numbers})
-
-        if step == self._folder.attempt["start_step"] + 1 and step > 1:
-            self._compare(step, {name: int(total) for name, total in sums.items()})
-            self._folder.update()
-        self._state.saver.afterwards(record)  # so that training does not wait for the device
-
-    def _compare(self, step: int, sums: dict[str, int]) -> None:
-        attempt = self._folder.attempt
-        seen = {}
-        with suppress(OSError, ValueError):
-            seen = json.loads((self._folder.path / FILE).read_bytes())
-        attempt["checked"] = bool(sums) and seen.get("step") == step and not attempt["changes"]
-        if not attempt["checked"]:
-            if "fork" not in attempt and not attempt["changes"]:
-                log.info(f"the resume was not checked, since no attempt had taken step {step}")
-        elif differing := [name for name in sums if sums[name] != seen["sums"].get(name)]:
-            text = f"step {step} left {', '.join(differing)} otherwise than before the stop."
-            if not attempt.get("inexact"):
-                text += (
-                    " Look for state that is not tracked, a random generator without a fixed "
-                    "seed, the time of day, or a kernel that is not deterministic."
-                )
-            attempt.setdefault("inexact", []).append(text)
-            log.warning(f"this resume is not exact: {text}")
-        elif not attempt.get("inexact"):
-            log.info(f"the resume is checked: step {step} gave the same bits as before the stop")
+def _after_the_loop(losses: list[Loss]) -> list[Loss]:
+    """An iterator matters from there on only if the script uses it, which then stops the run."""
+    return [loss for loss in losses if loss.why not in ("iterator", "text")]

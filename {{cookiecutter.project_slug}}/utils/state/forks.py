@@ -10,9 +10,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..checkpoint import State
 from ..training import schedules
+from ..training.parallel import load_full_state
 from .plain import Place, dotted, saved_at
 
 log = logging.getLogger(__name__)
+UNTRACKED = "the script's"  # starts the place of one that variables.py saves
 
 
 def rates_in(objects: dict[Place, Any]) -> dict[str, list[float]]:
@@ -31,11 +33,6 @@ class NewSettings:
         schedulers = {n: o for n, o in owners.items() if isinstance(o, LRScheduler)}
         # A rate that followed the scores cannot be worked out again, so it stays unless asked.
         is_asked = any(word in key for key in changed for word in ("lr", "rate", "sched"))
-        if is_asked and not self._optimizers:
-            log.warning(
-                "no optimizer is tracked by itself, or in a list or dict. One inside another "
-                "object's state_dict() keeps the parent's settings."
-            )
         watching = {n: s for n, s in schedulers.items() if isinstance(s, ReduceLROnPlateau)}
         self._keep_their_rates = [] if is_asked else [s.optimizer for s in watching.values()]
         self._schedulers = {n: s for n, s in schedulers.items() if is_asked or n not in watching}
@@ -77,8 +74,14 @@ class NewSettings:
             groups = [new | {"lr": was["lr"]} for new, was in zip(groups, old, strict=True)]
         entry["param_groups"] = groups
 
-    def catch_up(self) -> None:
+    def catch_up(self, first_rates: dict[str, Any]) -> None:
         """Afterwards: take each schedule as far along its new curve as it was along the old."""
+        owners: dict[Place, Any] = self._optimizers | self._schedulers
+        untracked = {place[1]: one for place, one in owners.items() if place[0] == UNTRACKED}
+        states = {label: one.state_dict() for label, one in untracked.items()}
+        self.put_into({UNTRACKED: states, "run.rates": first_rates})
+        for label, one in untracked.items():
+            load_full_state(one, states[label])
         for name, steps in self._steps.items():
             if not isinstance(self._schedulers[name], ReduceLROnPlateau):
                 schedules.advance(self._schedulers[name], steps)

@@ -1,31 +1,38 @@
 """Every trick that depends on how Python or torch works inside.
 
-Most of them read the script's variables off the stack, and tell which of those it will read again.
+Most of them read the script's variables off the stack, or tell how it goes through a loop.
 """
 
+import ast
 import ctypes
 import dis
 import gc
 import inspect
+import linecache
 import os
 import re
 import sys
+import warnings
 from bisect import bisect_right
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType, GeneratorType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from ..base.errors import UserError, require
 from ..base.files import ROOT
+from ..records.written import announcing
 from .code_watch import is_installed
 
 MACHINERY = str(Path(__file__).parents[1]) + os.sep
-ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
-JUMPS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+LEFT_OTHERWISE = (
+    "the script had left its loop by a `return`, or by a `break` past an `else`, and a resume "
+    "cannot take that way again. Leave the loop by a plain `break`, and resume with --current-code."
+)
 bottom: FrameType | None = None  # the frame that started the run; those below it are not looked at
 
 
@@ -43,6 +50,16 @@ def script_frames() -> list[FrameType]:
             frames.append(frame)
         frame = None if frame is bottom else frame.f_back
     return frames
+
+
+def line_of_the_script() -> str:
+    """Such as main.py:12, or no text if none of its code is running."""
+    frames = script_frames()
+    return f"{Path(frames[0].f_code.co_filename).name}:{frames[0].f_lineno}" if frames else ""
+
+
+def is_called_by_the_script() -> bool:
+    return is_the_users(sys._getframe(2).f_code.co_filename)
 
 
 def project_modules() -> dict[str, dict[str, Any]]:
@@ -69,105 +86,54 @@ class Scope:
                 ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.frame), 0)
 
 
+class _Switches(Scope):
+    """Settings of the whole process that a loop may change."""
+
+    def __init__(self) -> None:
+        super().__init__({"working_folder": os.getcwd()})
+        for name in ("default_dtype", "float32_matmul_precision"):
+            with suppress(RuntimeError):  # torch cannot say, once its newer switches are in use
+                self.variables[name] = getattr(torch, f"get_{name}")()
+
+    def assign(self, name: str, value: Any) -> None:
+        if name == "working_folder":
+            os.makedirs(value, exist_ok=True)
+            os.chdir(value)
+        else:
+            getattr(torch, f"set_{name}")(value)
+
+
 def scopes(modules: dict[str, dict[str, Any]]) -> dict[str, Scope]:
-    """By a name that is the same in every process: a module's, or a function's."""
-    found = {name: Scope(space) for name, space in modules.items()}
+    """By a name that is the same in every process: a module's, or a function's depth."""
+    found: dict[str, Scope] = {}
+    depth = 0
     for frame in reversed(script_frames()):
         if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             found[str(frame.f_globals.get("__name__"))] = Scope(frame.f_globals, frame)
             continue
-        name = f"{frame.f_code.co_name}()"
+        depth += 1
         variables = frame.f_locals
-        while name in found:
-            name += "()"
-        found[name] = Scope(dict(variables), frame)
+        found[f"function {depth}"] = Scope(dict(variables), frame)
         if type(variables) is dict and sys.gettrace() is None:
             variables.clear()  # or this copy would keep a step's tensors alive
-    return found
-
-
-class _Step(NamedTuple):
-    """One instruction of the bytecode."""
-
-    name: str
-    uses: tuple[tuple[str, str], ...]  # such as ("LOAD", "loss")
-    target: int | None
+    others = {name: Scope(space) for name, space in sorted(modules.items()) if name not in found}
+    return found | others | {"the process": _Switches()}
 
 
 @cache
-def _steps_of(code: CodeType) -> tuple[list[int], list[_Step]]:
+def _instructions(code: CodeType) -> tuple[list[int], list[str]]:
+    """Their offsets, and their names."""
     listed = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
-    offsets = [one.offset for one in listed]
-    steps = []
-    for one in listed:
-        kinds = re.findall(r"(LOAD|STORE|DELETE)_(?:FAST(?!_AND)|NAME|GLOBAL|DEREF)", one.opname)
-        names = one.argval if isinstance(one.argval, tuple) else (one.argval,)
-        is_jump = one.opcode in dis.hasjrel or one.opcode in dis.hasjabs
-        target = bisect_right(offsets, one.argval - 1) if is_jump else None
-        steps.append(_Step(one.opname, tuple(zip(kinds, names, strict=False)), target))
-    return offsets, steps
+    return [one.offset for one in listed], [one.opname for one in listed]
 
 
-def position(frame: FrameType) -> int:
-    """The number of the instruction that the frame is at."""
-    offsets, steps = _steps_of(frame.f_code)
+def _instruction(frame: FrameType) -> tuple[int, str]:
+    """The number and the name of the one that the frame is at."""
+    offsets, names = _instructions(frame.f_code)
     at = bisect_right(offsets, frame.f_lasti) - 1
-    return at + (steps[at].name == "GET_ITER" and steps[at + 1].name == "FOR_ITER")
-
-
-@cache
-def read_from(code: CodeType, start: int, way: str = "any") -> frozenset[str]:
-    """The variables that the code may read from there on, before it has set them anew.
-
-    With the `way` "on", a `for` that it stands at goes round once more, and with "out" it ends.
-    Both assume that any later `for` runs at least once.
-    """
-    steps = _steps_of(code)[1]
-    first = steps[start]
-    branches = {"on": start + 1, "out": first.target} if first.name == "FOR_ITER" else {}
-    names = frozenset(name for step in steps for _, name in step.uses)
-    waiting = [(branches.get(way, start), names)]
-    seen: dict[int, frozenset[str]] = {}
-    read = set()
-    while waiting:
-        at, unset = waiting.pop()
-        if at is None or at >= len(steps) or not (unset := unset - seen.get(at, frozenset())):
-            continue
-        seen[at] = unset | seen.get(at, frozenset())
-        step = steps[at]
-        for kind, name in step.uses:
-            if name in unset and (kind == "LOAD" or (kind == "DELETE" and way == "any")):
-                read.add(name)
-            unset -= {name}
-        if way != "any" and step.name == "GET_ITER" and steps[at + 1].name == "FOR_ITER":
-            waiting.append((at + 2, unset))
-        elif step.name not in ENDS:
-            waiting += [(step.target, unset), (None if step.name in JUMPS else at + 1, unset)]
-    return frozenset(read)
-
-
-@cache
-def read_by_functions(code: CodeType) -> frozenset[str]:
-    """The variables of this code that a function defined in it reads, whenever that is called."""
-    names: set[str] = set()
-    for inner in (one for one in code.co_consts if isinstance(one, CodeType)):
-        is_module = not code.co_flags & inspect.CO_OPTIMIZED
-        names.update(_globals_in(inner) if is_module else inner.co_freevars)
-    return frozenset(names)
-
-
-def _globals_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names  # with some attributes among them, which does no harm
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _globals_in(inner)
-
-
-@cache
-def set_in_a_loop(code: CodeType) -> frozenset[str]:
-    steps = _steps_of(code)[1]
-    bodies = (steps[at : step.target] for at, step in enumerate(steps) if step.name == "FOR_ITER")
-    return frozenset(n for body in bodies for s in body for kind, n in s.uses if kind == "STORE")
+    if names[at : at + 2] == ["GET_ITER", "FOR_ITER"]:
+        at += 1
+    return at, names[at]
 
 
 class Reader:
@@ -177,23 +143,77 @@ class Reader:
         frames = script_frames()
         plain = [f for f in frames if not f.f_code.co_flags & inspect.CO_GENERATOR]
         self._frame_id = id(plain[0]) if plain else None
-        self.place = (plain[0].f_code, position(plain[0])) if plain else None
-        self.is_a_for = self._instruction() == "FOR_ITER"
+        at, self._instruction = _instruction(plain[0]) if plain else (0, "")
+        self.place = (plain[0].f_code, at) if plain else None
+        self.line = plain[0].f_lineno if plain else 0
+        self.is_a_for = self._instruction == "FOR_ITER"
         self.is_a_generator = frames[:1] != plain[:1]  # of the script's own, with its own state
-
-    def _instruction(self) -> str:
-        return _steps_of(self.place[0])[1][self.place[1]].name if self.place else ""
 
     def how_it_left(self) -> str | None:
         """Call this while Python drops the iterator. `break` and `return` pop it off the stack."""
         now = Reader()
         if not self.is_a_for or now._frame_id != self._frame_id or now.place == self.place:
             return None
-        return "by a break" if now._instruction() in ("POP_TOP", "POP_ITER") else "by an error"
+        return "by a break" if now._instruction in ("POP_TOP", "POP_ITER") else "by an error"
+
+    def way_out(self) -> int | None:
+        """Call this as the `for` is left. Returns the number of the `return` or `break` that did
+        so, or None if the script goes on just as it does after the loop's last round.
+        """
+        loop = self._loop()
+        exits = _exits(loop) if loop else []
+        line = Reader().line
+        taken = [n for n, one in enumerate(exits) if one.lineno <= line <= (one.end_lineno or 0)]
+        unusual = [n for n, one in enumerate(exits) if isinstance(one, ast.Return) or loop.orelse]
+        return next((n for n in taken or range(len(exits)) if n in unusual), None)
+
+    def take_the_way_out(self, number: int) -> Any:
+        """Have the `for` go from its head straight there, as a debugger can. Returns its item."""
+        loop = self._loop()
+        exits = _exits(loop) if loop else []
+        require(number < len(exits), LEFT_OTHERWISE)
+        frame: Any = next(f for f in script_frames() if id(f) == self._frame_id)
+        tracers = sys.gettrace(), frame.f_trace
+
+        def jump(_frame: FrameType, event: str, _argument: Any) -> Any:
+            if event != "line" or frame.f_lineno < loop.body[0].lineno:
+                return jump
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # that variables without a value now hold None
+                    frame.f_lineno = exits[number].lineno
+            except ValueError as error:
+                raise UserError(LEFT_OTHERWISE) from error
+            sys.settrace(tracers[0])
+            frame.f_trace = tracers[1]
+            return tracers[1]
+
+        item = eval(ast.unparse(loop.target), frame.f_globals, frame.f_locals)
+        frame.f_trace = jump
+        sys.settrace(lambda *_: None)
+        return item
+
+    def _loop(self) -> Any:
+        """The `for` in the script's text, or None."""
+        source = linecache.getlines(self.place[0].co_filename) if self.place else []
+        loops = (node for node in ast.walk(ast.parse("".join(source))) if isinstance(node, ast.For))
+        return next((n for n in loops if n.lineno <= self.line <= (n.iter.end_lineno or 0)), None)
+
+
+def _exits(node: ast.AST, with_breaks: bool = True) -> list[ast.stmt]:
+    """The statements that leave this loop, in order."""
+    found: list[ast.stmt] = []
+    inner = node.body if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node)
+    for one in inner:
+        if isinstance(one, ast.Return) or (with_breaks and isinstance(one, ast.Break)):
+            found.append(one)
+        elif not isinstance(one, ast.FunctionDef):
+            found += _exits(one, with_breaks and not isinstance(one, ast.For | ast.While))
+    return found
 
 
 def is_at_a_for(frame: FrameType) -> bool:
-    return _steps_of(frame.f_code)[1][position(frame)].name == "FOR_ITER"
+    return _instruction(frame)[1] == "FOR_ITER"
 
 
 def is_a_bare_for(caller: FrameType) -> bool:
@@ -230,15 +250,47 @@ def is_ours(value: object) -> bool:
     return isinstance(value, GeneratorType) and value.gi_code.co_filename.startswith(MACHINERY)
 
 
+def iterators_behind(items: Any) -> set[int]:
+    """The ids of an iterator, and of all those that it reads from."""
+    found = [items] if hasattr(type(items), "__next__") else []
+    for one in found:  # which grows on the way
+        found += [inner for inner in held_iterators(one) if id(inner) not in map(id, found)]
+    return set(map(id, found))
+
+
+def held_iterators(iterator: Any) -> list[Any]:
+    held = gc.get_referents(iterator, getattr(iterator, "gi_frame", None))
+    held += [one for pack in held if type(pack) is tuple for one in pack]
+    return list({id(one): one for one in held if hasattr(type(one), "__next__")}.values())
+
+
 def only_hands_on(generator: Any, batch: Any) -> bool:
     """Whether a generator such as `cycle(loader)` keeps nothing of its own but the latest batch."""
-    steps = _steps_of(generator.gi_code)[1]
-    if any(re.match("STORE_(?!FAST)", step.name) for step in steps):
+    code = generator.gi_code
+    if any(re.match("STORE_(?!FAST)", name) for name in _instructions(code)[1]):
         return False
     parts = [batch, *batch] if isinstance(batch, list | tuple) else [batch]
     variables = generator.gi_frame.f_locals
-    assigned = {name for step in steps for kind, name in step.uses if kind == "STORE"}
-    return {id(variables[name]) for name in assigned & {*variables}} <= set(map(id, parts))
+    assigned = code.co_varnames[code.co_argcount :]
+    return {id(variables[name]) for name in assigned if name in variables} <= set(map(id, parts))
+
+
+def generator_state(generator: Any) -> dict[str, Any] | None:
+    """Its variables, unless it stands inside a `for`, whose place cannot be set."""
+    frame = generator.gi_frame
+    has_one_yield = _instructions(generator.gi_code)[1].count("YIELD_VALUE") == 1
+    if frame is None or not has_one_yield or held_iterators(generator):
+        return None
+    return dict(frame.f_locals)
+
+
+def set_generator_state(generator: Any, variables: dict[str, Any]) -> None:
+    """What its first round does to other variables and to the generators is undone afterwards."""
+    if inspect.getgeneratorstate(generator) == inspect.GEN_CREATED:
+        next(generator)
+    scope = Scope({}, generator.gi_frame)
+    for name, value in variables.items():
+        scope.assign(name, value)
 
 
 def next_unlabelled(batches: Any) -> Any:
@@ -256,11 +308,8 @@ def deal_indices_from(batches: Any, worker: int) -> None:
 
 @cache
 def announce_torch_saves() -> None:
-    """torch.save opens its file where Python's audit hooks cannot see it, so we tell them."""
-    open_writer = torch.serialization._open_zipfile_writer
-
-    def announce_and_open(name_or_buffer: Any) -> Any:
-        sys.audit("torch.save", name_or_buffer)
-        return open_writer(name_or_buffer)
-
-    torch.serialization._open_zipfile_writer = announce_and_open
+    """torch opens these files where Python's audit hooks cannot see it, so we tell them."""
+    serialization: Any = torch.serialization
+    serialization._open_zipfile_writer = announcing(serialization._open_zipfile_writer, 0)
+    scripted: Any = torch.jit.RecursiveScriptModule
+    scripted.save = announcing(scripted.save, 1)

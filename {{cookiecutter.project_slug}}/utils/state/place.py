@@ -15,6 +15,7 @@ class Place:
     epoch_began: int = 0  # the step at which the next epoch begins, or this one began
     batches: int | None = None  # in an epoch; 0 if unknown, and None if an epoch is one step
     was_left: bool = False  # by a `break`, after which a resume must not train on
+    way_out: int | None = None  # which `return`, or `break` past an `else`, if one has left it
     kept: list[int] = field(default_factory=list)  # steps whose checkpoints a replay loads
 
     @property
@@ -36,6 +37,7 @@ class Place:
         self.epoch_began = self.step
         self.batches = None
         self.was_left = False
+        self.way_out = None
         self.set_length(length)
 
     def set_length(self, length: float) -> None:

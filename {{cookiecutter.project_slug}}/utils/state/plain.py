@@ -47,7 +47,7 @@ class Tracked:
         fix = f'put it in a dict, as in state={{"{name}": ...}}, and change it there'
         require(self._first, f"{name} is a {type(value).__name__}, which cannot be restored; {fix}")
         self.replaced: dict[Place, str] = {}  # with the type of the device that each was on
-        self.unsaveable: list[str] | None = None  # as a list, it takes the place of an error
+        self.is_strict = True  # or else what cannot be saved here is left to variables.py
 
     @property
     def objects(self) -> dict[Place, Any]:
@@ -57,6 +57,11 @@ class Tracked:
             for place, part in self._first.items()
             if hasattr(part, "state_dict") or getattr(part, "requires_grad", False)
         }
+
+    def arrays_in_place(self) -> list[Any]:
+        """Those that a load fills, since they still stand where they stood at first."""
+        arrays = (item for item in self._first.items() if isinstance(item[1], Tensor | np.ndarray))
+        return [array for place, array in arrays if saved_at(self.value, place) is array]
 
     def state_dict(self) -> Any:
         self.replaced = {}
@@ -71,10 +76,9 @@ class Tracked:
             return value
         try:
             return self._encode_more(value, place)
-        except UserError as error:
-            if self.unsaveable is None:
+        except UserError:
+            if self.is_strict:
                 raise
-            self.unsaveable.append(f"{error} A resume would lose it.")
             return None
 
     def _encode_more(self, value: Any, place: Place | None) -> Any:
@@ -199,55 +203,6 @@ class Tracked:
         if issubclass(cls, deque):
             return cls(items, saved["maxlen"])
         return cls(*items) if hasattr(cls, "_fields") else cls(items)
-
-
-def pack(value: Any, device: torch.device) -> Any:
-    """Any plain value by itself, for `unpack`. Raises UserError for one that is not plain."""
-    if type(value) in SCALARS:
-        return value
-    if isinstance(value, GENERATORS):
-        kind = [isinstance(value, kind) for kind in GENERATORS].index(True)
-        is_on_a_device = isinstance(value, torch.Generator) and value.device.type != "cpu"
-        facts = {"generator": kind, "is_on_a_device": is_on_a_device}
-        return facts | pack(generator_state(value), device)
-    holder = Tracked("value", [], device)
-    holder.value.append(value)
-    return {"state": holder.state_dict(), "replaced": holder.replaced}
-
-
-def unpack(packed: Any, device: torch.device) -> Any:
-    if type(packed) in SCALARS:
-        return packed
-    holder = Tracked("value", [], torch.device("cpu") if "generator" in packed else device)
-    holder.replaced = packed["replaced"]
-    holder.load_state_dict(packed["state"])
-    (value,) = holder.value
-    if "generator" not in packed:
-        return value
-    if isinstance(value, dict):
-        generator: Any = np.random.Generator(getattr(np.random, value["bit_generator"])())
-    elif packed.get("is_on_a_device"):
-        generator = torch.Generator(device)
-    else:
-        generator = GENERATORS[packed["generator"]]()  # type: ignore[call-arg]
-    set_generator_state(generator, value)
-    return generator
-
-
-def fill_if_alike(current: Any, value: Any) -> bool:
-    """Give `current` the contents of `value`, if it can take them."""
-    if isinstance(value, GENERATORS) and isinstance(current, type(value)):
-        set_generator_state(current, generator_state(value))
-        return True
-    kind = next((kind for kind in CONTAINERS if isinstance(value, kind)), None)
-    if not kind or not isinstance(current, kind):
-        return False
-    if any(getattr(current, key, 0) != getattr(value, key, 0) for key in ("shape", "dtype")):
-        return False
-    _fill(current, value)
-    if isinstance(current, Tensor) and current.is_leaf and value.requires_grad:
-        current.grad = None if value.grad is None else value.grad.to(current.device)
-    return True
 
 
 def saved_at(state: Any, place: Place) -> Any:

@@ -4,7 +4,6 @@ A run never reseeds anything, so a script draws what it would under plain Python
 """
 
 import copy
-import gc
 from itertools import count
 from types import GeneratorType
 from typing import Any
@@ -79,17 +78,13 @@ class Loaders:
             return None
         return own.reading.state() | {"loader": own.passes.number}
 
-    def reopen(self, saved: Saved, iterator: Any) -> Any:
-        """Returns what the variable should hold, which is `iterator` itself if that can be."""
+    def reopen(self, saved: Saved, iterator: Any) -> None:
         passes = self._numbered[saved["loader"]]
-        if (own := _pass_in(iterator)) is not None:
-            own.passes = passes
-            own.reading = passes.reopen(saved)
-        elif isinstance(iterator, GeneratorType):
+        if (own := _pass_in(iterator)) is None:
             self._waiting[iterator] = saved
         else:
-            return Pass(passes, passes.reopen(saved))
-        return iterator
+            own.passes = passes
+            own.reading = passes.reopen(saved)
 
     def state(self) -> dict[int, Saved]:
         return {number: passes.state() for number, passes in self._numbered.items()}
@@ -107,9 +102,8 @@ def _pass_in(iterator: Any) -> Pass | None:
     """The iterator itself, or the one pass that a generator is going through."""
     if not isinstance(iterator, GeneratorType):
         return iterator if isinstance(iterator, Pass) else None
-    held = gc.get_referents(iterator, iterator.gi_frame)
-    iterators = {id(one): one for one in held if hasattr(type(one), "__next__")}
-    only = iterators.popitem()[1] if len(iterators) == 1 else None
+    held = interpreter.held_iterators(iterator)
+    only = held[0] if len(held) == 1 else None
     return only if isinstance(only, Pass) else None
 
 

@@ -31,10 +31,6 @@ class BackgroundSaver:
         self.wait()
         self._pending = self._thread.submit(write, copied)
 
-    def afterwards(self, action: Callable[[], object]) -> None:
-        """Do something small once the write under way has ended, without waiting for either."""
-        self._thread.submit(action)
-
     def wait(self) -> None:
         """Return once nothing is being written. A failed write is raised here."""
         pending = self._pending

@@ -17,7 +17,7 @@ from ..checkpoint import State
 from ..training.distributed import is_main_process, on_main
 from ..training.model import FROZEN_ENTRY, FrozenParameters, get_model_obj
 from ..training.parallel import full_state
-from ..training.tensors import checksum, is_sharded, map_tensors
+from ..training.tensors import is_sharded, map_tensors
 from .divergence import ADVICE, Diverged, non_finite
 from .plain import Place, Tracked, dotted, saved_at
 from .saver import BackgroundSaver, rank_differences, take_own_rank
@@ -81,9 +81,8 @@ class TrackedState:
         chosen = {n: t for n, t in self._tracked.items() if names is None or n in names}
         self.unsaveable = []
         for tracked in chosen.values():  # after the first step, it is better to save the rest
-            tracked.unsaveable = self.unsaveable if self._has_stepped else None
+            tracked.is_strict = not self._has_stepped
         state = {name: tracked.state_dict() for name, tracked in chosen.items()}
-        self.unsaveable += self._wrapped_optimizers()
         replaced = {name: t.replaced for name, t in chosen.items() if t.replaced}
         for name, parameters in self._frozen.items():
             hashes = state.setdefault(FROZEN_ENTRY, {})[name] = parameters.unchanged()
@@ -91,17 +90,15 @@ class TrackedState:
                 state[name].pop(key, None)
         return state | {self._own("replaced"): replaced}
 
-    def _wrapped_optimizers(self) -> list[str]:
-        """Such as the one inside SAM, whose state the wrapper's own state_dict() leaves out."""
-        return [
-            f"{dotted(place)}.{name} has a state that the state_dict() of {dotted(place)} leaves "
-            "out, so a resume would lose it. Add it to that and to load_state_dict()."
-            for place, outer in self.objects.items()
-            if getattr(type(outer), "state_dict", None) is torch.optim.Optimizer.state_dict
-            for name, inner in vars(outer).items()
-            if isinstance(inner, torch.optim.Optimizer) and inner.state
-            if inner.state is not outer.state and id(inner) not in map(id, self.objects.values())
-        ]
+    def held_in_place(self) -> set[int]:
+        """The ids of the arrays whose values a load puts back."""
+        arrays = [array for one in self._tracked.values() for array in one.arrays_in_place()]
+        for module in self._present().values():
+            for layer in module.modules() if isinstance(module, nn.Module) else ():
+                unsaved = layer._non_persistent_buffers_set
+                arrays += layer._parameters.values()
+                arrays += [one for name, one in layer._buffers.items() if name not in unsaved]
+        return set(map(id, arrays))
 
     def _weights(self) -> dict[str, Tensor]:
         """Those that hold a gradient of their own, by their places in a checkpoint."""
@@ -322,17 +319,6 @@ class TrackedState:
         whole = {name: w for name, w in self._weights().items() if not is_sharded(w)}
         return self._newly_non_finite(whole | of_modules)
 
-    def checksums(self) -> dict[str, Tensor]:
-        """One for each tracked object that has weights. They stay on the device."""
-        sums: dict[str, Tensor] = {}
-        tensors = {n: one for n, one in self.owners.items() if isinstance(one, Tensor)}
-        for name, weight in (self._weights() | tensors).items():
-            if not nn.parameter.is_lazy(weight):
-                owner = name.partition(".")[0]
-                total = checksum(weight)
-                sums[owner] = 31 * sums[owner].to(total.device) + total if owner in sums else total
-        return sums
-
     def wait(self) -> None:
         on_main(self.saver.wait)
 
@@ -344,7 +330,7 @@ class TrackedState:
 
 def _regroup(optimizer: Any, saved: Any, first: int, weights: dict[str, Tensor]) -> None:
     """Give it the groups that it had when it was saved. `first` are those that it was made with."""
-    del optimizer.param_groups[len(saved) if saved else first :]
+    del optimizer.param_groups[first:]
     for names in (saved or [])[len(optimizer.param_groups) :]:
         require(None not in names, "the checkpoint's optimizer has weights that were not tracked")
         optimizer.add_param_group({"params": [weights[name] for name in names]})

@@ -1,428 +1,271 @@
-"""What has changed in the script since its loop began, beyond the state that it tracks.
+"""The script's variables on their way into a checkpoint, and back into a resumed script.
 
-A change to a plain value, such as a counter, a running sum or a module's mode, goes into the
-checkpoint under its path, and is put back by a resume. Any other change is a loss, and is named.
+Whatever the loop has changed is saved, whether or not it was passed to the loop. merge.py decides
+what a resume does where its own set-up has come out differently.
 """
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from types import FunctionType
-from typing import Any, NamedTuple
+import math
+import pickle
+import zlib
+from collections.abc import Callable, Collection
+from functools import partial
+from types import GeneratorType
+from typing import Any, NamedTuple, NoReturn
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..base.errors import UserError
-from ..training.tensors import map_tensors
-from . import interpreter, marks, plain
-from .interpreter import Scope
-from .marks import Key, Kind, kind_of
+from ..checkpoint import State
+from ..records.own_files import OwnFiles
+from . import kinds, packing
+from .baseline import Baseline, Change, Node, Within
+from .clocks import Clocks
+from .digests import digest
+from .kinds import CONTENTS, HOOKS, Absent, Key, Kind, is_an_iterator, kind_of
+from .merge import Merge, Place, describe_set_up, mark_before
+from .packing import Item, Lost
+from .passes import Pass
 from .randomness import Loaders
 from .tracked import TrackedState
 
-Path = tuple[Any, ...]  # the name of a scope, then keys
-Change = tuple[
-    Path, str, Any
-]  # how it is put back: set, fill, refill, was, is or pass; and from what
-TRACKED = "run"  # the scope of the objects that the script has passed to its loop
-ROOM = 20_000
-DEPTH = 16  # the parts that are told apart below one variable, and how far below
-ACTIVATION = 10_000  # a larger tensor that an attribute keeps from a forward pass is no state
-WEIGHTS = ("[", "params")  # in an optimizer's group
-PLAIN = (Kind.ARRAY, Kind.CONTAINER, Kind.GENERATOR)
-
-
-def label(path: Path) -> str:
-    """As the script would write it: model.drop.p, or state["teacher"]."""
-    parts = (f"[{key!r}]".replace("'", '"') if how == "[" else f".{key}" for how, key in path[2:])
-    return str(path[1][1]) + "".join(part for part in parts if part != ".__wrapped__")
+BORN_BYTES = 32 << 20  # with the size of the weights, the most for a value that the loop has made
+CACHE_BYTES = 1 << 20  # a larger cache is left to fill itself again
+EXCUSED = Within.PRIVATE | Within.OWN_STATE | Within.CACHE  # what cannot be saved there is left
+MADE_AT_THE_TOP = "made at the top"  # of an epoch, which then cannot be saved half way
+STORED = "stored"
+LEFT = "left"  # as the set-up makes it
+LOST = "lost"  # and a resume stops if the script uses it
+LEFT_ALONE = object()  # in the place of a value to put back
 
 
 class Loss(NamedTuple):
-    path: Path
+    label: str
     why: str  # a key of WORDS in audit.py
-    is_new: bool  # the object was made in the loop
+    detail: str = ""
 
 
-@dataclass
-class _First:
-    """A value as it was when the loop began."""
-
-    value: Any
-    path: Path
-    is_tracked: bool
-    mark: Any = None
-    parts: "dict[Key, _First] | None" = None  # None if it is too large, and is judged as a whole
-    is_inert: bool = False  # nothing about it can change, as with a number or a function
-    places: int = 1  # within the tracked state
-
-
-@dataclass
-class Look:
-    changes: list[Change] = field(default_factory=list)
-    losses: list[Loss] = field(default_factory=list)
-    firsts: dict[Path, Any] = field(default_factory=dict)  # of the numbers that have changed
-    seen: dict[int, Path] = field(default_factory=dict)
-
-
-class _Switches(Scope):
-    """Settings of the whole process that a loop may change."""
-
-    def __init__(self) -> None:
-        super().__init__({})
-        for name in ("default_dtype", "float32_matmul_precision"):
-            with suppress(RuntimeError):  # torch cannot say, once its newer switches are in use
-                self.variables[name] = getattr(torch, f"get_{name}")()
-
-    def assign(self, name: str, value: Any) -> None:
-        getattr(torch, f"set_{name}")(value)
+class Look(NamedTuple):
+    entry: State
+    losses: list[Loss]
 
 
 class Variables:
-    def __init__(self, state: TrackedState, loaders: Loaders, ignored: Collection[str]) -> None:
-        owners = state.owners
-        # Optimizers come last, so that a weight is known by its place in a module if it has one.
-        order = sorted(owners, key=lambda name: kind_of(owners[name]) is Kind.STATEFUL)
-        self._owners = {n: owners[n] for n in order}
-        self._device = state.device
+    def __init__(
+        self,
+        state: TrackedState,
+        loaders: Loaders,
+        files: OwnFiles,
+        ignored: Collection[str],
+        stop: Callable[[Loss], NoReturn],
+    ) -> None:
+        """`stop` is called if the script uses a value that a resume could not bring back."""
+        self.baseline = Baseline(state, ignored)
+        self.read_by_the_loop: set[int] = set()  # ids of iterators, which a resume winds on
+        self.temporaries: set[str] = set()  # born in this loop or an earlier one, and not saved
+        self.clocks = Clocks()
+        self._state = state
         self._loaders = loaders
-        self._ignored = ignored
-        self._modules = interpreter.project_modules()
-        self._roots: dict[Path, _First] = {}
-        self._by_id: dict[int, _First] = {}
-        self._tracked: set[int] = set()  # ids and memories
-        self._optimized: set[int] = set()
-        self.made_at_the_top: set[int] = set()  # of an epoch, which a resume runs again
-        self._note_the_layers(state.objects.values())
-        self.note_new_variables()
+        self._files = files
+        self._stop = stop
+        self._saved: dict[Place, Any] = {}
+        self._merge: Merge | None = None
+        self._unpacker: packing.Unpacker | None = None
 
-    def _note_the_layers(self, objects: Iterable[Any]) -> None:
-        """They are tracked however deep they lie, and wherever the walk first meets them."""
-        for module in (one for one in objects if isinstance(one, nn.Module)):
-            for layer in module.modules():
-                weights = marks.weights_of(layer).values()
-                self._tracked.update(map(id, (layer, *weights)))
-                self._tracked.update(filter(None, map(marks.memory_of, weights)))
+    def look(self, with_contents: bool) -> Look:
+        """Without contents it is quick, and finds the losses but gives no entry to save."""
+        entry, losses = self._look(with_contents)
+        return Look(entry, [loss for loss in losses if loss.why != MADE_AT_THE_TOP])
 
-    def scopes(self) -> dict[str, Scope]:
-        return {TRACKED: Scope(self._owners), "torch": _Switches()} | interpreter.scopes(
-            self._modules
-        )
+    def unsaveable_at_the_top(self) -> str:
+        """The label of something that the top of this epoch has made and that cannot be saved."""
+        losses = self._look(with_contents=False).losses if self.baseline.remade else []
+        return next((loss.label for loss in losses if loss.why == MADE_AT_THE_TOP), "")
 
-    def roots(self, scopes: dict[str, Scope]) -> Iterator[tuple[Path, Any]]:
-        for scope_name, scope in scopes.items():
-            for name, value in list(scope.variables.items()):
-                if name.isidentifier() and name[:2] != "__" or scope_name == TRACKED:
-                    yield (scope_name, ("[", name)), value
+    def _look(self, with_contents: bool) -> Look:
+        self.baseline.scopes()
+        nodes = self.baseline.nodes
+        moved = {id(n.value) for n in nodes.values() if self._has_moved(n, with_contents)}
+        changes = [c for c in self.baseline.changes(moved, with_contents) if _matters(c.value)]
+        known = {n: node for n, node in nodes.items() if id(node.value) in self.baseline.names}
+        packed, losses = self._pack(changes, known, moved)
+        entry: State = {"changes": packed, "clocks": self.clocks.state()}
+        if with_contents:
+            entry["set_up"] = _compressed(describe_set_up(self.baseline, self._files))
+        if with_contents and self.baseline.remade:  # which a resume has yet to make at first
+            known = {n: node for n, node in known.items() if Within.REMADE not in node.within}
+            changes = [change for change in changes if Within.REMADE not in change.node.within]
+            entry["before_the_top"] = self._pack(changes, known, moved)[0]
+        self.baseline.release()
+        return Look(entry, losses)
 
-    def first(self, path: Path) -> Any:
-        """What a variable held when the loop began."""
-        return self._roots[path].value
-
-    def note_new_variables(self) -> None:
-        for path, value in self.roots(self.scopes()):
-            if path not in self._roots or self._roots[path].value is not value:
-                self._roots[path] = self._note(path, value, path[0] == TRACKED, ROOM)
-
-    def _note(self, path: Path, value: Any, is_tracked: bool, room: int) -> _First:
-        kind = kind_of(value)
-        if kind in (Kind.SCALAR, Kind.IGNORED):
-            return _First(value, path, is_tracked, is_inert=True)
-        if first := self._by_id.get(id(value)):
-            first.places += is_tracked
-            return first
-        is_tracked = is_tracked or id(value) in self._tracked
-        first = self._by_id[id(value)] = _First(value, path, is_tracked)
-        if is_tracked:
-            self._tracked.add(id(value))
-            if kind is Kind.ARRAY and (memory := marks.memory_of(value)):
-                self._tracked.add(memory)
-        parts = self._parts(value, kind, is_tracked, room) if len(path) < DEPTH else None
-        if parts is not None:
-            first.parts = {}
-            room = max(100, room // max(1, len(parts)))
-            for key, part in parts.items():
-                is_saved = self._is_saved(value, key, part, is_tracked)
-                first.parts[key] = self._note((*path, key), part, is_saved, room)
-        first.mark = self._mark(first, value, kind)
-        first.is_inert = isinstance(value, FunctionType | type) and not parts
-        return first
-
-    def _parts(self, value: Any, kind: Kind, is_tracked: bool, room: int) -> dict[Key, Any] | None:
-        if kind is Kind.CONTAINER:
-            keys = value if isinstance(value, dict) else ()
-            is_flat = not keys and len(value) <= room and set(map(type, value)) <= {*plain.SCALARS}
-            is_whole = len(value) > room // 20 + 10 or isinstance(value, set)
-            if is_whole or (is_flat and value) or not set(map(type, keys)) <= {str, int}:
-                return None
-        if is_tracked and isinstance(value, torch.optim.Optimizer):
-            self._optimized.update(id(p) for group in value.param_groups for p in group["params"])
-            return {(".", "param_groups"): value.param_groups}
-        parts = marks.parts_of(value, kind)
-        if is_tracked and kind is not Kind.MODULE and hasattr(value, "state_dict"):
-            return {
-                key: part
-                for key, part in parts.items()
-                if kind_of(part) in (Kind.SCALAR, Kind.MODULE)
-            }
-        return parts
-
-    def _is_saved(self, owner: Any, key: Key, part: Any, is_tracked: bool) -> bool:
-        """Whether the checkpoint's entry for a tracked `owner` holds this part of it."""
-        if isinstance(owner, nn.Module):
-            return is_tracked and (key[1] in owner._modules or key[1] in marks.weights_of(owner))
-        if key == WEIGHTS and "lr" in owner:  # an optimizer saves none of its weights
+    def _has_moved(self, node: Node, with_contents: bool) -> bool:
+        """Whether a sealed value is no longer what a resume will make."""
+        value = node.value
+        if kind_of(value) is not Kind.SEALED or callable(value) or Within.HELD in node.within:
             return False
-        if not is_tracked or kind_of(owner) is Kind.CONTAINER:
-            return is_tracked
-        return not isinstance(owner, Tensor) and kind_of(part) is not Kind.SCALAR
-
-    def _mark(self, first: _First, value: Any, kind: Kind) -> Any:
-        """What tells a change that the value's parts do not show."""
-        if kind is Kind.MODULE:
-            weights = marks.weights_of(value)
-            if any(map(nn.parameter.is_lazy, weights.values())):
-                return None
-            layout = [*weights, *value._modules, *(w.shape for w in weights.values())]
-            hooks = [value._forward_hooks, value._forward_pre_hooks, value._backward_hooks]
-            hooks += [weight._backward_hooks or () for weight in weights.values()]
-            return layout, sum(map(len, hooks))
-        if first.is_tracked:
-            return None
-        if kind is Kind.CONTAINER and first.parts is not None:
-            return list(value) if isinstance(value, dict) else len(value)
-        if kind is Kind.ITERATOR:
-            return marks.iterator_mark(value)
-        if kind is Kind.STATEFUL:
-            return [*marks.deep_mark(value.state_dict(), room=200_000)]
-        if kind is Kind.FOREIGN:
-            return self._arrays_in(value)
-        if isinstance(value, Tensor) and id(value) in self._optimized and value.grad is not None:
-            value = [value, value.grad]  # which a later step may use
-        return None if kind is Kind.OBJECT else [*marks.deep_mark(value, self._tracked)]
-
-    def _arrays_in(self, value: Any) -> list[Any]:
-        found = marks.deep_mark(value, self._tracked, room=200_000)
-        return [mark for mark in found if type(mark) is tuple and mark[:1] == (Kind.ARRAY,)]
-
-    def look(self, roots: Collection[tuple[Path, Any]]) -> Look:
-        look = Look()
-        for path, value in roots:
-            is_remade = id(value) in self.made_at_the_top
-            self._compare(look, path, self._roots.get(path), value, path[0] == TRACKED, is_remade)
-        return look
-
-    def _compare(
-        self,
-        look: Look,
-        path: Path,
-        first: _First | None,
-        value: Any,
-        is_saved: bool,
-        is_remade: bool,
-    ) -> None:
-        if first and first.value is value and first.is_inert:
-            return
-        kind = kind_of(value)
-        if (
-            kind is Kind.IGNORED
-            or len(path) > DEPTH
-            or (self._ignored and label(path) in self._ignored)
-        ):
-            return
-        if kind is Kind.SCALAR:
-            if not is_saved and not (first and _is_equal(first.value, value)):
-                self._carry(look, path, "set", value)
-                look.firsts |= {path: first.value} if first else {}
-            return
-        if kind is Kind.ITERATOR and self._loaders.holds(value):
-            return
-        is_new = first is None or first.value is not value
-        if is_new and (known := self._by_id.get(id(value))):
-            look.changes.append((path, "was", known.path))
-            first = known
-            is_new = False
-            if is_saved and kind in PLAIN and id(value) not in look.seen and known.is_tracked:
-                self._carry(look, path, "fill", value)  # a resume only replaces what has moved
-        elif is_new and id(value) in look.seen:
-            look.changes.append((path, "is", look.seen[id(value)]))
-        if id(value) in look.seen:
-            return
-        look.seen[id(value)] = path
-        if kind is Kind.ITERATOR and (position := self._loaders.position_of(value)):
-            look.changes.append((path, "pass", position))
-        elif is_new or first is None:
-            self._compare_new(look, path, first, value, kind, is_saved, is_remade)
-        else:
-            self._compare_contents(look, path, first, value, kind)
-
-    def _compare_contents(
-        self, look: Look, path: Path, first: _First, value: Any, kind: Kind
-    ) -> None:
-        mark = self._mark(first, value, kind)
-        has_grown = isinstance(value, dict) and first.parts is not None and not first.is_tracked
-        has_grown = has_grown and mark[: len(first.mark)] == first.mark and len(mark) < 100
-        has_grown = has_grown and set(map(type, mark)) <= {str, int}
-        if first.mark is not None and not has_grown and not _is_equal(first.mark, mark):
-            if kind not in PLAIN:
-                why = {Kind.MODULE: "rebuilt", Kind.ITERATOR: "iterator", Kind.FOREIGN: "foreign"}
-                look.losses.append(Loss(path, why.get(kind, "untracked"), False))
-                return
-            if not self._carry(look, path, "fill", value):
-                look.losses.append(Loss(path, "foreign", False))
-            if kind is not Kind.ARRAY:
-                return
-        if first.parts is not None:
-            self._compare_parts(look, path, first, value, kind, first.is_tracked, False)
-
-    def _compare_parts(
-        self,
-        look: Look,
-        path: Path,
-        first: _First | None,
-        value: Any,
-        kind: Kind,
-        is_tracked: bool,
-        is_remade: bool,
-    ) -> None:
-        firsts = (first and first.parts) or {}
-        weights = marks.weights_of(value) if kind is Kind.MODULE else {}
-        for key, part in (self._parts(value, kind, is_tracked, ROOM) or {}).items():
-            if key[1] not in weights:
-                is_saved = self._is_saved(value, key, part, is_tracked)
-                self._compare(look, (*path, key), firsts.get(key), part, is_saved, is_remade)
-                continue
-            # FSDP and .to() put other tensors in a weight's place, so only its name counts.
-            was = firsts.get(key)
-            is_loose = not is_tracked and id(part) not in self._tracked
-            if is_loose and (not was or was.mark != [*marks.deep_mark(part, self._tracked)]):
-                look.losses.append(Loss(self._outermost_module(path), "untracked", not was))
-            if id(part) not in look.seen:
-                look.seen[id(part)] = (*path, key)
-                self._compare_parts(look, (*path, key), was, part, Kind.ARRAY, is_tracked, False)
-
-    def _outermost_module(self, path: Path) -> Path:
-        scopes = self.scopes()
-        heads = (path[:end] for end in range(2, len(path) + 1))
-        return next(head for head in heads if isinstance(_follow(scopes, head), nn.Module))
-
-    def _compare_new(
-        self,
-        look: Look,
-        path: Path,
-        first: _First | None,
-        value: Any,
-        kind: Kind,
-        is_saved: bool,
-        is_remade: bool,
-    ) -> None:
-        """An object that the loop has made. A resume can make it again only if it is plain."""
-        if path[-1] == WEIGHTS and (".", "param_groups") in path:  # an added group is saved
-            return
-        if len(path) > 2 and _is_from_a_forward_pass(value):
-            return
-        if kind in PLAIN and not is_saved:
-            if first and first.is_tracked and len(first.path) == 2 == len(path):
-                look.losses.append(Loss(path, "rebound", True))
-            if self._carry(look, path, "refill" if is_remade else "set", value):
-                return
-        is_in_its_place = (
-            first and first.is_tracked == is_saved and self._can_stand_for(first, value, kind)
-        )
-        if is_saved and kind in (Kind.ARRAY, Kind.CONTAINER):
-            if isinstance(value, dict | list):  # it may hold objects, or aliases
-                self._compare_parts(look, path, None, value, kind, True, False)
-        elif is_in_its_place or (is_remade and self._is_made_alike(value, kind)):
-            self._compare_parts(
-                look, path, None if is_remade else first, value, kind, is_saved, is_remade
+        if not is_an_iterator(value):
+            is_remade = Within.REMADE in node.within
+            return is_remade or (
+                with_contents and digest(value, self.baseline.names) != node.digest
             )
-        elif not (is_saved and first is None):  # which the tracked state names itself
-            whys = {Kind.ITERATOR: "iterator"} | dict.fromkeys(PLAIN, "not plain")
-            look.losses.append(Loss(path, whys.get(kind, "replaced"), True))
-
-    def _can_stand_for(self, first: _First, value: Any, kind: Kind) -> bool:
-        """Whether the object that a resume makes before the loop can be turned into this one."""
-        old = first.value
-        if type(old) is not type(value) or first.places > 1:
+        if id(value) in self.read_by_the_loop or self._loaders.holds(value):
             return False
-        if kind is Kind.MODULE:
-            is_trained = any(id(p) in self._optimized for p in old.parameters())
-            shapes = [{n: w.shape for n, w in m.named_parameters()} for m in (old, value)]
-            return shapes[0] == shapes[1] and not is_trained and (first.is_tracked or not shapes[0])
-        if isinstance(value, torch.optim.Optimizer):
-            ids = [[[*map(id, g["params"])] for g in one.param_groups] for one in (old, value)]
-            return first.is_tracked and ids[0] == ids[1]
-        if first.is_tracked:
-            return not isinstance(value, torch.optim.lr_scheduler.LRScheduler)
-        return kind is Kind.OBJECT and not callable(value)
+        has_a_position = self._loaders.position_of(value) is not None
+        return has_a_position or digest(value, self.baseline.names) != node.digest
 
-    def _is_made_alike(self, value: Any, kind: Kind) -> bool:
-        """Whether the top of the epoch, when it runs again, gives all of this but its numbers."""
-        is_stateless = kind is Kind.FOREIGN and not self._arrays_in(value)
-        return is_stateless or kind in (Kind.OBJECT, Kind.MODULE, Kind.CONTAINER, Kind.ARRAY)
+    def _pack(
+        self, changes: list[Change], known: dict[str, Node], moved: set[int]
+    ) -> tuple[State, list[Loss]]:
+        objects = {name: node.value for name, node in known.items() if id(node.value) not in moved}
+        iterators = {
+            id(node.value): name
+            for name, node in known.items()
+            if id(node.value) in moved and isinstance(node.value, GeneratorType | Pass)
+        }
+        context = packing.Context(objects, self._loaders, self._state.device, self._files.portable)
+        changes = sorted(changes, key=lambda change: change.is_born)
+        most_born = BORN_BYTES + self.baseline.weight_bytes()
+        items = [_item(change, most_born) for change in changes]
+        packed, errors = packing.pack(items, context, iterators)
+        listed = []
+        losses = []
+        for number, change in enumerate(changes):
+            fate, loss = self._fate(change, errors.get(number))
+            mark = None if change.is_born else mark_before(self.baseline, change.node, change.key)
+            place = change.node.name, change.key
+            listed.append(
+                (place, change.node.label_of(change.key), number not in errors, fate, mark)
+            )
+            losses += [loss] if loss else []
+        return packed | {"list": _compressed(listed)}, losses
 
-    def _carry(self, look: Look, path: Path, how: str, value: Any) -> bool:
-        """False if it is not plain, or if a copy would no longer follow the tracked state."""
-        shared = []
-        try:
-            packed = plain.pack(value, self._device)
-        except UserError:
-            return False
-        if how != "fill" or kind_of(value) is Kind.CONTAINER:
-            map_tensors(lambda t: shared.append(marks.memory_of(t) in self._tracked), packed)
-        if not any(shared):
-            look.changes.append((path, how, packed))
-        return not any(shared)
+    def _fate(self, change: Change, error: Exception | None) -> tuple[str, Loss | None]:
+        node, key, value = change
+        label = node.label_of(key)
+        if key == HOOKS:
+            return LEFT, Loss(label, "hooks")
+        if error is None:
+            return LOST if type(value) is Lost else STORED, None
+        if node.within_at(key) & EXCUSED:
+            return LEFT, None
+        if Within.REMADE in node.within or id(value) in self.baseline.remade:
+            return LOST, Loss(label, MADE_AT_THE_TOP)
+        if key == CONTENTS:
+            return LEFT, Loss(label, "unsaveable", str(error))
+        old = node.parts.get(key, Absent)
+        if key[0] == "variable" and (change.is_born or node.name_of(key) in self.temporaries):
+            self.temporaries.add(node.name_of(key))
+            return LOST, None
+        if is_an_iterator(value) and type(old) is not Lost:
+            return LOST, Loss(label, "iterator")
+        if old is value or hasattr(type(value), "state_dict"):
+            return LEFT, Loss(label, "unsaveable", str(error))
+        is_a_handle = old is None and key[0] == "." and kind_of(value) is Kind.SEALED
+        return LEFT if is_a_handle and not callable(value) else LOST, None  # opened at first use
 
-    def put_back(self, changes: Collection[Change]) -> list[Path]:
-        """Returns the paths that lead nowhere in the script as it now stands."""
-        scopes = self.scopes()
-        missing = []
-        # A pass starts workers, which must find the dataset as it was. An alias may name that pass.
-        for path, how, source in sorted(changes, key=lambda change: change[1] in ("pass", "is")):
+    def load(self, entry: State, is_before_the_top: bool) -> None:
+        """Nothing is put back yet."""
+        packed = entry["changes"]
+        if is_before_the_top:
+            packed = entry.get("before_the_top", packed)
+        self.clocks = Clocks(entry["clocks"])
+        objects = {name: node.value for name, node in self.baseline.nodes.items()}
+        context = packing.Context(objects, self._loaders, self._state.device, self._files.local)
+        self._listed = _expanded(packed["list"])
+        self._unpacker = packing.Unpacker(packed, context)
+        self._saved = {}
+        self._first_seen: dict[Place, Any] = {}
+        for place, label, is_packed, fate, _ in self._listed:
+            lost = Lost(partial(self._stop, Loss(label, "used")))
+            value = self._unpacker.next_item(lost) if is_packed else lost
+            self._saved[place] = {STORED: value, LOST: lost}.get(fate, LEFT_ALONE)
+
+    def merge(self, entry: State, merge: Merge) -> list[Loss]:
+        """Compare this attempt's set-up with that of the one that saved."""
+        self._merge = merge
+        marks = {place: (label, mark) for place, label, _, _, mark in self._listed}
+        found = merge.compare(_expanded(entry["set_up"]), marks, self._saved, self.clocks)
+        return [Loss(*problem) for problem in found]
+
+    def put_back(
+        self, is_wanted: Callable[[Node], bool], spared: Collection[str] = ()
+    ) -> list[Loss]:
+        """Also undo what has changed since the loop began here, and had not by the save.
+
+        `spared` has the labels of lost values that may stay as the set-up has made them.
+        """
+        self.baseline.scopes()
+        wanted: dict[Place, Any] = {}
+        for node, key, value in self.baseline.changes((), with_contents=False):
+            is_ours = not node.within_at(key) & (EXCUSED | Within.SCHEDULE | Within.REMADE)
+            if is_ours and key in node.parts and key != HOOKS and _matters(value):
+                wanted[node.name, key] = node.parts[key]
+        wanted |= self._saved
+        wanted |= {place: LEFT_ALONE for place, label, *_ in self._listed if label in spared}
+        if self._merge:
+            wanted |= self._merge.decided | dict.fromkeys(self._merge.left_alone, LEFT_ALONE)
+        by_node: dict[str, dict[Key, Any]] = {}
+        for (name, key), value in wanted.items():
+            if value is not LEFT_ALONE:
+                by_node.setdefault(name, {})[key] = value
+        losses = []
+        for name, values in by_node.items():
+            owner = self.baseline.nodes.get(name)
+            if owner and owner.value is not None and is_wanted(owner):
+                losses += self._put(owner, values)
+        self.baseline.release()
+        return losses
+
+    def _put(self, node: Node, values: dict[Key, Any]) -> list[Loss]:
+        current = self.baseline.parts_of(node)
+        losses = []
+        for key, value in values.items():
+            old = current.get(key, Absent)
+            if (node.name, key) in self._saved:
+                own = self._first_seen.setdefault((node.name, key), node.parts.get(key, old))
+                value = self.clocks.moved_on(value, own, may_be_ahead=False) or value
             try:
-                self._put(scopes, path, how, source)
-            except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
-                missing.append(path)
-        return missing
+                if old is not value:
+                    kinds.set_part(node.value, key, value)
+            except Exception as error:
+                losses.append(Loss(node.label_of(key), "not put back", str(error)))
+        return losses
 
-    def _put(self, scopes: dict[str, Scope], path: Path, how: str, source: Any) -> None:
-        try:
-            current = _follow(scopes, path)
-        except (LookupError, AttributeError):
-            current = scopes  # which equals nothing
-        if how == "was":
-            first = self._roots[source[:2]]
-            for key in source[2:]:
-                first = (first.parts or {})[key]
-            value = first.value
-        elif how == "pass":
-            value = self._loaders.reopen(source, current)
-        else:
-            value = _follow(scopes, source) if how == "is" else plain.unpack(source, self._device)
-        if current is value or (kind_of(value) is Kind.SCALAR and _is_equal(current, value)):
-            return
-        if how in ("fill", "refill") and plain.fill_if_alike(current, value):
-            return
-        if len(path) == 2:
-            scopes[path[0]].assign(path[1][1], value)
-        else:
-            marks.set_part(_follow(scopes, path[:-1]), path[-1], value)
+    def set_numbers(self, numbers: dict[Place, Any]) -> None:
+        """In those variables that the loop has changed."""
+        scopes = {node.name: node.value for node in self.baseline.scopes()}
+        left_alone = self._merge.left_alone if self._merge else ()
+        for (name, key), number in numbers.items():
+            if (name, key) in self._saved and (name, key) not in left_alone and name in scopes:
+                kinds.set_part(scopes[name], key, number)
+        self.baseline.release()
+
+    def bring_iterators_back(self) -> bool:
+        return self._unpacker is not None and self._unpacker.bring_iterators_back()
+
+    def carried_over(self) -> list[str]:
+        """The variables from before the loop that have got saved values."""
+        return sorted({label for _, label, _, _, mark in self._listed if mark and "." not in label})
 
 
-def _follow(scopes: dict[str, Scope], path: Path) -> Any:
-    value = scopes[path[0]].variables
-    for key in path[1:]:
-        value = marks.get_part(value, key)
-    return value
+def _matters(value: Any) -> bool:
+    return type(value) is Lost or kind_of(value) is not Kind.BYSTANDER
 
 
-def _is_from_a_forward_pass(value: Any) -> bool:
-    """Modules keep such things as attributes, and make them anew before they are read again."""
-    is_large = isinstance(value, Tensor) and value.grad_fn and value.numel() > ACTIVATION
-    return bool(is_large) or isinstance(value, torch.distributions.Distribution)
+def _item(change: Change, most_born: int) -> Item:
+    node, key, value = change
+    within = node.within_at(key)
+    most_bytes = most_born if change.is_born else math.inf
+    return Item(
+        None if type(value) is Lost else value,
+        CACHE_BYTES if Within.CACHE in within else most_bytes,
+        is_strict=bool(within & EXCUSED),
+        is_own_copy=key == CONTENTS and isinstance(value, Tensor),
+    )
 
 
-def _is_equal(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and bool(old == new))
+def _compressed(value: Any) -> Tensor:
+    return packing.as_tensor(bytearray(zlib.compress(pickle.dumps(value, 4), 1)))
+
+
+def _expanded(tensor: Tensor) -> Any:
+    return pickle.loads(zlib.decompress(tensor.numpy().data))
