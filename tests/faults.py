@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,20 +23,28 @@ POINT, COUNT, ACTION = os.environ.get("FAULT", "none:0:none").split(":")
 sys.passed = Counter()  # as a variable of the project's, a resume would put it back
 
 
+def in_project(name):
+    """A sweep's job has a working folder of its own."""
+    from utils.records import written
+
+    return Path(getattr(written, "in_the_project", str)(os.path.abspath(name)))
+
+
 def reach(point):
     passed = sys.passed
     passed[point] += 1
     rank = os.environ.get("RANK", "0")
     if (point, passed[point]) != (POINT, int(COUNT)) or os.environ.get("FAULT_RANK", rank) != rank:
         return None
-    if os.environ.get("FAULT_ONCE") and Path("reached").exists():
+    if os.environ.get("FAULT_ONCE") and in_project("reached").exists():
         return None
-    Path("reached").touch()
+    with suppress(FileExistsError):
+        os.mknod(in_project("reached"))  # which a run does not see, and so does not take away
     if ACTION.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, ACTION))
     elif ACTION == "raise":
         raise ZeroDivisionError("a bug in the user's model")
-    while ACTION == "pause" and not Path("go").exists():
+    while ACTION == "pause" and not in_project("go").exists():
         time.sleep(0.01)
     while ACTION == "await_signal" and not sys.modules["utils.base.signals"].received:
         time.sleep(0.01)

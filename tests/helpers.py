@@ -30,7 +30,7 @@ ARCHIVES = {
     file.name.partition(".")[0]: file for file in sorted(REPO.glob("tests/releases/*.tar.gz"))
 }
 LATEST_RELEASE = "d18d899"
-BYTECODE = tempfile.TemporaryDirectory()
+BYTECODE = tempfile.TemporaryDirectory("cache")  # so named, a run takes it for none of its files
 # A pytest inside a test would otherwise spend minutes deleting the folders of earlier suites.
 INNER_TEMP = tempfile.TemporaryDirectory()
 CONTEXT = multiprocessing.get_context("forkserver")

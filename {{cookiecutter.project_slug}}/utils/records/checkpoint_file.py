@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from ..base.errors import UserError
 
+VARIABLES = "run.variables"  # the script's own. They are not compared, as they may hold timers
+
 
 class Opaque(NamedTuple):
     """Stands for a tensor, or for anything else that would take torch to build."""
@@ -60,7 +62,8 @@ def differing_entries(
         second = dict(enumerate(second))
     if isinstance(first, dict) and isinstance(second, dict):
         for key in {**first, **second}:
-            if key == "run.variables" and not name:  # the script's own, which may hold timers
+            is_of_a_rank = type(key) is tuple and key[:1] == (VARIABLES,)
+            if (key == VARIABLES and not name) or is_of_a_rank:
                 continue
             inner = f"{name}.{key}" if name else str(key)
             yield from differing_entries(first.get(key), second.get(key), inner, only_tensors)

@@ -27,7 +27,7 @@ SMALL = 1 << 20  # bytes; a larger file that the set-up makes is taken for data
 # What is written there is a library's business, or can be made again.
 NOT_RESULTS = re.compile(
     r"(^|/)(wandb|mlruns|\.aim|\.git|torchinductor_[^/]*|gpu-claims-[^/]*|[^/]*(cache|-packages)[^/]*)/"
-    r"|\.lock$|^/(dev|proc|sys)/|^/(.*/)?\.[^/]+/",
+    r"|\.(lock|pyc(\.\d+)?)$|^/(dev|proc|sys)/|^/(.*/)?\.[^/]+/",
     re.IGNORECASE,
 )
 LIKE_DATA = re.compile(r"(^|/)[^/]*data[^/]*/|cache", re.IGNORECASE)

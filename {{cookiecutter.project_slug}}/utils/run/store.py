@@ -23,10 +23,10 @@ from ..base.text import first_few
 from ..checkpoint import State
 from ..device import check_scaling
 from ..records import migrate
-from ..records.checkpoint_file import read_checkpoint
+from ..records.checkpoint_file import VARIABLES, read_checkpoint
 from ..records.live_folder import RunFolder
 from ..records.settings import key_with_role
-from ..state.audit import ENTRY, Audit
+from ..state.audit import Audit
 from ..state.circumstances import Circumstances
 from ..state.code_watch import CodeWatch
 from ..state.divergence import ADVICE, Diverged, check_loss
@@ -355,7 +355,7 @@ class Store:
         files = self._folder.own
         open_names = [name for names in distributed.gather(files.flush()) for name in names]
         has_files = distributed.on_main(lambda: files.save(place.step, open_names))
-        self.state.hold(own, lambda: {ENTRY: self.audit.entry() | {"has_files": has_files}})
+        self.state.hold(own, lambda: {VARIABLES: self.audit.entry() | {"has_files": has_files}})
         self.witness.is_due = True
         outcome = self._board.outcome()
         self._when_saved = partial(self._folder.update, saved_step=place.step, **outcome)

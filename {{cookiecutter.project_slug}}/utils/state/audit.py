@@ -13,7 +13,9 @@ import numpy as np
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.errors import CannotResume
+from ..base.text import first_few
 from ..checkpoint import State
+from ..records.checkpoint_file import VARIABLES
 from ..records.live_folder import RunFolder
 from ..training import distributed
 from . import interpreter
@@ -27,7 +29,6 @@ from .tracked import TrackedState
 from .variables import Look, Loss, Variables
 
 log = logging.getLogger(__name__)
-ENTRY = "run.variables"
 EARLY_LOOK = 45  # seconds into a loop, long before its first save
 IGNORE = " If it does not matter, write run.ignore({name!r})."
 WORDS = {
@@ -228,14 +229,17 @@ class Audit:
         return Look(entry, losses)
 
     def _in_words(self, losses: Iterable[Loss]) -> list[str]:
-        texts = {
-            label or detail: WORDS[why].format(name=label, detail=detail, loop=self.loop_call)
-            for label, why, detail in losses
-            if not any(
-                label == name or label.startswith((f"{name}.", f"{name}[")) for name in self.ignored
-            )
-        }
-        return [*texts.values()][:5]
+        """Those that have one cause are named together."""
+        ignored = tuple(name + after for name in self.ignored for after in (" ", ".", "["))
+        labels: dict[tuple[str, str], dict[str, None]] = {}
+        for label, why, detail in losses:
+            if not f"{label} ".startswith(ignored):
+                labels.setdefault((why, detail), {})[label] = None
+        texts = []
+        for (why, detail), (first, *others) in labels.items():
+            text = WORDS[why].format(name=first, detail=detail, loop=self.loop_call)
+            texts.append(text + (f" The same holds for {first_few(others, 5)}." if others else ""))
+        return texts
 
     def _stopping(self, losses: Iterable[Loss]) -> list[str]:
         return [f"a resume of this run would stop: {text}" for text in self._in_words(losses)]
@@ -261,7 +265,7 @@ class Audit:
 
     def before_load(self, saved: State, is_before_the_top: bool, with_schedules: bool) -> None:
         """The tracked objects first need their layers, their aliases and their weights' types."""
-        entry = saved.get(ENTRY, {})
+        entry = saved.get(VARIABLES, {})
         self._randomness.load(entry.get("random", {}))
         self._saved = entry if "set_up" in entry else {}  # an earlier release's has no such form
         self._is_loaded_early = partial(_is_loaded_early, with_schedules)
@@ -280,9 +284,9 @@ class Audit:
 
     def meet_the_script(self, is_loop_over: bool) -> None:
         """The script's variables are put back only now, as it asks for the first epoch."""
-        self._randomness.put_back_the_loaders()
         if not self._saved:
             return
+        self._randomness.put_back_the_loaders()
         losses = [Loss(*loss) for loss in self._saved["losses"]]
         losses = _after_the_loop(losses) if is_loop_over else losses
         if self._range != self._saved["range"]:

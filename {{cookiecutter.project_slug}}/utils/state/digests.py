@@ -142,7 +142,7 @@ class _Reader(pickle.Pickler):
         if kind is Kind.OBJECT:
             return list(attributes_of(value).values())
         if isinstance(value, Pass):
-            return value.reading.taken, value.reading.is_over
+            return value.reading.taken
         with suppress(Exception):
             reduced = value.__reduce_ex__(4)
             return [list(one) if is_an_iterator(one) else one for one in reduced[1:]]

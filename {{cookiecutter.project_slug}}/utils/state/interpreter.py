@@ -33,7 +33,7 @@ LEFT_OTHERWISE = (
     "the script had left its loop by a `return`, or by a `break` past an `else`, and a resume "
     "cannot take that way again. Leave the loop by a plain `break`, and resume with --current-code."
 )
-bottom: FrameType | None = None  # the frame that started the run; those below it are not looked at
+bottom: FrameType | None = None  # the frame that started the run, where the script's own end
 
 
 @cache
@@ -45,10 +45,10 @@ def script_frames() -> list[FrameType]:
     """The innermost first."""
     frames = []
     frame = inspect.currentframe()
-    while frame is not None:
+    while frame is not None and frame is not bottom:
         if is_the_users(frame.f_code.co_filename):
             frames.append(frame)
-        frame = None if frame is bottom else frame.f_back
+        frame = frame.f_back
     return frames
 
 

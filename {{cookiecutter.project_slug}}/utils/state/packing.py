@@ -154,8 +154,14 @@ class _Packer(pickle.Pickler):
         self._take_room(0)
 
     def result(self) -> dict[str, Any]:
-        stored = {"pickle": as_tensor(self._file.getbuffer()), "device": str(self._context.device)}
-        return stored | {"tensors": self._tensors, "buffers": self._buffers}
+        """Each tensor has a key of its own, so one that all ranks share is stored once."""
+        stored: dict[str, Any] = {
+            "pickle": as_tensor(self._file.getbuffer()),
+            "device": str(self._context.device),
+        }
+        stored |= {f"tensor {number}": one for number, one in enumerate(self._tensors)}
+        stored |= {f"buffer {number}": one for number, one in enumerate(self._buffers)}
+        return stored | {"buffers": len(self._buffers)}
 
     def _take_room(self, size: int) -> None:
         self._room -= size
@@ -275,13 +281,13 @@ class Unpacker(pickle.Unpickler):
     """Call `bring_iterators_back` once the items are in their places."""
 
     def __init__(self, packed: dict[str, Any], context: Context) -> None:
-        buffers = [tensor.numpy() for tensor in packed["buffers"]]
+        buffers = [packed[f"buffer {number}"].numpy() for number in range(packed["buffers"])]
         super().__init__(io.BytesIO(packed["pickle"].numpy()), buffers=buffers)
         self._packed = packed
         self._context = context
         self._is_spoilt = False
         self._made: dict[Any, Any] = {}
-        self._waiting: dict[Any, Callable[[], object]] = {}
+        self._waiting: dict[Any, tuple[str, Any, Any]] = {}  # iterators, each with its state
 
     def next_item(self, lost: Lost) -> Any:
         """`lost` takes the place of whatever cannot be made again."""
@@ -308,10 +314,8 @@ class Unpacker(pickle.Unpickler):
             if (how, place) not in self._made:
                 self._made[how, place] = self._make(how, place, facts[1])
             found = self._made[how, place]
-        if how == "pass":
-            self._waiting[place] = lambda: self._context.loaders.reopen(facts[1], found)
-        elif how == "generator":
-            self._waiting[place] = lambda: interpreter.set_generator_state(found, facts[1])
+        if how in ("pass", "generator"):
+            self._waiting[place] = how, found, facts[1]
         return found
 
     def _make(self, how: str, number: int, detail: Any) -> Any:
@@ -319,16 +323,19 @@ class Unpacker(pickle.Unpickler):
             return list(detail)
         if how == "pass":
             return Pass.__new__(Pass)
-        tensor = self._packed["tensors"][number]
+        tensor = self._packed[f"tensor {number}"]
         with suppress(RuntimeError, AssertionError):  # that card is not here
             if detail != self._packed["device"]:
                 return tensor.to(detail)
         return tensor.to(self._context.device)
 
-    def bring_iterators_back(self) -> bool:
-        """Returns whether there were any. A pass starts workers, which copy the dataset."""
-        waiting = self._waiting
+    def bring_iterators_back(self) -> list[Any]:
+        """A pass starts workers, which must find the dataset as it was."""
+        waiting = list(self._waiting.values())
         self._waiting = {}
-        for bring_back in waiting.values():
-            bring_back()
-        return bool(waiting)
+        for how, iterator, state in waiting:
+            if how == "pass":
+                self._context.loaders.reopen(state, iterator)
+            else:
+                interpreter.set_generator_state(iterator, state)
+        return [iterator for _, iterator, _ in waiting]

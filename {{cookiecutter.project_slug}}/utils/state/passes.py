@@ -154,9 +154,10 @@ class _Skipping(_Reading):
     def drain(self) -> None:
         """Persistent workers make all batches that were asked for, which moves their state."""
         self._workers.order.is_held = True
+        self.is_over = True
         with suppress(Exception):  # torch would drop these batches unseen, and their errors too
             while True:
-                self.next_batch()
+                self._fetch()
 
     def state(self) -> Saved:
         workers = self._workers

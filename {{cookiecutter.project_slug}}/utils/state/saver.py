@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..checkpoint import State
+from ..records.checkpoint_file import VARIABLES
 from ..training import distributed
 from ..training.tensors import as_bytes, checksum, is_sharded, map_tensors
 
@@ -130,7 +131,7 @@ def _comparable_parts(state: State, owners: dict[str, Any]) -> dict[Any, Any]:
     parts: dict[Any, Any] = {}
     for name, value in state.items():
         owner = owners.get(name)
-        if isinstance(owner, nn.Module):
+        if isinstance(owner, nn.Module) or name == VARIABLES:
             parts |= {(name, key): part for key, part in value.items() if part is not None}
         elif not any(
             is_sharded(p) for g in getattr(owner, "param_groups", ()) for p in g["params"]
@@ -149,6 +150,8 @@ def _mark(part: Any, owner: Any) -> str:
         return hashlib.sha256(as_bytes(tensor).data).hexdigest()
 
     is_large = isinstance(owner, nn.Module | torch.optim.Optimizer)
+    if isinstance(part, Tensor) and part.is_floating_point():
+        is_large = is_large or part.numel() > 1 << 20
     return hashlib.sha256(
         repr(map_tensors(total if is_large else digest, part)).encode()
     ).hexdigest()

@@ -31,6 +31,7 @@ BORN_BYTES = 32 << 20  # with the size of the weights, the most for a value that
 CACHE_BYTES = 1 << 20  # a larger cache is left to fill itself again
 EXCUSED = Within.PRIVATE | Within.OWN_STATE | Within.CACHE  # what cannot be saved there is left
 MADE_AT_THE_TOP = "made at the top"  # of an epoch, which then cannot be saved half way
+EARLY = "before the top: "  # starts the keys of what a resume needs to run the top of an epoch
 STORED = "stored"
 LEFT = "left"  # as the set-up makes it
 LOST = "lost"  # and a resume stops if the script uses it
@@ -68,6 +69,7 @@ class Variables:
         self._stop = stop
         self._saved: dict[Place, Any] = {}
         self._merge: Merge | None = None
+        self._brought_back: dict[int, Any] = {}
         self._unpacker: packing.Unpacker | None = None
 
     def look(self, with_contents: bool) -> Look:
@@ -87,13 +89,14 @@ class Variables:
         changes = [c for c in self.baseline.changes(moved, with_contents) if _matters(c.value)]
         known = {n: node for n, node in nodes.items() if id(node.value) in self.baseline.names}
         packed, losses = self._pack(changes, known, moved)
-        entry: State = {"changes": packed, "clocks": self.clocks.state()}
+        entry: State = packed | {"clocks": self.clocks.state(), "has_a_top": False}
         if with_contents:
             entry["set_up"] = _compressed(describe_set_up(self.baseline, self._files))
         if with_contents and self.baseline.remade:  # which a resume has yet to make at first
             known = {n: node for n, node in known.items() if Within.REMADE not in node.within}
             changes = [change for change in changes if Within.REMADE not in change.node.within]
-            entry["before_the_top"] = self._pack(changes, known, moved)[0]
+            packed, _ = self._pack(changes, known, moved)
+            entry |= {EARLY + key: value for key, value in packed.items()} | {"has_a_top": True}
         self.baseline.release()
         return Look(entry, losses)
 
@@ -109,8 +112,8 @@ class Variables:
             )
         if id(value) in self.read_by_the_loop or self._loaders.holds(value):
             return False
-        has_a_position = self._loaders.position_of(value) is not None
-        return has_a_position or digest(value, self.baseline.names) != node.digest
+        is_waiting = id(value) in self._brought_back  # it goes to its place at its next use
+        return is_waiting or digest(value, self.baseline.names) != node.digest
 
     def _pack(
         self, changes: list[Change], known: dict[str, Node], moved: set[int]
@@ -164,9 +167,8 @@ class Variables:
 
     def load(self, entry: State, is_before_the_top: bool) -> None:
         """Nothing is put back yet."""
-        packed = entry["changes"]
-        if is_before_the_top:
-            packed = entry.get("before_the_top", packed)
+        prefix = EARLY if is_before_the_top and entry["has_a_top"] else ""
+        packed = {k.removeprefix(prefix): v for k, v in entry.items() if k.startswith(prefix)}
         self.clocks = Clocks(entry["clocks"])
         objects = {name: node.value for name, node in self.baseline.nodes.items()}
         context = packing.Context(objects, self._loaders, self._state.device, self._files.local)
@@ -240,7 +242,10 @@ class Variables:
         self.baseline.release()
 
     def bring_iterators_back(self) -> bool:
-        return self._unpacker is not None and self._unpacker.bring_iterators_back()
+        """Returns whether there were any."""
+        iterators = self._unpacker.bring_iterators_back() if self._unpacker else []
+        self._brought_back |= {id(one): one for one in iterators}
+        return bool(iterators)
 
     def carried_over(self) -> list[str]:
         """The variables from before the loop that have got saved values."""
