@@ -91,24 +91,26 @@ def skipping() -> None:
 
 
 def checks() -> None:
-    """The time inside the run's checks, in train.py's epoch and beside large variables."""
-    from utils.state.audit import Audit, Witness
+    """The time inside the run's saves and checks, in train.py's epoch and beside large variables."""
+    from utils.run.store import Store
+    from utils.state.audit import Audit
 
     spent: list[float] = []
     depth = 0
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **options: Any) -> Any:
             nonlocal depth
             began, depth = time.thread_time(), depth + 1
-            result = method(*args)
+            result = method(*args, **options)
             depth -= 1
             spent.append(0 if depth else time.thread_time() - began)
             return result
 
         return call
 
-    for owner, name in ((Audit, "entries"), (Audit, "is_obstructed"), (Witness, "after_step")):
+    methods = [(Audit, name) for name in ("begin_loop", "_look", "is_obstructed")]
+    for owner, name in [*methods, (Store, "hold"), (Store, "note_the_witness")]:
         setattr(owner, name, timed(getattr(owner, name)))
     epoch = [
         "data=idx",
@@ -121,10 +123,25 @@ def checks() -> None:
         spent.clear()
         stamps = _stamps(["train.py", *epoch, "checkpoint.every_steps=200"])
         shares.append(100 * sum(spent) / (stamps[-1] - stamps[0]))
-    print(f"the checks take {statistics.median(shares):.2f}% of train.py's epoch")
+    print(f"saves and checks take {statistics.median(shares):.2f}% of train.py's epoch")
     large = {
         "a list of a million numbers that grows": ("big = [0.5] * 10**6", "big.append(0.5)"),
-        "a list of a million pairs": ("big = [(i, 'a') for i in range(10**6)]", "len(big)"),
+        "a list of a million of NumPy's numbers that grows": (
+            "import numpy; big = list(numpy.arange(10**6))",
+            "big.append(big[0])",
+        ),
+        "a corpus of 300,000 items": (
+            "big = [{'text': f'w{i}', 'ids': [i, i + 1]} for i in range(300_000)]",
+            "big[0]",
+        ),
+        "a cache that holds 20,000 arrays": (
+            "import numpy; cache = {}",
+            "cache or cache.update({i: numpy.zeros(1000) for i in range(20_000)})",
+        ),
+        "20,000 arrays under another name": (
+            "import numpy; big = {}",
+            "big or big.update({i: numpy.zeros(1000) for i in range(20_000)})",
+        ),
         "a frozen 1 GB model": ("big = nn.Linear(16384, 16384)", "big.eval()"),
         "a tracked 1 GB model": ("model[1].big = nn.Embedding(16384, 16384)", "pass"),
     }
@@ -134,7 +151,9 @@ def checks() -> None:
         os.utime("large.py", (0, 0))  # or it would seem to be edited as the job starts
         spent.clear()
         _stamps(["runs.py", "start", "checkpoint.every_steps=4", "large.py"])
-        print(f"beside {title}: at most {max(spent):.2f} s at a time")
+        print(
+            f"beside {title}: at most {max(spent):.2f} s at a time, in {len([s for s in spent if s > 0.2])} call(s) over 0.2 s"
+        )
 
 
 if __name__ == "__main__":

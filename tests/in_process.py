@@ -92,7 +92,7 @@ def _open(path, fork):
 
 
 def attempt(text, path, kill_at=None, signal_at=None, fork=None, **settings):
-    """Errors other than a stop or the kill come through. `fork` has the settings that it changes."""
+    """Errors other than a stop or the kill come through. `fork` has what a fork changes."""
     outcome = Outcome(path)
     folder = _open(path, fork)
     outcome.cwd.mkdir(exist_ok=True)

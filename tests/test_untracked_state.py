@@ -1,13 +1,15 @@
-"""What a loop changes beyond its tracked state is either restored, or named in its own words."""
+"""What a loop changes beyond its tracked state is either restored, or stops the resume by name."""
 
-import re
 import textwrap
+import time
+import zlib
+from unittest import mock
 
 import pytest
 import torch
 
 from in_process import attempt, differences
-from utils.base.errors import UserError
+from utils.base.errors import CannotResume, UserError
 
 SCRIPT = """
 import collections, copy, itertools, logging, random, time
@@ -134,28 +136,67 @@ SOUND = {
         "extra = len(torch.get_float32_matmul_precision())",
     ),
     "ignored": ("seen = iter(range(99)); run.ignore('seen')", "next(seen)"),
-}
-NAMED = {
-    "scheduler": (
-        "scheduler = torch.optim.lr_scheduler.StepLR(o, 5)",
-        "o.step(); scheduler.step()",
+    "scheduler": ("decay = torch.optim.lr_scheduler.StepLR(o, 5)", "o.step(); decay.step()"),
+    "averaged model": (
+        "ema = torch.optim.swa_utils.AveragedModel(m)",
+        "ema.update_parameters(m); extra = ema.module.head.bias.item()",
     ),
-    "ema": ("ema = torch.optim.swa_utils.AveragedModel(m)", "ema.update_parameters(m)"),
-    "second": (
+    "second optimizer": (
         "second = torch.optim.Adam(m.parameters())",
         "m(torch.ones(3)).backward(); second.step()",
     ),
-    "batches": ("batches = itertools.cycle(torch.rand(5))", "extra = next(batches)"),
-    'state["teacher"]': (
-        "state['teacher'] = m",
-        "if step == 5: state['teacher'] = copy.deepcopy(m)",
+    "optimizer inside another": (
+        "class Outer(torch.optim.Optimizer):\n    def __init__(self, weights):\n"
+        "        super().__init__(weights, {})\n"
+        "        self.base = torch.optim.SGD(self.param_groups, 0.1, momentum=0.9)\n"
+        "more['sam'] = sam = Outer(m.parameters())",
+        "m(torch.ones(3)).backward(); sam.base.step()",
     ),
-    "o": ("", "if step == 5: o = torch.optim.Adam(m.parameters(), 0.1)"),
+    "table": (
+        "table = __import__('pandas').DataFrame({'w': [0.0]})",
+        "table.loc[0, 'w'] += 1; extra = table.w[0]",
+    ),
+    "views of the weights": (
+        "kept = None",
+        "extra = kept['head.bias'].item() if kept else 0; kept = kept or m.state_dict()",
+    ),
+    "copy of the best": (
+        "best = None",
+        "best = copy.deepcopy(m) if step == 2 else best; extra = best.head.bias.item() if best else 0",
+    ),
+    "replaced layer": ("", "if step == 5: m.head = nn.Linear(4, 1)"),
+    "late entry": ("", "state.setdefault('late', range(step)); extra = len(state['late'])"),
+    "older scaler": (
+        "from torch.cuda.amp import GradScaler\nscaler = GradScaler.__new__(GradScaler)\n"
+        "vars(scaler).update(vars(torch.amp.GradScaler('cpu', 1.0, growth_interval=1)))",
+        "scaler.scale(m(torch.ones(3))).backward(); scaler.step(o); scaler.update()\n"
+        "extra = scaler.get_scale() / 1e4",
+    ),
+    "collator's generator": (
+        "class Mask:\n    rng = np.random.RandomState(0)\n"
+        "    def __call__(self, items): return self.rng.rand()\n"
+        "loader = torch.utils.data.DataLoader(range(3), collate_fn=Mask())",
+        "extra = next(iter(loader))",
+    ),
+    "environment": (
+        "env = __import__('gymnasium').make('CartPole-v1'); env.reset(seed=1)",
+        "seen, _, over, *_ = env.step(step % 2); extra = float(seen[0]); over and env.reset()",
+    ),
+    "settings of OmegaConf's": (
+        "conf = __import__('omegaconf').OmegaConf.create({'loss': {'weight': 1.0}})",
+        "conf.loss.weight *= 0.9; extra = conf.loss.weight",
+    ),
+}
+NAMED = {
+    "batches": (
+        "batches = itertools.cycle(torch.utils.data.DataLoader(torch.rand(50)))",
+        "extra = next(batches)",
+    ),
     "m.body": ("", "if step == 5: m.body.weight.register_hook(torch.sign)"),
-    "table": ("table = __import__('pandas').DataFrame({'w': [0.0]})", "table.loc[0, 'w'] += 1"),
-    "kept": ("kept = None", "extra = len(kept or ()); kept = m.state_dict()"),
-    "m.head": ("", "if step == 5: m.head = nn.Linear(4, 1)"),
-    "cannot save state['late']": ("", "if step == 5: state['late'] = range(3)"),
+    "decay": (
+        "decay = None",
+        "if step == 5: decay = torch.optim.lr_scheduler.LambdaLR(o, lambda n: 0.5)",
+    ),
 }
 
 
@@ -175,44 +216,57 @@ def test_a_common_habit_resumes_exactly_and_without_a_word(tmp_path, habit):
 
 
 @pytest.mark.parametrize("name", NAMED)
-def test_what_would_be_lost_is_named_once_and_again_at_the_resume(tmp_path, name):
+def test_what_would_be_lost_is_said_once_and_stops_the_resume(tmp_path, name, monkeypatch):
     text = script(*NAMED[name])
     stopped = attempt(text, tmp_path / "run", stop_at_step=7, checkpoint={"every_steps": 1})
     (finding,) = stopped.warnings
-    assert re.match(rf"{re.escape(name)}[ :]", finding) and stopped.record["findings"] == [finding]
-    resumed = attempt(text, tmp_path / "run")
-    assert resumed.warnings == [f"this resume is not exact: {finding}"]
-    assert resumed.record["attempts"][-1]["inexact"] == [finding]
-
-
-def test_an_added_layer_is_named_and_so_is_the_reason_why_it_cannot_resume(tmp_path):
-    text = script("", "if step == 5: m.more = nn.Linear(1, 1)")
-    (finding,) = attempt(text, tmp_path / "run", stop_at_step=7).warnings
-    with pytest.raises(UserError, match="m gains, loses or resizes a layer"):
+    assert finding.startswith(f"a resume of this run would stop: {name} ")
+    with pytest.raises(CannotResume) as stop:
         attempt(text, tmp_path / "run")
-    assert "between two loops" in finding
+    assert finding.endswith(*stop.value.reasons) and stopped.record["status"] == "interrupted"
+    monkeypatch.setenv("INEXACT_RESUME", "1")
+    resumed = attempt(text, tmp_path / "run")
+    assert resumed.status == "finished"
+    assert resumed.record["attempts"][-1]["inexact"][:1] == stop.value.reasons
 
 
-def test_a_finding_comes_after_the_first_step_with_the_line_to_write(tmp_path):
-    (finding,) = attempt(script(*NAMED["scheduler"]), tmp_path / "run", kill_at=2).warnings
-    assert "run.steps(..., scheduler=scheduler)" in finding
+def test_a_finding_comes_after_the_first_step(tmp_path):
+    (finding,) = attempt(script(*NAMED["batches"]), tmp_path / "run", kill_at=2).warnings
+    assert "as in batches = iter(loader)" in finding
 
 
-def test_a_scheduler_that_steps_once_an_epoch_is_named_at_the_first_ones_end(tmp_path):
-    text = """
-import torch
-m = torch.nn.Linear(1, 1)
-o = torch.optim.SGD(m.parameters(), 0.1)
-schedule = torch.optim.lr_scheduler.StepLR(o, 1)
-loader = run.loader(torch.utils.data.DataLoader(torch.rand(3, 1)))
-for epoch in run.epochs(5, m=m, o=o):
-    for x in loader:
-        reach()
-        o.step()
-    schedule.step()
-"""
-    assert not attempt(text, tmp_path / "a", kill_at=3).warnings
-    assert attempt(text, tmp_path / "b", kill_at=4).warnings[0].startswith("schedule changes")
+def test_a_later_finding_comes_within_the_first_minute(tmp_path):
+    text = script(*NAMED["m.body"]).replace("reach()", "reach(); time.skipped += 10")
+    clock = mock.patch("utils.state.audit.time", monotonic=lambda: time.skipped)
+    with mock.patch.object(time, "skipped", 0, create=True), clock:
+        assert "gains or loses a hook" in attempt(text, tmp_path / "run", kill_at=7).warnings[0]
+
+
+def test_an_unsaved_value_stops_a_resume_only_if_it_is_used(tmp_path):
+    made = "if step == 2: big = torch.zeros(9 << 20)\n"
+    for name, use in (("unused", ""), ("used", "if step == 10: extra = big.sum()")):
+        assert not attempt(script("", made + use), tmp_path / name, stop_at_step=7).warnings
+    assert (tmp_path / "used/checkpoints/last.pt").stat().st_size < 1 << 20
+    assert attempt(script("", made), tmp_path / "unused").status == "finished"
+    with pytest.raises(CannotResume, match="the script has used big,"):
+        attempt(script("", made + "if step == 10: extra = big.sum()"), tmp_path / "used")
+
+
+def test_a_graph_that_is_pending_over_a_stop_is_not_dropped_in_silence(tmp_path):
+    text = script("held = 0", "held = held + m(torch.ones(3)).sum()")
+    text = text.replace("    o.step()\n", "") + "held.backward()"
+    attempt(text, tmp_path / "run", stop_at_step=7)
+    with pytest.raises(UserError, match="a tensor from before the stop"):
+        attempt(text, tmp_path / "run")
+
+
+def test_no_secret_of_the_scripts_reaches_a_checkpoint(tmp_path):
+    token = "hf_" + "aB3" * 12
+    text = script(f"word = 'open-sesame-77'; token = {token!r}", "header = {'key': token + ''}")
+    entry = attempt(text, tmp_path / "run").load()["run.variables"]
+    stored = [entry["pickle"].numpy().tobytes(), zlib.decompress(entry["set_up"].numpy())]
+    assert b"header" in zlib.decompress(entry["list"].numpy())
+    assert not [data for data in stored if token.encode() in data or b"sesame" in data]
 
 
 def test_a_tracked_name_that_is_bound_anew_is_carried_and_named(tmp_path):
@@ -224,16 +278,24 @@ def test_a_tracked_name_that_is_bound_anew_is_carried_and_named(tmp_path):
     assert not differences(straight, resumed) and not resumed.warnings
 
 
-def test_the_witness_catches_what_no_variable_shows(tmp_path):
+@pytest.mark.parametrize(
+    "stop",
+    [{"kill_at": 6, "checkpoint": {"every_steps": 4}}, {"signal_at": 4}, {"stop_at_step": 4}],
+)
+def test_the_witness_catches_what_no_variable_shows(tmp_path, stop):
     text = script("", "extra = random.SystemRandom().random()")
-    attempt(text, tmp_path / "run", kill_at=6, checkpoint={"every_steps": 4})
-    resumed = attempt(text, tmp_path / "run")
-    assert "step 5 left m otherwise than before the stop" in resumed.warnings[0]
-    assert resumed.record["attempts"][-1]["inexact"]
-    attempt(text, tmp_path / "stopped", stop_at_step=4)
-    resumed = attempt(text, tmp_path / "stopped")
-    assert resumed.record["attempts"][-1]["checked"] is False
-    assert any("was not checked" in line for line in resumed.said)
+    stopped = attempt(text, tmp_path / "run", **stop)
+    rows = stopped.rows
+    with pytest.raises(CannotResume, match=r"step 5 did not repeat .* \(in m, o\)"):
+        attempt(text, tmp_path / "run")
+    assert (stopped.rows, stopped.record["saved_step"]) == (rows, 4)
+
+
+def test_the_step_after_a_signal_records_nothing(tmp_path):
+    text = script("", "run.report('val', {'at': step}); run.save_text('note', 'x')")
+    stopped = attempt(text, tmp_path / "run", signal_at=4)
+    assert stopped.reached == 5 and stopped.record["step"] == stopped.rows[-1]["step"] == 4
+    assert len([*stopped.folder.glob("media/*")]) == 4
 
 
 def test_an_optimizer_keeps_state_that_is_finer_than_its_weights():
@@ -270,25 +332,3 @@ def test_a_dataset_with_a_generator_of_its_own_is_named(caplog):
     for draws in (False, True):
         Batches(Own(draws), len, torch.device("cpu"), 2, workers=2, shuffle=True)
         assert ("repeat each other's draws" in caplog.text) == draws
-
-
-@pytest.mark.parametrize(("momentum", "count"), [(0.9, 1), (0, 0)])
-def test_an_optimizer_inside_another_is_named_if_it_has_a_state(tmp_path, momentum, count):
-    text = f"""
-import torch
-
-class Wrapper(torch.optim.Optimizer):
-    def __init__(self, weights):
-        super().__init__(weights, {{}})
-        self.base = torch.optim.SGD(self.param_groups, 0.1, momentum={momentum})
-
-model = torch.nn.Linear(2, 1)
-sam = Wrapper(model.parameters())
-for _ in run.steps(3, model=model, sam=sam):
-    model(torch.rand(2)).backward()
-    sam.base.step()
-"""
-    warnings = attempt(text, tmp_path / "run").warnings
-    assert [warning.partition(" that")[0] for warning in warnings] == [
-        "sam.base has a state"
-    ] * count

@@ -53,7 +53,8 @@ def train(cfg: DictConfig, run: Run) -> None:
     scheduler = build(cfg, "scheduler", optimizer=optimizer, total_steps=total_steps)
     scaler = torch.GradScaler(device.type, enabled=precision == "fp16")
 
-    # Whatever carries over from one step to the next must be listed here, or a resume loses it.
+    run.ignore("micro_batches", "batch")  # so that no example ends up in a checkpoint
+    # What is listed here gets its own entry in each checkpoint, which eval.py and others can load.
     for micro_batches in run.steps(
         batches["train"], model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler
     ):

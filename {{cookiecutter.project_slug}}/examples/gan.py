@@ -77,7 +77,7 @@ def train(cfg: DictConfig, run: Run) -> None:
     fixed_noise = torch.randn(64, cfg.latent, device=run.device)  # the same after a resume
     run.save_image("real", -digits[:64])  # negated, for ink on white
 
-    # Whatever carries over from one step to the next must be listed here, or a resume loses it.
+    # What is listed here gets its own entry in each checkpoint, under these names.
     for _ in run.steps(
         cfg.max_steps,
         generator=generator,

@@ -60,7 +60,7 @@ def train(cfg: DictConfig, run: Run) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), cfg.optimizer.lr)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, cfg.epochs)
 
-    # What is listed here is saved in each checkpoint, and restored by a resume.
+    # What is listed here gets its own entry in each checkpoint. The rest is saved by itself.
     for epoch in run.epochs(cfg.epochs, model=model, optimizer=optimizer, scheduler=scheduler):
         share.set_epoch(epoch)  # for a new order
         for points, labels in loader:  # between batches, the run logs, saves and stops

@@ -1,4 +1,4 @@
-"""Earlier states of a script's files, kept in the run's .versions/ so that they can be put back."""
+"""Earlier states of a script's files, kept in the run's folder so that they can be put back."""
 
 import hashlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..base.files import size_of, temporary_name, writing
 
-FOLDER = ".versions"
+FOLDER = "file_versions"
 MOST_BYTES = 1 << 30  # of copies; further files are kept as hard links
 IS_A_FOLDER = "folder"
 LINK = "link to "

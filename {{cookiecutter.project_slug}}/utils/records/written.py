@@ -37,13 +37,13 @@ _FILES = [
     rf"{_EVAL}/(scores\.json|per_class\.csv|confusion\.png)",
     r"tensorboard/events\.out\.tfevents\.[^/]+",
     r"wandb/(latest-run|debug[\w.-]*\.log|(offline-)?run-[\d_]+-[0-9a-f]{12}(/.*)?)",
-    r"\.(submitit|versions|work)(/.*)?",
+    r"(\.submitit|\.work|file_versions)(/.*)?",
     r"\.source(_\d+)?\.tmp(/.*)?|source(_\d+)?/(.*/)?__pycache__(/[^/]*\.pyc)?",
 ]
 _MACHINERY_FILE = re.compile("|".join(_FILES))
 _MACHINERY_FOLDER = re.compile(
     rf"checkpoints|media|\.hydra|tensorboard|wandb|eval|{_EVAL}|source(_\d+)?(/.*)?"
-    r"|\.(versions|work)(/.*)?"
+    r"|(\.work|file_versions)(/.*)?"
 )
 
 

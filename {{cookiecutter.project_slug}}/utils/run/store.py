@@ -235,9 +235,7 @@ class Store:
         own.go_to_the_ends(handles)
         if lost:
             problem = f"the run no longer has the script's {first_few(lost, 3)} as of step {step}"
-            self._folder.refuse(
-                [f"{problem}. Restore the folder .versions in the run from a copy."]
-            )
+            self._folder.refuse([f"{problem}. Restore the run's file_versions/ from a copy."])
 
     def meet_the_script(self) -> None:
         self.audit.meet_the_script(self.is_loop_over)
