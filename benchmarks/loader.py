@@ -91,7 +91,7 @@ def skipping() -> None:
 
 
 def checks() -> None:
-    """The time inside the run's saves and checks, in train.py's epoch and beside large variables."""
+    """The time in a run's saves and checks, in train.py's epoch and beside large variables."""
     from utils.run.store import Store
     from utils.state.audit import Audit
 
@@ -151,9 +151,8 @@ def checks() -> None:
         os.utime("large.py", (0, 0))  # or it would seem to be edited as the job starts
         spent.clear()
         _stamps(["runs.py", "start", "checkpoint.every_steps=4", "large.py"])
-        print(
-            f"beside {title}: at most {max(spent):.2f} s at a time, in {len([s for s in spent if s > 0.2])} call(s) over 0.2 s"
-        )
+        long = sum(seconds > 0.2 for seconds in spent)
+        print(f"beside {title}: at most {max(spent):.2f} s at a time; {long} took over 0.2 s")
 
 
 if __name__ == "__main__":

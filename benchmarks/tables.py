@@ -15,20 +15,13 @@ READ = """
 import resource, sys, time, pandas
 from readers import complete, data, table
 
-def timed(*arguments, look=complete.caveats_of):
-    global looking
-    looking = time.perf_counter()
-    found = look(*arguments)
-    looking = time.perf_counter() - looking
-    return found
-
-complete.caveats_of, holdout, looking = timed, data.Holdout(spreads=True), 0
+holdout = data.Holdout(spreads=True, copies_together=True)
 began = time.perf_counter()
 if sys.argv[1] == "pandas":
     pandas.read_csv("t.csv")
 else:
     complete.as_data(table.read("t.csv", "y", holdout), holdout, None, "class")
-print(time.perf_counter() - began, resource.getrusage(0).ru_maxrss / 1024, looking)
+print(time.perf_counter() - began, resource.getrusage(0).ru_maxrss / 1024)
 """
 random = np.random.default_rng(0)
 
@@ -84,7 +77,7 @@ def write(make: Callable[[int], dict[str, Any]], size: int) -> None:
 
 def measure(reader: str) -> list[float]:
     output = subprocess.check_output([sys.executable, "-c", READ, reader], text=True)
-    return [float(word) for word in output.split()[-3:]]
+    return [float(word) for word in output.split()[-2:]]
 
 
 if __name__ == "__main__":
@@ -95,9 +88,7 @@ if __name__ == "__main__":
             pairs = [(measure("pandas"), measure("ours")) for _ in range(repeats)]
             ratios, seconds = [b[0] / a[0] for a, b in pairs], [b[0] for _, b in pairs]
             peak = max(b[1] for _, b in pairs)
-            looks = [100 * b[2] / (b[0] - b[2]) for _, b in pairs]
             print(
-                f"{name}: {spread(seconds)} s, {spread(ratios)} of pandas, {peak:.0f} MiB; "
-                f"the look at the splits adds {spread(looks, 1)}%",
+                f"{name}: {spread(seconds)} s, {spread(ratios)} of pandas, {peak:.0f} MiB",
                 flush=True,
             )

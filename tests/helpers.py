@@ -192,6 +192,8 @@ defaults:
   - override /data: noisy
   - override /model: noisy
 epochs: 4
+holdout:
+  clean: false
 batch_size: 18
 accumulate: 2
 log_every: 3

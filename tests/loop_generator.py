@@ -104,10 +104,12 @@ LOOPS = {
     + "for turn in run.steps(cfg.length - 5, $track):\n"
     + STEPS_BODY,
     "epochs of a plain loader": f"batches = {DATA}\n"
-    + "for turn in run.epochs(cfg.length, $track):\n    $top\n    for (x,) in batches:\n        $step\n"
+    + "for turn in run.epochs(cfg.length, $track):\n    $top\n"
+    + "    for (x,) in batches:\n        $step\n"
     + "    if turn % 4 == 0:\n        $epoch\n        reach()\n",
     "epochs of run.loader": f"batches = run.loader({DATA})\n"
-    + "for turn in run.epochs(cfg.length // 4, $track):\n    for (x,) in batches:\n        $top\n        $step\n"
+    + "for turn in run.epochs(cfg.length // 4, $track):\n"
+    + "    for (x,) in batches:\n        $top\n        $step\n"
     + EPOCH_END,
     "endless epochs of numbered batches": f"batches = run.loader({DATA})\n"
     + "for turn in run.epochs(itertools.count(), $track):\n    epoch_sum = 0\n"
@@ -269,7 +271,8 @@ STATE = [
           setup="jitter = functools.partial(lambda own: own.random(), random.Random(4))"),
     Habit("sparse changes", setup="tally = np.zeros(300_000)",
           after="tally[1 + 997 * run.step] += 1\nrun.log(tally=tally.sum())"),
-    Habit("records of a class", setup="@dataclasses.dataclass\nclass Row:\n    loss: float\n\nlog = []",
+    Habit("records of a class",
+          setup="@dataclasses.dataclass\nclass Row:\n    loss: float\n\nlog = []",
           after="log.append(Row(loss.item()))\nrun.log(first=log[0].loss)"),
     Habit("countdown", "left", "extension", setup="left = cfg.length",
           loss="loss = loss * left / cfg.length\nleft -= 1"),
@@ -386,7 +389,8 @@ FILES = [
     Habit("temporary folder", setup="scratch = tempfile.TemporaryDirectory()",
           once=KEEP.format('f"{scratch.name}/kept.pt"'),
           end=RELOAD.format('f"{scratch.name}/kept.pt"') + "\nscratch.cleanup()"),
-    Habit("cleared folder", epoch='shutil.rmtree("samples", ignore_errors=True)\nos.mkdir("samples")\n'
+    Habit("cleared folder",
+          epoch='shutil.rmtree("samples", ignore_errors=True)\nos.mkdir("samples")\n'
                                   'np.save(f"samples/{run.step}.npy", x.detach().numpy())'),
     Habit("result", end='pathlib.Path("result.json").write_text(json.dumps(score(net).item()))'),
 ]
@@ -395,7 +399,8 @@ ENDINGS = [
     Habit("break", claims="break", leave="if run.step >= 8:\n    break"),
     Habit("early stopping", claims="break", setup="patience = 0", epoch="patience += 1",
           leave="if patience == 2:\n    break"),
-    Habit("return", claims="break", leave='if run.step >= 8:\n    return print("left", score(net))'),
+    Habit("return", claims="break",
+          leave='if run.step >= 8:\n    return print("left", score(net))'),
     Habit("break past an else", claims="break",
           leave='if run.step >= 8:\n    break\nELSE:\n    net.head.bias.data += 1'),
     Habit("reads loop variables", end='run.report("last", {"turn": turn, "loss": loss})'),

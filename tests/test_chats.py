@@ -91,6 +91,9 @@ FORMS = {
     ),
     "a named list": ([{"turns": chat(*pair)} for pair in PAIRS], {"field": "turns"}),
     "an array": (json.dumps(CHATS, indent=2), {}),
+    "an array in an object": (json.dumps({"version": 1, "data": CHATS}, indent=2), {}),
+    "the same on one line": (json.dumps({"data": CHATS}), {}),
+    "roles with spaces": (json.dumps(CHATS).replace('"assistant"', '"Assistant "'), {}),
     "utf-16": (json.dumps(CHATS, indent=2).replace("\n", "\r\n").encode("utf-16"), {}),
     "a mark and blank lines": ("\ufeff" + "\r\n\r\n".join(map(json.dumps, CHATS)), {}),
 }
@@ -101,7 +104,7 @@ def test_every_form_gives_the_same_examples(read, form):
     entries, options = FORMS[form]
     data = read(entries, **options)
     assert as_lists(data) == as_lists(read(CHATS)) and len(data.train) == 20
-    assert data.info["caveats"] == []
+    assert not data.questions
 
 
 def test_tokens_and_loss_are_those_of_transformers(read, chatty):
@@ -162,24 +165,50 @@ def test_exact_counts_examples_whose_every_target_is_right():
     assert scores.compute()["exact"] == pytest.approx(50)
 
 
-def test_what_is_cut_left_out_or_not_read_is_counted(read):
-    entries = [
-        {"prompt": "word " * n, "completion": "a b c d", "hint": "x"} for n in (1, 2, 10, 30)
-    ]
+def test_what_a_chosen_context_cuts_is_counted(read, caplog):
+    caplog.set_level("INFO")
+    entries = [{"prompt": "word " * n, "completion": "a b c d"} for n in (1, 2, 10, 30)]
     data = read([*entries, {"prompt": "why", "completion": None}], context=18)
-    said = "\n".join(data.info["caveats"])
-    for part in (
-        "are cut at data.context=18",
-        "are left out, since they reach no",
-        "are left out, since they have",
-    ):
-        assert f"1 of the 5 examples {part}" in said
-    assert "not read: 'hint'" in said and len(data.train) == 3
-    texts = [{"text": "word " * 30}, {"text": "short"}, {"text": ""}]
-    said = "\n".join(read(texts, context=18).info["caveats"])
-    assert "1 of the 3 examples are cut" in said and "no text in 'text'" in said
-    said = "\n".join(read(FORMS["instructions"][0], field="input").info["caveats"])
-    assert "10 of the 20 examples are left out" in said and "data.field=null" in said
+    for part in ("are cut at data.context=18", "reach no answer", "have no question with"):
+        assert f"1 of the 5 examples {part}" in caplog.text
+    assert len(data.train) == 3 and not data.questions
+
+
+@pytest.mark.parametrize("form", [{"prompt": "Why?", "completion": ""}, {"text": ""}])
+def test_the_context_fits_the_longest_example_or_else_asks(read, form):
+    def with_words(count):
+        return [form | {[*form][-1]: "word " * count}]
+
+    data = read(with_words(700))
+    assert data.train[0].shape[-1] > 700 and data.info["input_shape"] == [1024]
+    assert not data.questions
+    assert read(with_words(1100)).questions[0].answers == {"Cut them": "data.context=1024"}
+
+
+def test_a_passage_beside_the_question_is_asked_about(read):
+    entry = {"instruction": "Who won?", "output": "Ada", "id": "q 1"}
+    assert not read([entry | {"text": "Below is a task. Who won? Answer it now: Ada"}]).questions
+    (question,) = read([entry | {"passage": "In the end the race was won by Ada."}]).questions
+    assert question.answers["Yes"] == "'data.prompt=[instruction,passage]' data.answer=output"
+
+
+def test_tools_and_their_calls_reach_the_template_as_transformers_wants_them(read, tmp_path):
+    template = (
+        "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}<|end|>"
+        "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    folder = save_tokenizer(tmp_path / "tools", template)
+    tools = [{"type": "function", "function": {"name": "tide", "description": "Tides."}}]
+
+    def call(arguments):
+        calls = [{"type": "function", "function": {"name": "tide", "arguments": arguments}}]
+        return [*chat("High tide?"), {"role": "assistant", "content": "", "tool_calls": calls}]
+
+    tokenizer = jsonl.load_tokenizer(folder)
+    theirs = tokenizer.apply_chat_template(call({"port": "Hull"}), tools, return_dict=True)
+    tokens, _ = read([{"messages": call('{"port": "Hull"}'), "tools": tools}], folder).train[0]
+    assert tokens.tolist() == theirs["input_ids"] and "Tides." in tokenizer.decode(tokens)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +224,10 @@ def test_what_is_cut_left_out_or_not_read_is_counted(read):
         ([{"prompt": "a \ud83d", "completion": "b"}], "half of a character"),
         ([{"messages": chat("only a question")}], "nothing to train on"),
         ([{"messages": [{"role": "tool", "content": "x"}, *chat("a", "b")]}], "line 1 .* no tools"),
-        ([{"messages": [*chat("a"), {"role": "assistant", "tool_calls": [1]}]}], "has tool_calls"),
+        ([{"messages": [*chat("a"), {"role": "assistant", "tool_calls": [1]}]}], "without a name"),
+        ([{"messages": chat("a", "b"), "tools": [{"name": "f"}]}], "has tools, which"),
+        ([{"messages": [*chat("a"), {"role": "assistent", "content": "b"}]}], "role 'assistent'"),
+        ([{"messages": chat(None, "b")}], "a question that is null"),
         ([{"messages": "[]"}], "must be a list of messages"),
         ('[{"text": "a"}, 3]', "entry 2 is not a JSON object"),
         ('{"text": "a"}\n{"text": ', "line 2 is not JSON"),

@@ -14,6 +14,7 @@ from utils import get_run
 run, model = get_run(), torch.nn.Linear(2, 1)
 sgd = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
 for step in run.steps(int(sys.argv[1]), model=model, sgd=sgd):
+    os.system(f"echo {step} >> $STEPS")
     print(step, file=open("steps.txt", "a"))
     model(torch.randn(4, 2)).square().mean().backward()
     sgd.step()
@@ -36,26 +37,27 @@ def test_train_py_passes_and_leaves_nothing(project):
     assert set(project.root.iterdir()) == before
 
 
-def test_it_catches_a_forgotten_scheduler_that_steps_once_an_epoch(minimal):
+def test_it_catches_lost_state_that_changes_once_an_epoch(minimal):
     minimal.edit("train.py", ", scheduler=scheduler)", ")")
-    verdict = minimal.refuses("runs.py", "check", "batch_size=200")
-    assert "DIFFERENT" in verdict and "scheduler changes in the loop" in verdict
+    assert "IDENTICAL" in minimal.runs("check", "batch_size=200").out
     minimal.edit("train.py", "    # What is listed", "    run.ignore('scheduler')\n    #")
-    verdict = minimal.refuses("runs.py", "check", "batch_size=200")
-    assert "what differs" in verdict and "changes in the loop" not in verdict
+    assert "what differs" in minimal.refuses("runs.py", "check", "batch_size=200")
 
 
-def test_the_kill_loses_one_step_even_of_a_short_loop(project):
+def test_the_kill_loses_one_step_even_of_a_short_loop(project, monkeypatch):
     project.write("main.py", FOREIGN)
-    assert "4 tensor(s), 0 score(s) and 2 file(s) agree" in project.runs("check", "main.py", 3).out
-    first, straight, killed, resumed = "1", "123", "123", "3"
-    assert (project / "steps.txt").read_text().split() == [*first, *straight, *killed, *resumed]
+    monkeypatch.setenv("STEPS", str(project / "taken"))
+    assert "4 tensor(s), 0 score(s) and 3 file(s) agree" in project.runs("check", "main.py", 3).out
+    first, straight, killed, resumed = "12", "123", "123", "3"
+    assert (project / "taken").read_text().split() == [*first, *straight, *killed, *resumed]
+    assert not (project / "steps.txt").exists()
 
 
-def test_a_file_that_differs_is_named(project):
+def test_a_file_that_differs_is_named(project, monkeypatch):
     project.write("main.py", FOREIGN.replace("str(run.path))", "str(os.getpid()))"))
+    monkeypatch.setenv("STEPS", "/dev/null")
     verdict = project.refuses("runs.py", "check", "main.py", 99)
-    assert "what differs: the file note.txt" in verdict and "own.pt" not in verdict
+    assert "the file <run>/note.txt differs" in verdict and "own.pt" not in verdict
 
 
 @pytest.mark.parametrize(

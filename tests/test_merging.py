@@ -1,5 +1,6 @@
 """What a resume does where its own set-up has come out differently from the first attempt's."""
 
+import functools
 import textwrap
 import time
 
@@ -96,7 +97,9 @@ def test_the_time_between_attempts_does_not_count(go, clock, monkeypatch):
     inside = "spent += clock() - last; last = clock()"
     go(before, inside, stop_at_step=3)
     for name in ("time", "monotonic", "perf_counter"):
-        monkeypatch.setattr(time, name, lambda now=getattr(time, name): now() + 7200)
+        monkeypatch.setattr(
+            time, name, functools.partial(lambda now: now() + 7200, vars(time)[name])
+        )
     monkeypatch.setattr("utils.state.clocks.CLOCKS", (time.time, time.monotonic, time.perf_counter))
     monkeypatch.setattr("utils.state.clocks.IMPORTED_AT", time.time())
     variables = go(before, inside).variables

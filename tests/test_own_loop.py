@@ -258,13 +258,8 @@ def test_a_setting_that_is_added_later(noisy, straight):
     seeding = 'seed_everything(device, cfg.seed, "init")'
     noisy.edit("parts.py", seeding, f"assert cfg.mixup.share == 0.2\n    {seeding}")
     noisy.run("eval.py", "a", "--current-code")
-    assert "different experiment" in noisy.refuses(
-        "train.py", "experiment=noisy", "hydra.run.dir=a", "mixup.share=0.3"
-    )
-    assert (
-        "mixup.share=0.2 is a setting that the run did not have"
-        in noisy.train("a", "experiment=noisy").err
-    )
+    said = noisy.runs("resume", "a", "--current-code").err
+    assert "mixup.share=0.2 is a setting that the run did not have" in said
     noisy.runs("resume", "b", "--current-code", "stop_at_step=9", status=143)
     noisy.runs("resume", "b")
     for folder in ("a", "b"):

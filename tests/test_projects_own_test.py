@@ -8,7 +8,7 @@ import torch
 from utils import get_run
 
 def fit():
-    weight, count = torch.zeros(1), iter(range(999))
+    weight, count = torch.zeros(1), (n for n in range(999))
     for step in get_run().steps(500, weight=weight):
         weight += next(count)
 """
@@ -42,7 +42,7 @@ def test_it_catches_a_metric_with_state(project):
     project.edit(
         "tasks/classify.py", old, "        return means | {'seen': vars(self).pop('seen')}\n"
     )
-    counter = "vars(self).setdefault('counter', iter(range(999)))"  # a plain number is restored
+    counter = "vars(np).setdefault('counter', iter(range(999)))"  # where a run does not look
     old = '        return {"loss": '
     project.edit("tasks/classify.py", old, f"        self.seen = next({counter})\n{old}")
     result = project.run("-m", "pytest", env={"TRAIN_ARGS": "model=mlp"}, status=1)

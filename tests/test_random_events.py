@@ -31,7 +31,6 @@ class Life:
     epochs: int = 3
     is_edited: bool = False
     has_other_data: bool = False
-    has_strayed: bool = False  # it has taken steps with edited code, and has said so
     story: list = field(default_factory=list)
 
     def state(self):
@@ -48,8 +47,7 @@ class Life:
             assert "the data has changed" in process.err and after["step"] == before["step"]
             assert after["metrics"] == before["metrics"]
         elif self.is_edited and not after["attempts"][-1]["false_start"]:
-            assert self.has_strayed or "the code has changed" in process.err
-            self.has_strayed = True
+            assert "goes on with its own" in process.err
         assert "Traceback" not in process.text
 
     def stop(self):
@@ -89,8 +87,7 @@ class Life:
             return
         scores = json.loads(process.out)
         recorded = [r for r in rows(self.project / self.folder) if r["step"] == scores["step"]]
-        if not any(row["split"] == "val" and row["loss"] == scores["loss"] for row in recorded):
-            assert self.has_strayed and "the code has changed" in process.err
+        assert any(row["split"] == "val" and row["loss"] == scores["loss"] for row in recorded)
 
 
 EVENTS = [Life.stop, Life.kill, Life.start_and_think_better_of_it, Life.edit_or_undo, Life.extend]
@@ -112,9 +109,5 @@ def test_a_life(noisy, seed):
     if life.has_other_data:
         life.change_or_restore_the_data()
     life.train()
-    if life.has_strayed:
-        assert "the code has changed" in noisy.runs("show", life.folder).out
-        assert "IDENTICAL" in noisy.runs("reproduce", life.folder).out
-    else:
-        noisy.train("straight", *ARGS, f"epochs={life.epochs}")
-        assert_same_run(noisy / "straight", noisy / life.folder)
+    noisy.train("straight", *ARGS, f"epochs={life.epochs}")
+    assert_same_run(noisy / "straight", noisy / life.folder)

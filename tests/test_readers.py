@@ -139,6 +139,7 @@ def test_images_that_would_be_lost_are_named(tmp_path, caplog):
     for number in range(8):
         dim = Image.fromarray(np.full((4, 4), 10 * number, "u2"))
         dim.save(tmp_path / "ab"[number % 2] / f"{number}.png")
+    caplog.set_level("INFO")
     folder.read(str(tmp_path), Holdout())
     assert "leaving out raw" in caplog.text and "all but blank" in caplog.text
     Image.fromarray(np.full((4, 4), -500, "f4")).save(tmp_path / "scan.tif")
@@ -237,14 +238,14 @@ def test_binary_labels_as_floats_and_a_count_of_classes(shape):
         as_data((dataset, dataset), Holdout(), None, "class")
 
 
-def test_the_shapes_of_labels(caplog):
+def test_the_shapes_of_labels():
     task = Classify(torch.nn.CrossEntropyLoss(reduction="none"), "ab", torch.device("cpu"))
     logits, model = torch.eye(2), torch.nn.Identity()
     assert task.forward(model, (logits, torch.tensor([[0], [0]])))["acc1"].tolist() == [100, 0]
     with pytest.raises(UserError, match="one class number"):
         task.forward(model, (logits, torch.tensor([[1, 1], [0, 1]])))
-    as_data(TensorDataset(torch.ones(9, 3), torch.ones(9, 2)), Holdout(), None, "class")
-    assert "Several labels" in caplog.text
+    data = as_data(TensorDataset(torch.ones(9, 3), torch.ones(9, 2)), Holdout(), None, "class")
+    assert data.info["has_several_labels"]
 
 
 def test_broken_images_are_all_named_at_once_and_marked_in_predictions(project):

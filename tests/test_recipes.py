@@ -110,7 +110,7 @@ def test_several_labels_are_learnt_one_by_one_and_predicted(project):
     lists = [";".join(own[:: n % 2 or -1]) for n, own in enumerate(tags)]
     lines = (f"{a},{b},{own}" for (a, b), own in zip(points, lists, strict=True))
     project.write("days.csv", "\n".join(["a,b,tags", *lines]))
-    assert "caveat" not in train_straight_and_stopped(project, TAGS).text
+    train_straight_and_stopped(project, TAGS)
     assert record(project / "b")["metrics"]["test"]["exact"] > 90
     project.write("new.csv", "a,b\n1,1\n-1,1\n-1,-1\n")
     answers = project.run("predict.py", "b", "new.csv").out.splitlines()[1:]

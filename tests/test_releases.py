@@ -203,7 +203,11 @@ def test_its_project_trains_after_the_upgrade_steps(release, project, tmp_path):
 
     shown = project.runs("update", REPO, "--project", mine.root, "--yes").out
     diffs = re.findall(r"^```diff\n(.*?)^```", shown, re.MULTILINE | re.DOTALL)
-    assert len(diffs) == 5
+    assert len(diffs) == 6
+    for name in ("readers", "configs/data"):
+        shutil.rmtree(mine / name)
+        shutil.copytree(project / name, mine / name)
+    shutil.copy(project / "configs/keys.yaml", mine / "configs")
     for diff in diffs:
         git(mine.root, "apply", mine.write("step.diff", diff))
 

@@ -344,9 +344,5 @@ def test_the_language_model_writes_samples_that_change_nothing(project):
     assert_same_run(project / "with", project / "without")
 
 
-def test_a_caveat_stands_beside_the_scores_of_the_runs_that_have_it(page):
-    line = f"Caveat for {page.name_of('odd')}: <b>2 of the 9 test examples are also trained on."
-    assert page.texts("#caveats p") == [line]
+def test_a_stored_runs_caveat_is_still_shown(page):
     assert sum("1 caveat" in row for row in page.texts("#runs tr")) == 1
-    page.type("name=default")
-    assert page.texts("#caveats p") == []

@@ -87,9 +87,12 @@ def test_ctrl_c_then_resume(noisy, straight):
     )
     assert "epochs: 4 -> 1" in noisy.refuses("runs.py", "resume", "s", "epochs=1")
     noisy.edit("configs/experiment/noisy.yaml", "0.03", "0.5")
-    assert "noisy.yaml was edited" in noisy.refuses(*again) and contents(noisy / "s") == before
+    assert contents(noisy / "s") == before
+    said = noisy.run(*again, "stop_at_step=19", status=1).err
+    assert "edited (configs/experiment/noisy.yaml), so s goes on with its own" in said
     noisy.write("faults.py", "broken(")
-    noisy.run("--exec", "sh", "-c", run.out.partition("To continue this sweep: ")[2])
+    line = run.out.partition("To continue this sweep: ")[2].strip()
+    noisy.run("--exec", "sh", "-c", f"{line} stop_at_step=null")
     assert statuses(noisy) == ["finished"] * 3 and contents(noisy / "s/0") == first
     assert_same_run(straight, noisy / "s/1")
 

@@ -42,7 +42,7 @@ def test_what_is_understood(read, caplog):
     assert (data.info["classes"], data.info["input_shape"]) == (["None", "a"], [6])
     assert size["has_gaps"] and set(town["categories"]) == {"Köln", "Bern", ""}
     assert data.train.inputs[:, 2].mean().abs() < 1e-6  # fitted to the training rows
-    assert "town   categories, 3" in caplog.text and "looks like an ID" not in caplog.text
+    assert "town   categories, 3" in caplog.text
     assert read(CLEAN, ignore=["Town"], categorical=["mass"]).info["input_shape"] == [13]
 
 
@@ -126,18 +126,20 @@ def test_keys_settle_what_is_unclear(read):
     assert torch.equal(data.train.inputs, read(CLEAN).train.inputs)
 
 
-def test_ids_are_warned_of_and_rows_without_a_target_dropped(read, caplog):
+def test_ids_and_rows_without_a_target_are_left_out(read, caplog):
+    caplog.set_level(logging.INFO)
     lines = [f"{i or 'n'},{f'p{i}' if i else 'who'},{line}" for i, line in enumerate(LINES)]
     data = read("\n".join([*lines, "41,p41,1,1,Bern,"]))
-    assert "'n' looks like an ID" in caplog.text and "'who' looks like an ID" in caplog.text
+    assert [column["name"] for column in data.info["columns"]] == ["Größe", "mass", "town"]
     assert "1 row(s) with no 'kind': 42" in caplog.text
     assert sum(map(len, data.splits.values())) == 40
 
 
-def test_a_class_that_is_spelt_like_a_gap(read, caplog):
+def test_a_class_that_is_spelt_like_a_gap(read):
     regions = CLEAN.replace(",a\n", ",EU\n").replace("Köln,None", "Köln,NA")
     assert read(regions).info["classes"] == ["EU", "None"]
-    assert "set data.also_classes=[NA]" in caplog.text
+    assert read(regions).questions[0].answers["Yes"] == "'data.also_classes=[NA]'"
+    assert not read(regions, missing=["NA"]).questions
     data = read(regions, also_classes=["NA"])
     assert data.info["classes"] == ["EU", "NA", "None"] and data.info["columns"][0]["has_gaps"]
 
@@ -176,17 +178,18 @@ def test_a_row_is_read_the_same_whatever_rows_come_with_it(read, tmp_path):
     assert together[0] == new_inputs(tmp_path, info, alone)[0] != together[1]
 
 
-def test_amounts_that_become_categories_are_named(read, caplog):
-    with_units = CLEAN.replace(".5,", " mm,")
-    read(with_units, categorical=["Größe"])
-    assert "read as categories" not in caplog.text
-    read(with_units)
-    assert "'Größe' is read as categories" in caplog.text
+def test_amounts_with_one_unit_are_numbers_and_with_several_a_question(read):
+    with_units = CLEAN.replace(".5,", ".5 mm,")
+    assert torch.equal(read(with_units).train.inputs, read(CLEAN).train.inputs)
+    several = with_units.replace("1.5 mm", "1.5 cm")
+    assert "'Größe' holds amounts in several units" in read(several).questions[0].text
+    assert not read(several, categorical=["Größe"]).questions
 
 
-def test_a_totals_row_is_named(read, caplog):
-    read(CLEAN + "800,64000,,Total\n")
-    assert "one example: 'Total' in row 42" in caplog.text
+def test_a_totals_row_is_left_out(read):
+    total = sum(int(line.split(",")[1]) for line in LINES[1:])
+    assert_same(read(f"{CLEAN}1,{total},,Total\n"), read(CLEAN))
+    assert "Total" in read(f"{CLEAN}1,{total + 99},,Total\n").info["classes"]
 
 
 def test_own_splits(read, tmp_path):
@@ -361,16 +364,16 @@ def test_splits_by_time_and_by_group(read):
     assert len(data.test) in (3, 4, 6) and len(data.val) in (3, 4, 6)
 
 
-def test_free_text_codes_and_look_alikes(read, caplog):
+def test_free_text_codes_and_look_alikes(read):
     rows = [
-        f"it was a {i % 30} of a day,{i},"
+        f"it was a {i % 60} of a day,{i},"
         f"{i % 5 if i % 4 else 'X' + str(i % 3)},New{chr(32 if i % 3 else 160)}York,{'ab'[i % 2]}"
         for i in range(80)
     ]
     data = read("\n".join(["note,No,code,town,kind", *rows]), ignore=[False])
-    columns = {column["name"]: column["categories"] for column in data.info["columns"]}
+    columns = {column["name"]: column.get("categories") for column in data.info["columns"]}
     assert len(columns["town"]) == 1 and len(columns["code"]) == 8 and "No" not in columns
-    assert "'note' is free text" in caplog.text and "'code' mixes numbers with text" in caplog.text
+    assert "day" in data.info["columns"][-1]["words"] and not data.questions
 
 
 def test_many_columns_take_few_lines(read, caplog):

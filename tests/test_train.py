@@ -164,7 +164,7 @@ def test_scores_count_every_example_once(project):
         ("model.hidden=64", "model.hidden=64 must be of type list[int]"),
         ("optimizer.lr=-1", "optimizer.lr=-1"),
         ("optimizer.lr=fast", "optimizer.lr=fast"),
-        ("best.metric=acc", "best.metric=acc is not one of loss, acc1, acc5"),
+        ("best.metric=acc", "best.metric=acc is not one of loss, acc1"),
         ("best.metric=gap", "is a high or a low gap better? Set best.mode"),
         ("scheduler=null", "scheduler=constant"),
         ("~scheduler", "scheduler needs a _target_"),

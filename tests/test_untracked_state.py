@@ -162,7 +162,8 @@ SOUND = {
     ),
     "copy of the best": (
         "best = None",
-        "best = copy.deepcopy(m) if step == 2 else best; extra = best.head.bias.item() if best else 0",
+        "best = copy.deepcopy(m) if step == 2 else best\n"
+        "extra = best.head.bias.item() if best else 0",
     ),
     "replaced layer": ("", "if step == 5: m.head = nn.Linear(4, 1)"),
     "late entry": ("", "state.setdefault('late', range(step)); extra = len(state['late'])"),
@@ -314,21 +315,3 @@ def test_a_checksum_tells_a_permutation_and_a_last_bit():
     order, weights = torch.arange(50_000), torch.ones(50_000, dtype=torch.bfloat16)
     assert checksum(order) != checksum(order.flip(0))
     assert checksum(weights) != checksum(weights.index_fill(0, torch.tensor(7), 1.01))
-
-
-def test_a_dataset_with_a_generator_of_its_own_is_named(caplog):
-    from utils.batching.batches import Batches
-
-    class Own(torch.utils.data.Dataset):
-        def __init__(self, draws):
-            self.generator, self.draws = torch.Generator(), draws
-
-        def __len__(self):
-            return 4
-
-        def __getitem__(self, index):
-            return torch.rand(1, generator=self.generator if self.draws else None)
-
-    for draws in (False, True):
-        Batches(Own(draws), len, torch.device("cpu"), 2, workers=2, shuffle=True)
-        assert ("repeat each other's draws" in caplog.text) == draws

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
+from readers.apart import trained_by
 from readers.complete import as_data
 from readers.data import Data
 from readers.holdout import Holdout
@@ -34,8 +35,19 @@ def load_data(cfg: DictConfig, holdout: Holdout, fitted: dict[str, Any] | None) 
     """`fitted` is an earlier `data.info`, whose classes and statistics then stay as they were."""
     seed_host(holdout.seed, "data")
     holdout.spreads = fitted.get("spreads", False) if fitted else True  # a run keeps its splits
-    read = build(cfg, "data", holdout=holdout, fitted=fitted, target_kind=cfg.target_kind)
-    return as_data(read, holdout, fitted, cfg.target_kind)
+    if fitted:
+        holdout.trained = fitted.get("trained", [])
+    elif cfg.init_from:  # whatever those weights were trained on is not scored
+        holdout.trained = trained_by(
+            load_checkpoint(weights_file(split_off_module(cfg.init_from)[0]))
+        )
+    given = {"holdout": holdout, "fitted": fitted, "target_kind": cfg.target_kind}
+    read = build(cfg, "data", **given)
+    clean = None
+    if holdout.clean:
+        seed_host(holdout.seed, "data")
+        clean = build(OmegaConf.create({"data": {**cfg.data, **holdout.clean}}), "data", **given)
+    return as_data(read, holdout, fitted, cfg.target_kind, clean)
 
 
 def build_model(

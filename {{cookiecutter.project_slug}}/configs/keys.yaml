@@ -13,6 +13,7 @@ data.group: {is_text: true, is_fitted: true}
 data.time: {is_text: true, is_fitted: true}
 data.size: {is_fitted: true}
 data.ignore: {is_fitted: true}
+data.keep: {is_fitted: true}
 data.categorical: {is_fitted: true}
 data.revision: {is_text: true}
 model.revision: {is_text: true}
@@ -32,6 +33,7 @@ with target_kind: # train.yaml's keys, whose rules hold only in a config that ha
   holdout.folds: {must_be: several, or_null: true, is_fitted: true, is_optional: true}
   holdout.fold: {must_be: whole, or_null: true, is_fitted: true, is_optional: true, role: repeat}
   holdout.copies_together: {must_be: switch, before: false, is_fitted: true, is_optional: true}
+  holdout.clean: {is_optional: true}
   eval_every: {must_be: count, or_null: true}
   patience: {must_be: count, or_null: true, resume: grows, role: early stop}
   workers: {must_be: whole, resume: free, before: 0}

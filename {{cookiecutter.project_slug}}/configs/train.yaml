@@ -29,7 +29,8 @@ holdout: # shares of the data, where it has no splits of its own
   seed: 0 # apart from `seed`, so that every seed is scored on the same examples
   folds: null # cross-validate: this many folds take the place of val
   fold: null # the one that validates, from 0
-  copies_together: false # keep identical examples in one split
+  copies_together: true # copies stay in one split, and nothing that was trained on is scored
+  clean: null # the data's settings for held-out examples, such as {augment: false}
 
 eval_every: null # steps between validations; null is once an epoch
 patience: null # stop after this many validations without a better score

@@ -1,5 +1,6 @@
 """Chats and instructions as a model reads them: messages, their tokens, and which are answers."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ USUAL_KEYS: list[Keys] = [
     (["instruction", "input"], "output"),
 ]
 ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "ai", "model", "bot"), "assistant")
+ROLES |= dict.fromkeys(("function", "observation", "ipython"), "tool")
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 DATE_CALL = r"""strftime_now\((["'])(.*?)\1\)"""
 TODAY = date(2025, 1, 1)  # for a template that writes the date; the real one would spoil a resume
 
@@ -54,7 +57,25 @@ def messages_of(entry: Mapping[str, Any], keys: Keys, where: str) -> Messages:
             is_continued = messages and role == "user" == messages[-1]["role"]
             text = f"{messages.pop()['content']}\n\n{text}" if is_continued else text
             messages.append({"role": role, "content": text})
+    if messages and (tools := entry.get("tools")):  # the first message carries them to the template
+        messages[0] = messages[0] | {"tools": _decoded(tools, f"{where}: 'tools'")}
     return messages
+
+
+def _decoded(value: Any, where: str) -> Any:
+    """OpenAI's files hold JSON in a string, where a chat template expects the object itself."""
+    try:
+        return json.loads(value or "{}") if isinstance(value, str) else value
+    except ValueError as error:
+        raise UserError(f"{where} is not JSON ({error})") from error
+
+
+def _call(given: Any, where: str) -> dict[str, Any]:
+    function = given.get("function", given) if isinstance(given, dict) else {}
+    require("name" in function, f"{where} has a tool call without a name")
+    arguments = _decoded(function.get("arguments", {}), f"{where}: the call of {function['name']}")
+    call = {key: value for key, value in given.items() if key not in ("name", "arguments")}
+    return call | {"type": "function", "function": function | {"arguments": arguments}}
 
 
 def is_answer(message: Mapping[str, Any]) -> bool:
@@ -67,9 +88,15 @@ def _message(given: Any, where: str) -> dict[str, Any]:
     role = given.get("role", given.get("from")) if isinstance(given, dict) else None
     is_message = isinstance(role, str) and given.keys() & {"content", "value", "tool_calls"}
     require(is_message, f'{where} is not like {{"role": "user", "content": "..."}}')
-    role = str(role).lower()
-    content = _text(given.get("content", given.get("value")), where)
-    return given | {"role": ROLES.get(role, role), "content": content}
+    role = ROLES.get(spelt := str(role).strip().lower(), spelt)
+    known = ", ".join(KNOWN_ROLES)
+    require(role in KNOWN_ROLES, f"{where} has the role {spelt!r}, which is none of {known}")
+    content = given.get("content", given.get("value"))
+    require(content is not None or role != "user", f"{where} is a question that is null; write it")
+    message = given | {"role": role, "content": _text(content, where)}
+    if given.get("tool_calls"):
+        message["tool_calls"] = [_call(one, where) for one in given["tool_calls"]]
+    return message
 
 
 def _text(value: Any, where: str) -> str:
@@ -119,6 +146,10 @@ class Template:
         has_calls = any(one.get("tool_calls") for one in messages)
         problem = f"{where} has tool_calls, which the tokenizer's chat template would leave out"
         require("tool_calls" in self.text or not has_calls, f"{problem}; write them as content")
+        tools = messages[0].get("tools") if messages else None
+        problem = f"{where} has tools, which the tokenizer's chat template would leave out"
+        require("tools" in self.text or not tools, f"{problem}; describe them in a system message")
+        messages = [{key: one[key] for key in one if key != "tools"} for one in messages]
         ended = [
             one | {"content": one["content"] + self.ending} if one["role"] == "assistant" else one
             for one in messages
@@ -130,7 +161,11 @@ class Template:
             return self.tokenizer("\n".join(lines), verbose=False)["input_ids"]
         try:
             return self.tokenizer.apply_chat_template(
-                ended, chat_template=self.text, add_generation_prompt=is_asking, return_dict=True
+                ended,
+                tools=tools,
+                chat_template=self.text,
+                add_generation_prompt=is_asking,
+                return_dict=True,
             )["input_ids"]
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(

@@ -10,26 +10,35 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset
 
+from readers import augmented
+from readers.apart import keep_apart
 from readers.baselines import constant_guess
-from readers.caveats import SEVERAL_LABELS, caveats_of
 from readers.copies import item_keys, keys_of, originals_of
 from readers.data import PADDING, TARGET_KEYS, Data, Info, class_info, unpack, value_info
 from readers.holdout import Holdout
+from readers.questions import ask
 from utils.base.errors import require
 from utils.base.text import first_few, with_progress
 from utils.batching.batches import stack_items
 from utils.batching.streams import first_items, is_stream
-from utils.training.seed import seed_host
+from utils.training.seed import own_generators, seed_for_an_item, seed_host
 from utils.training.tensors import as_bytes, map_tensors
 
 log = logging.getLogger(__name__)
 TASKS = {"class": "task=classify", "value": "task=regress", "token": "task=language model=gpt"}
 SAMPLE = 1000  # the items that stand for a stream or a huge dataset
+RULES = 2  # by which rows are read and split; a run from before this key keeps the first ones
+RARE = 4  # times fewer examples than the commonest class has
 MAX_ITEMS = 500_000_000  # in one that is split, and shuffled by a list of its indices
 
 
-def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str | None) -> Data:
-    """Check what a data `_target_` gave. A bare dataset is split, and its sizes worked out."""
+def as_data(
+    read: Any, holdout: Holdout, fitted: Info | None, target_kind: str | None, clean: Any = None
+) -> Data:
+    """Check what a data `_target_` gave. A bare dataset is split, and its sizes worked out.
+
+    `clean` is the same dataset without its augmentation, from which the held-out examples come.
+    """
     require(
         not (
             isinstance(read, tuple | list) and any(isinstance(part, Dataset) for part in read[:1])
@@ -51,18 +60,26 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
         )
     require("train" in data.splits, "the training data is empty")
     if "target_kind" not in data.info:
-        targets, originals = _complete(data, holdout, fitted, target_kind)
+        targets, originals = _complete(data, holdout, fitted, target_kind, clean)
     else:
         splits = {name: split for name, split in data.splits.items() if not _is_unbounded(split)}
         listed = {name: _listed_targets(split) for name, split in splits.items()}
         targets = {name: own for name, own in listed.items() if own.size}
         originals = {name: originals_of(split) for name, split in splits.items()}
+    ask([] if fitted else data.questions)
+    known = {name: own for name, own in originals.items() if own is not None}
+    for name, rows in keep_apart(data, holdout, known).items():
+        targets |= {name: targets[name][rows]} if name in targets else {}
     data.info = data.info | {"cut": holdout.cut}
     if not fitted:
-        data.info |= {"spreads": holdout.spreads, "names": "readers.names.names_in"}
+        data.info |= {"spreads": holdout.spreads, "names": "readers.names.names_in", "rules": RULES}
+    if not fitted and "train" in targets and data.info["target_kind"] == "class":
+        data.info |= _class_balance(targets["train"])
     if not fitted and "train" in targets and data.info["target_kind"] in ("class", "value"):
         data.info["baselines"] = constant_guess(targets, data.info["target_kind"])
-    if target_kind is None:  # the task predicts something else, so the guess is no yardstick
+    if target_kind is None or data.info.get(
+        "has_several_labels"
+    ):  # there the guess is no yardstick
         data.info.pop("baselines", None)
     kind = data.info["target_kind"]
     require(
@@ -71,11 +88,6 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
     )
     is_folded = holdout.has_folded or holdout.whole or not holdout.folds
     require(is_folded, "this data is not split example by example; leave out holdout.folds")
-    require(
-        holdout.has_joined_copies or holdout.whole or not holdout.copies_together,
-        "holdout.copies_together needs data that is split at random, example by example, and a "
-        "dataset of your own needs `originals` (see docs/data.md); otherwise leave it out",
-    )
     if "val" not in data.splits and holdout.val:
         require(_is_unbounded(data.train), "the validation split is empty; raise holdout.val")
         log.info("nothing is held out of a stream or a huge dataset; give it a val split")
@@ -84,10 +96,15 @@ def as_data(read: Any, holdout: Holdout, fitted: Info | None, target_kind: str |
         data.info["shift_labels"] = True
     if not holdout.whole:
         _describe(data)
-        known = {name: own for name, own in originals.items() if own is not None}
-        whole = {name: own for name, own in targets.items() if not _is_unbounded(data.splits[name])}
-        data.info["caveats"] = caveats_of(data, holdout, whole, known)
     return data
+
+
+def _class_balance(targets: np.ndarray) -> Info:
+    """The targets are class numbers, or a row of marks or probabilities for each example."""
+    if targets.size > len(targets):
+        return {} if np.allclose(targets.sum(1), 1, atol=0.01) else {"has_several_labels": True}
+    counts = np.bincount(targets[targets >= 0].astype(np.int64))
+    return {"has_rare_classes": True} if RARE * counts[counts > 0].min() < counts.max() else {}
 
 
 def _describe(data: Data) -> None:
@@ -116,7 +133,7 @@ def _sample_of(dataset: Any, size: int = SAMPLE) -> Any:
 
 
 def _complete(
-    data: Data, holdout: Holdout, fitted: Info | None, kind: str | None
+    data: Data, holdout: Holdout, fitted: Info | None, kind: str | None, clean: Any
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Returns each split's targets and originals, as far as they are known."""
     dataset = data.train
@@ -137,14 +154,12 @@ def _complete(
     )
     if by_class and targets is not None:
         _check_classes(dataset, targets, fitted)
-    elif kind == "class" and targets is not None and not np.allclose(targets.sum(1), 1, atol=0.01):
-        log.warning(f"the targets do not add up to 1; {SEVERAL_LABELS}")
-    if holdout.copies_together and originals_of(dataset) is None and is_cut:
-        first, again = (item_keys(dataset[index] for index in _few(dataset)) for _ in range(2))
-        originals = originals if np.array_equal(first, again) else None  # it is augmented
     rows = {"train": np.arange(len(sample))}
     if is_cut:
-        rows = _cut(data, holdout, targets, by_class, originals)
+        rows = _cut(data, holdout, targets, by_class, originals, clean)
+    if holdout.cut and holdout.clean is None and kind in ("class", "value") and not fitted:
+        collate = data.collate or stack_items
+        data.questions += augmented.questions_of(dataset, lambda item: unpack(collate([item])))
     info: Info = {"target_kind": kind}
     if not fitted:
         info |= _input_info(_batch(data, sample, [0]), kind)
@@ -153,7 +168,7 @@ def _complete(
             count = int(targets.max()) + 1 if by_class else targets.shape[1]
             if not is_cut and not _class_names(dataset):
                 fix = "if there are more, give the dataset a list of them all, as `.classes`"
-                log.warning(f"the first {SAMPLE:,} items show {count} classes; {fix}")
+                log.info(f"the first {SAMPLE:,} items show {count} classes; {fix}")
             info |= class_info(_class_names(dataset) or [str(number) for number in range(count)])
         elif targets is not None:
             info |= value_info(targets[rows["train"]])
@@ -178,7 +193,7 @@ def _look_at(dataset: Any, data: Data, kind: str | None) -> tuple[np.ndarray | N
     originals = originals_of(dataset)
     keys = list[np.ndarray]()
     if originals is not None and not isinstance(originals, list):
-        (originals,) = keys_of([originals])  # or each split would take a copy of its rows
+        originals = keys_of(originals)  # or each split would take a copy of its rows
     if kind not in ("class", "value"):
         return None, originals
     targets = read_targets(dataset, data, keys if originals is None else None)
@@ -198,17 +213,20 @@ def _some(values: Any, rows: np.ndarray) -> Any:
 
 
 def _cut(
-    data: Data, holdout: Holdout, targets: Any, by_class: bool, originals: Any
+    data: Data, holdout: Holdout, targets: Any, by_class: bool, originals: Any, clean: Any
 ) -> dict[str, np.ndarray]:
     """Cut the splits that are not given. Returns their rows, and those left to train on."""
     dataset = data.train
     labels = np.reshape(targets, (len(dataset), -1))[:, 0] if by_class else np.zeros(len(dataset))
     given = tuple(name for name in ("val", "test") if getattr(data, name) is not None)
+    is_alike = clean is None or (isinstance(clean, Sized) and len(clean) == len(dataset))
+    require(is_alike, "holdout.clean must give the same examples, without their augmentation")
     splits = holdout.split(labels, given, originals)
     if holdout.cut and targets is not None:
         holdout.note_cut(targets)
     for name, indices in splits.items():
-        setattr(data, name, Subset(dataset, indices.tolist()))
+        is_held_out = clean is not None and (name != "train" or holdout.whole)
+        setattr(data, name, Subset(clean if is_held_out else dataset, indices.tolist()))
     return splits
 
 
@@ -299,9 +317,14 @@ def read_targets(dataset: Any, data: Data, keys: list[np.ndarray] | None = None)
 
     Where all are read, `keys` is filled with theirs, since that then costs little.
     """
+    generators = own_generators(dataset)
+
+    def item(index: int) -> Any:
+        seed_for_an_item(generators, "look")  # so that copies get the same augmentation
+        return dataset[index]
 
     def read(indices: range, keys: list[np.ndarray] | None = None) -> np.ndarray:
-        items = [dataset[index] for index in indices]
+        items = [item(index) for index in indices]
         if keys is not None:
             keys.append(item_keys(items if data.collate else map(_without_texts, items)))
         return np.asarray(unpack((data.collate or stack_items)(items))[1])

@@ -1,8 +1,7 @@
 """Telling which examples are copies of each other, without decoding or augmenting them."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from utils.training.tensors import as_bytes
 
 ID_KEYS = ("id", "idx", "index")  # of an item that is a dict
 USUAL_NAMES = ("inputs", "data", "images", "x", "X")
+PIECE = 1 << 14  # bytes of a file
 CHUNK = 1 << 16  # values that are hashed at once, which then fit in the CPU's cache
 
 
@@ -28,15 +28,42 @@ def originals_of(dataset: Any) -> Any:
     return held if _is_array(held) else held.tolist() if hasattr(held, "tolist") else list(held)
 
 
-def keys_of(parts: Sequence[Any]) -> list[np.ndarray]:
-    """A number for each example, which only its copies share, in any of the parts.
+def keys_of(examples: Any) -> np.ndarray:
+    """A number for each example, which only its copies share, in any split and any run.
 
-    A part is an array with a row for each example, or a list of files, or a list of items.
+    They are an array with a row for each, or a list of files, or a list of items.
     """
-    if all(isinstance(part, list) and isinstance(part[0], Path) for part in parts):
-        keys = np.array(_file_keys([file for part in parts for file in part]), np.uint64)
-        return np.split(keys, np.cumsum([len(part) for part in parts])[:-1])
-    return [_row_keys(part) if _is_array(part) else item_keys(part) for part in parts]
+    return _row_keys(examples) if _is_array(examples) else item_keys(examples)
+
+
+def are_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A table of bits passes over most keys, since a search for each would be slow."""
+    if not len(others):
+        return np.zeros(len(keys), bool)
+    size = np.uint64((1 << 24) - 3)
+    is_marked = np.zeros(size, bool)
+    is_marked[others % size] = True
+    found = is_marked[keys % size]
+    found[found] = np.isin(keys[found], others)
+    return found
+
+
+def first_of_each(keys: np.ndarray) -> np.ndarray:
+    """The places of the examples that are no copy of an earlier one."""
+    return np.arange(len(keys)) if not share_of_copies(keys) else np.sort(np.unique(keys, True)[1])
+
+
+def share_of_copies(keys: np.ndarray) -> float:
+    in_order = np.sort(keys)
+    return float(np.count_nonzero(in_order[1:] == in_order[:-1]) / max(1, len(keys)))
+
+
+def pieced_together(rows: Any) -> np.ndarray | None:
+    """The keys of 500 rows that take each column from another example, if they have columns."""
+    if getattr(rows, "ndim", 0) != 2:
+        return None
+    picks = np.random.RandomState(0).randint(len(rows), size=(500, rows.shape[1]))
+    return _row_keys(rows[picks, np.arange(rows.shape[1])])
 
 
 def item_keys(items: Any) -> np.ndarray:
@@ -54,6 +81,8 @@ def _content(item: Any) -> bytes:
         item = [value for key, value in item.items() if key not in ID_KEYS]
     if isinstance(item, list | tuple):
         return b"\0".join(map(_content, item))
+    if isinstance(item, Path) and item.is_file():
+        return _sample_of(item)
     if isinstance(item, str | bytes | int | float | Path | None):
         return ascii(item).encode()
     item = as_bytes(item) if torch.is_tensor(item) else item
@@ -63,6 +92,8 @@ def _content(item: Any) -> bytes:
 
 def _row_keys(rows: Any) -> np.ndarray:
     """Sums the words of each row, each with a random factor of its own, modulo 2 ** 64."""
+    if isinstance(rows, np.ndarray) and rows.dtype == np.uint64 and rows.ndim == 1:
+        return rows  # they are keys already
     keys = np.empty(len(rows), np.uint64)
     factors = None
     step = 1 + CHUNK // max(1, np.prod(rows.shape[1:], dtype=int))
@@ -78,21 +109,12 @@ def _row_keys(rows: Any) -> np.ndarray:
     return keys
 
 
-def _file_keys(files: list[Path]) -> list[int]:
-    """Only files of one size are opened, and only those that also end alike are read whole."""
-    marks: list[Any] = [file.stat().st_size if file.is_file() else file for file in files]
-    for length in (4096, 1 << 62):
-        counts = Counter(marks)
-        pairs = zip(files, marks, strict=True)
-        marks = [
-            (mark, _tail(file, length)) if counts[mark] > 1 and mark != file else mark
-            for file, mark in pairs
-        ]
-    numbers = {mark: number for number, mark in enumerate(marks)}
-    return [numbers[mark] for mark in marks]
-
-
-def _tail(path: Path, length: int) -> bytes:
+def _sample_of(path: Path) -> bytes:
+    """All of a small file. Of a larger one its size, and some of its start, middle and end."""
+    size = path.stat().st_size
+    pieces = [str(size).encode()]
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - length))
-        return hashlib.sha256(file.read()).digest()
+        for start in (0, size // 2, size - PIECE) if size > 3 * PIECE else range(0, size, PIECE):
+            file.seek(start)
+            pieces.append(file.read(PIECE))
+    return b"".join(pieces)

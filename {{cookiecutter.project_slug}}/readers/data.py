@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from readers.copies import ID_KEYS
+from readers.questions import Question
 from utils.base.errors import require
 from utils.base.text import detect_encoding
 from utils.batching.streams import is_stream
@@ -26,8 +27,8 @@ TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 class Data:
     """Datasets, and `info`: plain JSON values for the model, the task and predict.py.
 
-    `others` are further splits by name, which are scored at the end like `test`. `caveats`
-    are lines on what would make a score mean less than it seems, beside those of caveats.py.
+    `others` are further splits by name, which are scored at the end like `test`. `questions`
+    stop a new run until the user has answered them; see questions.py.
     """
 
     train: Any
@@ -36,7 +37,7 @@ class Data:
     info: Info = field(default_factory=dict)
     collate: Callable[[list[Any]], Any] | None = None
     others: dict[str, Any] = field(default_factory=dict)
-    caveats: list[str] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
 
     @property
     def splits(self) -> dict[str, Any]:
@@ -71,6 +72,11 @@ class Arrays:
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    def some(self, indices: Tensor) -> "Arrays":
+        originals = self.originals[indices.numpy()]
+        inputs = self.inputs[indices]
+        return Arrays(inputs, self.targets[indices], self.prepare, self.is_random, originals)
 
     def get_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         inputs = self.inputs.index_select(0, indices)

@@ -76,8 +76,7 @@ def read(
         require(not unknown, f"{path} has classes that are not in the training data: {unknown}")
         prepare = Prepare(info, flip, shift) if split == "train" else Prepare(info)
         splits[split] = Images([file for file, _ in items], [numbers[n] for _, n in items], prepare)
-    caveats = splits["train"].prepare.caveats
-    return Data(splits["train"], splits["val"], splits["test"], info, caveats=caveats)
+    return Data(splits["train"], splits["val"], splits["test"], info)
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -97,7 +96,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
     }
     if folders and (unused := [f.name for f in visible if f not in folders.values()]):
         wanted = "only train, val and test are read, with a folder for each class"
-        log.warning(f"{root}: leaving out {', '.join(unused)}; {wanted}")
+        log.info(f"{root}: leaving out {', '.join(unused)}; {wanted}")
     return folders
 
 
@@ -108,5 +107,5 @@ def _labelled(folder: Path) -> Labelled:
     require(found, f"{folder} has no images in class folders, such as {folder / 'cat' / '1.jpg'}")
     used = {parts[0] for parts in names.values()}
     if empty := [inner.name for inner in _subfolders(folder) if inner.name not in used]:
-        log.warning(f"{folder}: leaving out {', '.join(empty)}, with no image of a known format")
+        log.info(f"{folder}: leaving out {', '.join(empty)}, with no image of a known format")
     return found

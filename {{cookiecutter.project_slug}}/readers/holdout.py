@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from readers.copies import keys_of
+from readers.copies import are_among, keys_of, pieced_together, share_of_copies
 from utils.base.errors import require
 
 MOST_MOVED = 10  # into one split, for the classes that it lacks; more would change what it measures
+MANY = 0.25
+FEWEST_KINDS = 30  # of different examples, below which repeats are the nature of the data
 Parts = dict[Any, np.ndarray]  # indices, by the name of a split or the number of a fold
 
 
@@ -21,17 +23,21 @@ class Holdout:
     whole: bool = False  # for scoring other data: every split is all of it
     folds: int | None = None
     fold: int | None = None
-    copies_together: bool = False
+    copies_together: bool = False  # and nothing that was trained on is scored; see apart.py
+    clean: Any = None  # the data's settings for held-out examples, or False for none
+    trained: list[Any] = field(default_factory=list)  # notes of what earlier runs trained on
     spreads: bool = False  # whether a split is given the rare classes that it lacks
     by_class: bool = True  # whether each class is held out in proportion
     # The rest say what was done.
     cut: str = field(default="", init=False)  # stands for whatever splits were cut from
     shares: dict[str, float] = field(default_factory=dict, init=False)  # of the splits cut here
-    drawn: tuple[str, ...] = field(default=(), init=False)  # those cut example by example
     has_folded: bool = field(default=False, init=False)
-    has_joined_copies: bool = field(default=False, init=False)
+    has_judged: bool = field(default=False, init=False)
+    compares: bool = field(default=False, init=False)  # whether equal examples count as copies
 
     def __post_init__(self) -> None:
+        self.compares = self.copies_together
+        self.also_trained = np.empty(0, np.uint64)  # keys, beside those in `trained`
         require(
             self.fold in range(self.folds or 0) or not (self.folds or self.fold is not None),
             f"holdout.fold={self.fold} is not one of holdout.folds={self.folds}; give both, as in "
@@ -45,6 +51,20 @@ class Holdout:
         digest = hashlib.sha256(self.cut.encode() + np.asarray(labels).tobytes())
         self.cut = digest.hexdigest()[:16]
 
+    def note_trained(self, keys: np.ndarray) -> None:
+        self.also_trained = np.concatenate([self.also_trained, keys])
+
+    def judge_the_copies(self, keys: np.ndarray, made_up: np.ndarray | None) -> None:
+        """With a few columns of a few values each, examples are alike without being copies.
+
+        `made_up` are the keys of rows that were pieced together from those columns.
+        """
+        self.has_judged = True
+        if not self.whole and (share := share_of_copies(keys)) > MANY:
+            has_few_kinds = len(keys) * (1 - share) < FEWEST_KINDS
+            is_by_chance = made_up is not None and are_among(made_up, keys).mean() > MANY
+            self.compares = self.compares and not (has_few_kinds or is_by_chance)
+
     def split(
         self, labels: Any, given: tuple[str, ...] = (), originals: Any = None
     ) -> dict[str, np.ndarray]:
@@ -55,12 +75,14 @@ class Holdout:
         self._choose_shares(given)
         if self.whole:
             return dict.fromkeys(["train", *self.shares], np.arange(len(labels)))
-        if self.copies_together and originals is not None:
-            self.has_joined_copies = True
-            _, firsts, keys = np.unique(keys_of([originals])[0], True, True)
-            return self.split_groups(labels, firsts[keys], given)
+        if self.compares and originals is not None:
+            keys = keys_of(originals)
+            if not self.has_judged:
+                self.judge_the_copies(keys, pieced_together(originals))
+            if self.compares and share_of_copies(keys):
+                _, firsts, numbers = np.unique(keys, True, True)
+                return self.split_groups(labels, firsts[numbers], given)
         labels = self._classes(labels)
-        self.drawn = tuple(self.shares)
         return self._as_splits(self._spread(self._deal(labels), np.arange(len(labels)), labels))
 
     def _classes(self, labels: Any) -> np.ndarray:
@@ -80,8 +102,9 @@ class Holdout:
         pairs, sizes = np.unique(groups * (labels.max() + 1) + labels, return_counts=True)
         holders, held = np.divmod(pairs, labels.max() + 1)
         by_size = sizes.argsort(kind="stable")  # of a group's labels, the last one stands
-        commonest = dict(zip(holders[by_size].tolist(), held[by_size].tolist(), strict=True))
-        parts = self._deal(_numbered([commonest[group] for group in range(len(commonest))]))
+        commonest = np.empty(holders.max() + 1, int)
+        commonest[holders[by_size]] = held[by_size]
+        parts = self._deal(_numbered(commonest))
         if self.cut:
             self.note_cut(groups)
         splits = self._as_splits(self._spread(parts, holders, held))

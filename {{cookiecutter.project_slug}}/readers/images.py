@@ -140,13 +140,6 @@ class Prepare:
         self.scale = 1 / torch.tensor(self.info["pixel_std"]).reshape(-1, 1, 1)
         self.offset = -torch.tensor(self.info["pixel_mean"]).reshape(-1, 1, 1) * self.scale
 
-    @property
-    def caveats(self) -> list[str]:
-        mirrored = "mirrored at random. If left and right matter, set data.flip=false."
-        moved = f"moved by up to {self.shift} pixel(s). If position matters, set data.shift=0."
-        changes = {mirrored: self.flip, moved: self.shift}
-        return [f"training images are {how}" for how, is_on in changes.items() if is_on]
-
     def __call__(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
         images = (images * self.scale).add_(self.offset)
@@ -189,8 +182,7 @@ def from_arrays(
             splits[name] = Arrays(pixels, targets, prepare, augment)
         else:
             splits[name] = Arrays(prepare(pixels), targets, originals=pixels)
-    caveats = Prepare(info, flip, shift).caveats
-    return Data(splits["train"], splits["val"], splits["test"], info, caveats=caveats)
+    return Data(splits["train"], splits["val"], splits["test"], info)
 
 
 def read_inputs(source: str, info: Info) -> Iterator[tuple[dict[str, object], Tensor | None]]:

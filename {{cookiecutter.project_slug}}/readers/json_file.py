@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +24,33 @@ def _values(path: Path) -> Iterator[tuple[str, Any]]:
     encoding = guess_encoding(path)
     try:
         with path.open(encoding=encoding) as file:
-            is_array = file.read(4096).lstrip().startswith("[")
+            first, second = islice(chain(filter(str.strip, file), ["", ""]), 2)
+            is_whole = (
+                first.lstrip().startswith("[")
+                or (first and not second)
+                or first.strip()[-1:] in "{[,"
+            )
             file.seek(0)
-            if is_array:
-                for number, value in enumerate(_parse(file.read(), str(path)), start=1):
+            if first and is_whole:
+                whole = _parse(file.read(), str(path))
+                for number, value in enumerate(_listed(whole), start=1):
                     yield f"{path}, entry {number}", value
             for number, line in enumerate(file, start=1):
                 if line := line.lstrip("\ufeff").strip():
                     yield (where := f"{path}, line {number}"), _parse(line, where)
     except UnicodeError as error:
         raise UserError(f"{path} is not {encoding} text ({error}); save it as UTF-8") from error
+
+
+def _listed(whole: Any) -> list[Any]:
+    """The array itself, or the one that an object such as {"data": [...]} holds."""
+    if not isinstance(whole, dict):
+        return whole if isinstance(whole, list) else [whole]
+    lists = [
+        one for one in whole.values() if isinstance(one, list) and one and isinstance(one[0], dict)
+    ]
+    is_one_chat = "messages" in whole or "conversations" in whole
+    return lists[0] if len(lists) == 1 and not is_one_chat else [whole]
 
 
 def _parse(text: str, where: str) -> Any:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -17,20 +18,19 @@ from readers import chats
 from readers.data import PADDING, Data, Info, existing
 from readers.holdout import Holdout
 from readers.json_file import entries
+from readers.questions import Question, override
 from utils.base.errors import UserError, needs_extra, require
 from utils.base.text import first_few, with_progress
 
 log = logging.getLogger(__name__)
 Entries = list[tuple[str, dict[str, Any]]]
-# What may happen to an example, and the caveat that counts them.
+# What may happen to an example.
 TROUBLES = {
-    "cut": "are cut at data.context={context} tokens, and lose their end. Raise data.context.",
-    "unanswered": "are left out, since they reach no answer within data.context={context} tokens. "
-    "Raise data.context.",
-    "empty": "are left out, since they have no {wanted}. Check {keys}.",
-    "rewritten": "have an earlier answer that the chat template rewrites, so it is not learnt. "
-    "Give each answer an example of its own, or set data.loss_on=all.",
+    "cut": "are cut at data.context={context} tokens",
+    "unanswered": "reach no answer within data.context={context} tokens, and are left out",
+    "empty": "have no {wanted}, and are left out",
 }
+SHORTEST_CONTEXT = 128  # so that predict.py has room for a question and its answer
 
 
 class Examples(list[np.ndarray]):
@@ -54,14 +54,14 @@ def read(
     tokenizer: str,
     holdout: Holdout,
     fitted: Info | None = None,
-    field: str | None = "text",
-    context: int = 128,
+    field: str | None = None,
+    context: int | None = None,
     prompt: str | Sequence[str] | None = None,
     answer: str | None = None,
-    loss_on: Literal["answers", "all"] = "answers",
+    loss_on: Literal["answers", "last", "all"] = "answers",
     revision: str | None = None,
 ) -> Data:
-    require(context > 1, f"data.context={context} must be 2 or more")
+    require(context is None or context > 1, f"data.context={context} must be 2 or more")
     require(bool(prompt) == bool(answer), "give both data.prompt and data.answer, or neither")
     found = list(entries(existing(path)))
     encode = load_tokenizer(tokenizer, revision)
@@ -71,62 +71,103 @@ def read(
     keys: chats.Keys | None = None
     if prompt or (field and isinstance(first.get(field), list)):
         keys = [prompt] if isinstance(prompt, str) else list(prompt or [str(field)]), answer
+    if field is None and not keys and not chats.usual_keys(first) and "text" in first:
+        field = "text"
     info: Info = {"end_token": encode.eos_token_id}
+    limit = context or min(encode.model_max_length, sys.maxsize)
     # A key that was named but is not there is a slip, which the texts' reader points out.
     if is_chat := bool(keys) or (field in ("text", None) and first.get(field or "") is None):
         template = chats.Template(encode)
-        examples, caveats = _chats(found, keys, template, context, loss_on, troubles)
-        info = {"end_token": template.end_token, "has_answers": loss_on == "answers"}
+        examples = _chats(found, keys, template, limit, loss_on, troubles)
+        info = {"end_token": template.end_token, "has_answers": loss_on != "all"}
         info |= {"chat_keys": keys, "write_outputs": "readers.jsonl.write_answer"}
     else:
-        examples, caveats = _texts(found, str(field), encode, context, troubles)
-    wanted = "question with an answer"
-    named = "that answers have the role assistant"
-    if not is_chat:
-        wanted = f"text in {field!r}"
-        named = "data.field"
-    for name, line in TROUBLES.items():
-        if troubles[name]:
-            line = line.format(context=context, wanted=wanted, keys=named)
-            caveats.append(f"{troubles[name]:,} of the {len(found):,} examples {line}")
-    require(examples, " ".join([f"{path} has nothing to train on:", *caveats]))
+        examples = _texts(found, str(field), encode, limit, troubles)
+    questions = _questions(troubles, limit if context is None else None, len(found))
+    questions += _about_unread_keys(first) if is_chat and not keys else []
+    wanted = "question with an answer" if is_chat else f"text in {field!r}"
+    lines = {name: line.format(context=limit, wanted=wanted) for name, line in TROUBLES.items()}
+    said = [
+        f"{troubles[n]:,} of the {len(found):,} examples {lines[n]}" for n in lines if troubles[n]
+    ]
+    require(examples, f"{path} has nothing to train on: {'; '.join(said)}")
+    for line in [] if questions else said:
+        log.info(line)
+    longest = max(example.shape[-1] for example in examples)
     rows = holdout.split(np.zeros(len(examples)), originals=examples)
     train, val, test = (Examples(examples[i] for i in rows[n]) for n in ("train", "val", "test"))
     info = fitted or {
         "input_kind": "tokens",
         "target_kind": "token",
-        "input_shape": [context],
+        "input_shape": [context or min(limit, max(SHORTEST_CONTEXT, 2 * longest))],
         "num_outputs": len(encode),
-        "longest": max(example.shape[-1] for example in examples) - 1,
+        "longest": longest - 1,
         "tokenizer": tokenizer,
         "tokenizer_revision": revision,
         "read_inputs": "readers.jsonl.read_inputs",
         "write_outputs": "readers.jsonl.write_outputs",
         **info,
     }
-    return Data(train, val, test, info, chats.collate if is_chat else collate, caveats=caveats)
+    return Data(train, val, test, info, chats.collate if is_chat else collate, questions=questions)
+
+
+def _questions(troubles: Counter[str], limit: int | None, count: int) -> list[Question]:
+    """`limit` is the model's, unless the user has chosen a context."""
+    questions = []
+    if limit and (long := troubles["cut"] + troubles["unanswered"]):
+        text = (
+            f"{long:,} of the {count:,} examples are longer than the {limit:,} tokens that the "
+            "model reads, so it would not learn their ends. Shorten them, or else say so."
+        )
+        questions.append(Question(text, {"Cut them": f"data.context={limit}"}))
+    if troubles["rewritten"]:
+        text = (
+            f"In {troubles['rewritten']:,} chats the template rewrites an earlier answer, which "
+            "then cannot be told from the rest. What should be learnt?"
+        )
+        answers = {"Only each chat's last answer": "data.loss_on=last"}
+        questions.append(Question(text, answers | {"Every token": "data.loss_on=all"}))
+    return questions
+
+
+def _about_unread_keys(entry: dict[str, Any]) -> list[Question]:
+    """A long text beside the question, such as a passage, may be what the answer comes from."""
+    questions, answer = chats.usual_keys(entry) or ([], None)
+    texts = {key: value for key, value in entry.items() if isinstance(value, str)}
+    asked = [key for key in questions if key in entry]
+    unread = [
+        key
+        for key, text in texts.items()
+        if key not in ("system", "tools", *questions, answer) and len(text.split()) >= 5
+        if texts.get(questions[0], text) not in text  # or else it is the whole example again
+    ]
+    if not unread or answer is None:
+        return []
+    answers = {
+        words: f"{override('data.prompt', keys)} {override('data.answer', answer)}"
+        for words, keys in (("Yes", [*asked, *unread]), ("No", asked))
+    }
+    return [
+        Question(
+            f"The entries also have a text in {unread[0]!r}. Is it a part of the question?", answers
+        )
+    ]
 
 
 def _texts(
     found: Entries, field: str, encode: Any, context: int, troubles: Counter[str]
-) -> tuple[list[np.ndarray], list[str]]:
+) -> list[np.ndarray]:
     for where, entry in found:
         require(isinstance(entry.get(field), str), _unknown(where, entry, f"text in {field!r}"))
     texts = [chats.whole_text(entry[field], where) for where, entry in found if entry[field]]
     examples = []
-    caveats = []
     troubles["empty"] = len(found) - len(texts)
     for start in with_progress(range(0, len(texts), 1000), "tokenizing"):
-        encoded = encode(texts[start : start + 1000], truncation=True, max_length=context)
+        encoded = encode(texts[start : start + 1000], verbose=False)
         troubles["cut"] += sum(len(tokens) >= context for tokens in encoded["input_ids"])
         ended = ([*tokens, encode.eos_token_id][:context] for tokens in encoded["input_ids"])
         examples += [np.array([t for t in tokens if t is not None], np.int32) for tokens in ended]
-    if chats.usual_keys(found[0][1]):
-        caveats.append(
-            f"only {field!r} is read, as plain text, although the entries have questions and "
-            "answers. To learn those, set data.field=null."
-        )
-    return examples, caveats
+    return examples
 
 
 def _chats(
@@ -136,13 +177,13 @@ def _chats(
     context: int,
     loss_on: str,
     troubles: Counter[str],
-) -> tuple[list[np.ndarray], list[str]]:
+) -> list[np.ndarray]:
     examples = list[np.ndarray]()
-    unread = dict[str, None]()
     for where, entry in with_progress(found, "tokenizing"):
         keys = _keys_of(entry, named, where)
-        unread |= dict.fromkeys(key for key in entry if key not in ("system", *keys[0], keys[1]))
         messages = chats.messages_of(entry, keys, where)
+        if loss_on == "last":
+            messages = [one | {"weight": 0} for one in messages[:-1]] + messages[-1:]
         if not any(map(chats.is_answer, messages[1:])):
             troubles["empty"] += 1
             continue
@@ -160,9 +201,7 @@ def _chats(
                 f"the first example, in {form}: {template.tokenizer.decode(example[0, :128])!r}"
             )
         examples.append(example[:, :context].copy())
-    listed = first_few([*map(repr, unread)], 10)
-    fix = "If the question needs one, name them all, as in data.prompt=[A,B] data.answer=C."
-    return examples, [f"these keys are not read: {listed}. {fix}"] if unread else []
+    return examples
 
 
 def _keys_of(

@@ -21,6 +21,8 @@ def inputs_of(column: Mapping[str, Any]) -> list[str]:
     """What each input that is made from a table's column stands for."""
     if "categories" in column:
         return [f"is {category}" for category in column["categories"]]
+    if "words" in column:
+        return [f"has {word}" for word in column["words"]]
     cycles = column.get("cycles", ())
     parts = [f"{cycle} {n + 1}" for cycle in cycles for n in range(WIDTHS[cycle])]
     return ["value", "gap", *parts] if column["has_gaps"] else ["value", *parts]

@@ -2,34 +2,41 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
-from readers import table_columns
-from readers.data import Arrays, Data, Info, class_info, existing, value_info
+from readers import table_leaks as leaks
+from readers import table_targets
+from readers.apart import were_trained_on
+from readers.copies import first_of_each
+from readers.data import Arrays, Data, Info, existing, value_info
 from readers.holdout import Holdout
-from readers.names import in_order
-from readers.table_cells import Table, by_distinct, counted, label_numbers, usual_spellings
-from readers.table_columns import Encoder, describe_columns, fit_column, values_of, width
-from readers.table_dates import holds_dates, seconds_of
-from readers.table_file import find_column, read_frame
+from readers.questions import Question
+from readers.table_cells import Table, by_distinct, usual_spellings
+from readers.table_columns import (
+    Encoder,
+    about_unread_numbers,
+    describe_columns,
+    fit_column,
+    plan_column,
+    read_column,
+    row_keys,
+    values_of,
+    width,
+)
+from readers.table_dates import holds_dates, instants_of, seconds_of
+from readers.table_file import find_column, find_columns, read_frame
 from readers.table_layout import name_key
-from utils.base.errors import require
-from utils.base.text import first_few
+from utils.base.errors import UserError, require
 
 log = logging.getLogger(__name__)
 EXPANDED_AT_ONCE = 1 << 22  # inputs; a larger split is expanded batch by batch
-SHUFFLED_DATES = (
-    "{!r} holds dates, but rows are split at random, so the model also learns from later ones. "
-    "If it is to predict the future, set data.time to that column."
-)
 Name = str | int  # of a column, which goes by its position in a file without a header
 Names = Sequence[Name]
 
@@ -40,6 +47,7 @@ class _Roles(NamedTuple):
     target: str
     inputs: list[str]
     categorical: list[str]
+    kept: list[str]  # inputs, although they look like a row number or a copy of the target
 
 
 def read(
@@ -62,49 +70,125 @@ def read(
     day_first: bool | None = None,
     group: Name | None = None,
     time: Name | None = None,
+    keep: Names = (),
+    real: Sequence[float] = (),
 ) -> Data:
     """configs/data/table.yaml explains the parameters after `fitted`, which are its keys."""
     require(target_kind != "token", "a table has no next token; use task=classify or task=regress")
     by_class = target_kind != "value"
+    is_older = fitted is not None and "rules" not in fitted  # such a run keeps its rows and splits
+    may_ask = {"group": group is None, "time": time is None}
+    group, time = (None if str(name).lower() == "false" else name for name in (group, time))
     as_text = _text_columns(categorical, target if by_class else None, group, fitted)
     comma_is_usual = bool(fitted and fitted["decimal_comma"])
     layout = {"separator": separator, "header": header}
     tables = {}
     targets = {}
+    questions: list[Question] = []
     for split, file in _files(path, val_path, test_path, holdout).items():
         cells = read_frame(
             file, [str(target)], as_text, decimal, missing, encoding, quotes, **layout
         )
         table = Table(file, cells, decimal, missing, comma_is_usual, also_classes, day_first)
-        tables[split], targets[split] = _split_off_target(table, target, by_class)
+        table = table if is_older else table_targets.without_a_total(table)
+        name = find_column(cells.columns, target, f"data.target in {file}")
+        own = table_targets.targets_of(table, name, by_class)
+        if by_class and split == "train":
+            questions += table_targets.about_gap_words(table, name, own)
+        tables[split], targets[split] = table_targets.without_gaps(table, name, own)
 
     table = tables["train"]
     target = find_column(table.cells.columns, target, "data.target")
-    answers = usual_spellings(targets["train"]) if by_class else targets["train"]
-    joins_copies = holdout.copies_together and not holdout.whole
-    if fitted and not joins_copies:  # other data need not have the columns that the keys name
-        roles = _Roles(target, inputs=[], categorical=[])
-    else:
-        roles = _find_roles(table, target, ignore, categorical, group)
-    classes = _fit_classes(table, answers, roles) if by_class and not fitted else None
-
+    is_declared = name_key(target) in map(name_key, categorical)
+    answers = targets["train"]
+    if by_class:
+        answers = usual_spellings(answers, in_any_case=not (is_older or is_declared))
     strata = _ranks(answers) if by_class else np.zeros(len(answers))
-    originals = _as_inputs(table, roles) if joins_copies else None
+
+    if fitted and not (is_older and holdout.copies_together and not holdout.whole):
+        compared = fitted.get("compared", [])  # other data need not have the columns of the keys
+    else:
+        roles = _find_roles(table, target, ignore, categorical, keep, group, time)
+        plans = [_plan(table, name, roles) for name in roles.inputs]
+        telling = (p for p in plans if p["kind"] not in ("row number", "names", "constant"))
+        compared = sorted(telling, key=_place)
+    classes = {}
+    if by_class and not fitted:
+        classes = table_targets.fit_classes(table, target, answers, is_declared)
+    keys = _keys(tables, compared, holdout)
     rows = {split: np.arange(len(values)) for split, values in targets.items()}
-    rows |= _split(tables, strata, holdout, group, time, originals)
+    rows |= _split(tables, strata, holdout, group, time, keys.get("train"), is_older)
 
     info = fitted
     if info is None:
-        info = classes or value_info(answers.to_numpy()[rows["train"]])
-        columns = _fit_columns(table, roles, rows["train"])
+        if by_class:
+            info = classes
+            questions += table_targets.about_lists(
+                [] if is_declared else info["classes"], target, categorical
+            )
+        else:
+            info = value_info(answers.to_numpy()[rows["train"]])
+        columns = [fit_column(table, plan, rows["train"]) for plan in plans]
         describe_columns(columns, target, info)
-        info |= _input_info(table, columns, rows["train"])
+        info |= _input_info(table, columns, rows["train"]) | {"compared": compared}
         require(info["columns"], f"{path} has no column to predict {target!r} from")
         if header is False:
             info["headerless"] = [len(table.cells.columns), target]
-    splits = _encode_splits(tables, targets, rows, info)
-    caveats = _shuffled_dates(table, holdout)
-    return Data(splits["train"], splits["val"], splits["test"], info, caveats=caveats)
+
+        distinct = first_of_each(keys["train"]) if keys else np.arange(len(answers))
+        evidence = leaks.Evidence(
+            table, strata if by_class else answers.to_numpy(), by_class, distinct
+        )
+        unsure = [plan for plan in plans if plan["name"] not in roles.kept]
+        questions += leaks.about_copies(evidence, unsure, ignore, keep)
+        if holdout.cut and group is None and time is None:
+            questions += _about_the_split(evidence, table, plans, target, **may_ask)
+        numbers = plans if by_class else [*plans, {"name": target, "kind": "number"}]
+        questions += leaks.about_gap_codes(table, numbers, real)
+        questions += about_unread_numbers(table, plans, roles.categorical, ignore)
+    splits = _encode_splits(tables, targets, rows, keys, info)
+    return Data(splits["train"], splits["val"], splits["test"], info, questions=questions)
+
+
+def _plan(table: Table, name: str, roles: _Roles) -> Info:
+    return plan_column(table, name, name in roles.categorical, name in roles.kept)
+
+
+def _about_the_split(
+    evidence: leaks.Evidence, table: Table, inputs: list[Info], target: str, group: bool, time: bool
+) -> list[Question]:
+    """A column that is no input still ties rows together."""
+    plans = list(inputs)
+    for name in table.cells.columns.difference([target, *(plan["name"] for plan in inputs)]):
+        with suppress(UserError):  # which may be why it is left out
+            plan = plan_column(table, name, as_text=False, is_kept=False)
+            read_column(table, plan)
+            plans.append(plan)
+    plans = [plan | {"kind": "categories"} if plan["kind"] == "names" else plan for plan in plans]
+    return [
+        *leaks.about_groups(evidence, plans if group else []),
+        *leaks.about_time(evidence, plans if time else []),
+    ]
+
+
+def _keys(
+    tables: dict[str, Table], compared: list[Info], holdout: Holdout
+) -> dict[str, np.ndarray]:
+    """By file, what its rows are told apart by. There are none where they are alike by chance."""
+    table = tables["train"]
+    if not compared or not holdout.compares:
+        holdout.compares = False
+        return {}
+    keys = {split: row_keys(own, compared)[0] for split, own in tables.items() if split != "train"}
+    keys["train"], made_up = row_keys(table, compared)
+    has_words = any(plan["kind"] == "words" for plan in compared)  # which no chance repeats
+    holdout.judge_the_copies(keys["train"], None if has_words else made_up)
+    for entry in holdout.trained:  # an earlier run may have gone by other columns
+        for split, own in tables.items() if entry["columns"] not in (None, compared) else ():
+            with suppress(UserError):  # this file lacks some of them
+                theirs = were_trained_on(row_keys(own, entry["columns"])[0], entry)
+                holdout.note_trained(keys[split][theirs])
+    return keys if holdout.compares else {}
 
 
 def _text_columns(
@@ -127,22 +211,27 @@ def _files(path: str, val: str | None, test: str | None, holdout: Holdout) -> di
 
 
 def _find_roles(
-    table: Table, target: str, ignore: Names, categorical: Names, group: Name | None
+    table: Table,
+    target: str,
+    ignore: Names,
+    categorical: Names,
+    keep: Names,
+    group: Name | None,
+    time: Name | None,
 ) -> _Roles:
-    column = partial(find_column, table.cells.columns)
-    labels = [column(name, "data.categorical") for name in categorical]
-    left_out = {target, *(column(name, "data.ignore") for name in ignore)}
-    if group is not None:
-        left_out.add(column(group, "data.group"))
-    return _Roles(target, [name for name in table.cells.columns if name not in left_out], labels)
-
-
-def _fit_columns(table: Table, roles: _Roles, rows: np.ndarray) -> list[Info]:
-    return [fit_column(table, name, rows, name in roles.categorical) for name in roles.inputs]
+    named = partial(find_columns, table.cells.columns)
+    left_out = {target, *named(ignore, "data.ignore"), *named([group], "data.group")}
+    inputs = [name for name in table.cells.columns if name not in left_out]
+    kept = named(keep, "data.keep") + named([time], "data.time")
+    return _Roles(target, inputs, named(categorical, "data.categorical"), kept)
 
 
 def _encode_splits(
-    tables: dict[str, Table], targets: dict[str, pd.Series], rows: dict[str, np.ndarray], info: Info
+    tables: dict[str, Table],
+    targets: dict[str, pd.Series],
+    rows: dict[str, np.ndarray],
+    keys: dict[str, np.ndarray],
+    info: Info,
 ) -> dict[str, Arrays]:
     """Each file is encoded once, and then cut into the splits that come from it."""
     encoder = Encoder(info["columns"])
@@ -152,30 +241,22 @@ def _encode_splits(
         order = np.concatenate([rows[split] for split in splits])
         sizes = [len(rows[split]) for split in splits]
         inputs = encoder.compact(table, order).split(sizes)
-        answers = _encode_targets(table, targets[source], info)[order].split(sizes)
+        answers = table_targets.encode_targets(table, targets[source], info)[order].split(sizes)
         for split, own_inputs, own_answers in zip(splits, inputs, answers, strict=True):
             datasets[split] = _dataset(encoder, own_inputs, own_answers)
+            if keys:
+                datasets[split].originals = keys[source][rows[split]]
     return datasets
 
 
-def _shuffled_dates(table: Table, holdout: Holdout) -> list[str]:
-    """A caveat for the first column whose dates differ, if the rows were split at random."""
-    if holdout.cut and (holdout.drawn or holdout.has_joined_copies):
-        for name in table.cells.columns:
-            cells = table.cells[name]
-            if holds_dates(table, name) and (cells != cells.iloc[0]).any():
-                return [SHUFFLED_DATES.format(name)]
-    return []
-
-
 def _dataset(encoder: Encoder, compact: Tensor, targets: Tensor) -> Arrays:
-    if len(compact) * len(encoder.codes) > EXPANDED_AT_ONCE:
+    if len(compact) * encoder.width > EXPANDED_AT_ONCE:
         return Arrays(compact, targets, encoder.expand)
-    return Arrays(encoder.expand(compact), targets, originals=compact)
+    return Arrays(encoder.expand(compact), targets)
 
 
 def _category_columns(info: Info) -> list[str]:
-    return [column["name"] for column in info["columns"] if "categories" in column]
+    return [column["name"] for column in info["columns"] if "mean" not in column]
 
 
 def _ranks(labels: pd.Series) -> np.ndarray:
@@ -184,13 +265,19 @@ def _ranks(labels: pd.Series) -> np.ndarray:
 
 
 def _split(
-    tables: dict[str, Table], strata: Any, holdout: Holdout, group: Any, time: Any, inputs: Any
+    tables: dict[str, Table],
+    strata: Any,
+    holdout: Holdout,
+    group: Any,
+    time: Any,
+    keys: Any,
+    is_older: bool,
 ) -> dict[str, np.ndarray]:
     require(group is None or time is None, "give data.group or data.time, not both")
     table = tables["train"]
     given = tuple(tables)
     if holdout.whole or (group is None and time is None):
-        return holdout.split(strata, given, inputs)
+        return holdout.split(strata, given, keys)
     if group is not None:
         groups = {split: _groups(own, group) for split, own in tables.items()}
         for split in given[1:]:
@@ -198,19 +285,10 @@ def _split(
             require(not shared, f"data.{split}_path shares groups with training: {shared[:5]}")
         return holdout.split_groups(strata, _ranks(groups["train"]), given)
     name = find_column(table.cells.columns, time, "data.time")
-    times = seconds_of(table, name) if holds_dates(table, name) else table.numbers(name)
+    read_dates = seconds_of if is_older else instants_of
+    times = read_dates(table, name) if holds_dates(table, name) else table.numbers(name)
     _refuse_gaps(table, name, np.isnan(times))
     return holdout.split_by_time(times, given)
-
-
-def _as_inputs(table: Table, roles: _Roles) -> Tensor | None:
-    """The rows as the model would get them, had it trained on all. Only the real fit warns."""
-    table_columns.log.disabled = True
-    try:
-        columns = list(filter(width, _fit_columns(table, roles, np.arange(len(table.cells)))))
-    finally:
-        table_columns.log.disabled = False
-    return Encoder(columns).compact(table) if columns else None
 
 
 def _groups(table: Table, group: object) -> pd.Series:
@@ -236,7 +314,7 @@ def _input_info(table: Table, columns: list[Info], train: np.ndarray) -> Info:
     return {
         "input_kind": "table",
         "input_shape": [sum(map(width, columns))],
-        "columns": sorted(filter(width, columns), key=lambda column: name_key(column["name"])),
+        "columns": sorted(filter(width, columns), key=_place),
         "missing": list(table.missing),
         "decimal_comma": "," in marks,
         "ranges": ranges,
@@ -244,59 +322,9 @@ def _input_info(table: Table, columns: list[Info], train: np.ndarray) -> Info:
     }
 
 
-def _split_off_target(table: Table, target: Name, by_class: bool) -> tuple[Table, pd.Series]:
-    """The rows that have a target, and their targets."""
-    column = find_column(table.cells.columns, target, f"data.target in {table.path}")
-    is_empty = not table.is_parsed(column) and (table.text(column, by_class) == "").all()
-    require(not is_empty, f"the column {column!r} of {table.path} is empty")
-    if by_class:
-        targets = table.labels(column, is_label=True)
-        absent = targets == ""
-    else:
-        require(table.number_share(column) > 0.5, f"{column!r} holds text; use task=classify")
-        targets = pd.Series(table.numbers(column), table.cells.index)
-        absent = targets.isna()
-    if absent.any():
-        numbers = first_few(absent[absent].index.tolist(), 5)
-        words = ",".join(sorted(set(table.cells[column][absent]) - {""})[:3]) if by_class else ""
-        problem = f"{table.path}: leaving out {absent.sum()} row(s) with no {column!r}: {numbers}"
-        fix = f". If {words} names a class, set data.also_classes=[{words}]." if words else ""
-        log.warning(problem + fix)
-        table = replace(table, cells=table.cells[~absent])
-    return table, targets[~absent]
-
-
-def _fit_classes(table: Table, labels: pd.Series, roles: _Roles) -> Info:
-    target = roles.target
-    is_declared = target in roles.categorical
-    counts = counted(labels)
-    classes = in_order(counts)
-    if not is_declared and table.number_share(target) > 0.5:
-        are_whole = all(name.lstrip("+-").isdigit() for name in classes)
-        require(
-            len(classes) <= (max(20, len(labels) / 10) if are_whole else 10),
-            f"{target!r} has {len(classes)} different numbers, so it looks like a quantity: use "
-            "task=regress. If they are classes, list the column in data.categorical=[...].",
-        )
-    if len({name.casefold() for name in classes}) < len(classes):
-        log.warning(f"some classes of {target!r} differ only in letter case: {classes[:20]}")
-    singles = [name for name in counts if counts[name] == 1 and not is_declared]
-    if len(alone := labels[labels.isin(singles)]):
-        places = ", ".join(f"{label!r} in row {row}" for row, label in alone.head().items())
-        log.warning(
-            f"{table.path}: {len(alone)} class(es) have one example: {places}. "
-            "If that is a total, a footnote or a slip, delete it or list it in data.missing=[...]."
-        )
-    return class_info(classes)
-
-
-def _encode_targets(table: Table, targets: pd.Series, info: Info) -> Tensor:
-    if "classes" not in info:
-        return torch.tensor(targets.to_numpy())  # float64, or a timestamp would lose its seconds
-    numbers = label_numbers(targets, info["classes"])
-    unknown = sorted(set(targets[numbers < 0].tolist()))[:9]
-    require(not unknown, f"{table.path} has classes that are not in the training data: {unknown}")
-    return torch.tensor(numbers)
+def _place(column: Info) -> tuple[bool, str]:
+    """By name, so that a file's order of columns does not matter. Free text comes last."""
+    return "words" in column, name_key(column["name"])
 
 
 def read_inputs(
@@ -325,7 +353,7 @@ def read_inputs(
     encoder = Encoder(info["columns"])
     compact = encoder.compact(table)
     problems: dict[int, str] = {}
-    for column in info["columns"]:
+    for column in (column for column in info["columns"] if "words" not in column):
         problems |= _novelties(table, column, info.get("ranges", {}))
     for start in range(0, len(cells), 1024):
         rows = encoder.expand(compact[start : start + 1024])

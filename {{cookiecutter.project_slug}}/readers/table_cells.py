@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ MISSING_LABELS = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
 # These could be the name of a class, so they count only outside the target.
 MISSING = (*MISSING_LABELS, "none", "?", "-", "--", "\u2013", "\u2014", ".", "\\n")
 GROUPING = {".": ",", ",": "."}
+AMOUNT = re.compile(r"[-+]?\d[\d.,]* ?((?![eE][-+]?\d)[^\W\d][\w/²³]{0,9}|°[CF]?)")  # with its unit
 NOT_DIGITS = r"[$€£¥%]|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))"  # units, and gaps between thousands
 
 
@@ -67,7 +69,9 @@ class Table:
     also_classes: Sequence[str] = ()  # such as NA, where that is North America
     day_first: bool | None = None
     seconds: dict[str, np.ndarray] = field(default_factory=dict, init=False)  # of date columns
+    units: dict[str, str] = field(default_factory=dict, init=False)  # such as g, by column
     _texts: dict[tuple[str, bool], pd.Series] = field(default_factory=dict, init=False)
+    _labels: dict[tuple[str, bool], pd.Series] = field(default_factory=dict, init=False)
     _parsed: dict[tuple[str, str], pd.Series] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -93,10 +97,28 @@ class Table:
     def is_parsed(self, column: str) -> bool:
         return self.cells[column].dtype.kind in "ifM"
 
+    def has_gaps(self, column: str) -> bool:
+        cells = self.cells[column]
+        return bool(
+            cells.isna().any() if self.is_parsed(column) else (self.text(column) == "").any()
+        )
+
+    def find_unit(self, column: str) -> str:
+        """One that most of its cells end in, as in 3750 g. From now on they count as numbers."""
+        first: Any = [] if self.is_parsed(column) else self.text(column).cat.categories[:1000]
+        found = Counter(match[1] for match in map(AMOUNT.fullmatch, first) if match)
+        unit, count = max(found.items(), key=lambda item: item[1], default=("", 0))
+        self.units[column] = unit if len(found) == 1 and count > max(5, len(first) / 2) else ""
+        return self.units[column]
+
     def _parse(self, column: str, decimal: str) -> pd.Series:
-        if (column, decimal) not in self._parsed:
-            self._parsed[column, decimal] = parse_numbers(self.text(column), decimal)
-        return self._parsed[column, decimal]
+        unit = self.units.get(column, "")
+        if (column, decimal + unit) not in self._parsed:
+            cells = self.text(column)
+            if unit:
+                cells = by_distinct(cells, lambda own: own.str.removesuffix(unit).str.rstrip())
+            self._parsed[column, decimal + unit] = parse_numbers(cells, decimal)
+        return self._parsed[column, decimal + unit]
 
     def strays(self, column: str) -> pd.Series:
         """The cells that are neither numbers nor gaps."""
@@ -109,7 +131,8 @@ class Table:
         if self.is_parsed(column):
             return float(self.cells[column].dtype.kind != "M" and self.cells[column].notna().any())
         few = self.text(column).iloc[:: 1 + len(self.cells) // 1000]
-        if sum(bool(re.search("[a-df-zA-DF-Z:]", cell)) for cell in few) > 0.9 * len(few) > 100:
+        worded = sum(bool(re.search("[a-df-zA-DF-Z:]", cell)) for cell in few)
+        if worded > 0.9 * len(few) > 100 and not self.units.get(column):
             return 0.0  # plainly text, which spares a look at a million IDs
         filled = (self.text(column) != "").sum()
         return (filled - len(self.strays(column))) / max(1, filled)
@@ -143,10 +166,12 @@ class Table:
         )
         return "."
 
-    def numbers(self, column: str) -> np.ndarray:
+    def numbers(self, column: str, rows: Any = slice(None)) -> np.ndarray:
         """NaN for missing cells. Anything else that is not a number is an error."""
         if self.cells[column].dtype.kind in "if":
-            return self._without_codes(self.cells[column].to_numpy(float))
+            return self._without_codes(
+                self.cells[column].to_numpy()[rows].astype(float, copy=False)
+            )
         values = self._parse(column, self.decimal_mark(column))
         stray = self.text(column)[values.isna() & (self.text(column) != "")]
         if len(stray):
@@ -156,7 +181,7 @@ class Table:
                 f"{column!r} is not a number{more}. Correct it, list it in data.missing=[...], "
                 "or list the column in data.categorical=[...] or data.ignore=[...]."
             )
-        return self._without_codes(values.to_numpy())
+        return self._without_codes(values.to_numpy()[rows])
 
     def _without_codes(self, values: np.ndarray) -> np.ndarray:
         """A number in `missing` stands for a gap in any spelling: -999, -999.0 or -999,00."""
@@ -177,7 +202,9 @@ class Table:
                 labels[~np.isnan(numbers) & np.isnan(self._without_codes(numbers))] = ""
             return labels
 
-        return by_distinct(self.text(column, is_label), relabel)
+        if (column, is_label) not in self._labels:
+            self._labels[column, is_label] = by_distinct(self.text(column, is_label), relabel)
+        return self._labels[column, is_label]
 
 
 def counted(labels: pd.Series) -> dict[str, int]:
@@ -186,10 +213,11 @@ def counted(labels: pd.Series) -> dict[str, int]:
     return dict(zip(np.asarray(distinct).tolist(), np.bincount(codes).tolist(), strict=True))
 
 
-def usual_spellings(labels: pd.Series) -> pd.Series:
+def usual_spellings(labels: pd.Series, in_any_case: bool = False) -> pd.Series:
     """A rare MALE among many Male is Male. Two common spellings, such as a and A, stay two.
 
-    Those that look alike, as with a no-break space, are always one.
+    Those that look alike, as with a no-break space, are always one. With `in_any_case`, so are
+    Yes and yes, but not single letters.
     """
     counts = counted(labels)
     keys = {label: _spelling_key(label) for label in counts}
@@ -198,6 +226,7 @@ def usual_spellings(labels: pd.Series) -> pd.Series:
     def respell(label: str) -> str:
         twin = usual[keys[label]]
         is_stray = label == twin or counts[label] * 4 <= counts[twin]
+        is_stray = is_stray or (in_any_case and sum(map(str.isalpha, label)) > 1)
         return twin if is_stray or _as_seen(label) == _as_seen(twin) else label
 
     return by_distinct(labels, lambda distinct: np.array([*map(respell, distinct)], object))

@@ -12,7 +12,7 @@ from utils.base.errors import UserError, require
 
 DAY = 86_400
 YEAR = 365.2425 * 86_400
-TIME = r"(?:,?[ T]+\d\d?:\d\d.*)?"
+TIME = r"(?:,?[ T]+\d\d?(?::\d\d|\.\d\d\.\d\d).*)?"
 NTH = r"\d\d?(?:st|nd|rd|th)?"
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 # Day and month in either order. 1.2.10 is a version.
@@ -23,6 +23,7 @@ FORMS = [
     rf"(?:[a-z]+,? )?(?:{NTH}[- ])?{MONTH},?[- ](?:{NTH},? )?\d{{2,4}}",
 ]
 DATE = re.compile(rf"(?:{'|'.join(FORMS)}){TIME}", re.IGNORECASE)
+DOTTED_TIME = re.compile(r"(?<=[ T])(\d\d?)\.(\d\d)\.(\d\d)$")
 ZONE = re.compile(r"(?<=:\d\d)(\.\d+)? ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$")
 
 
@@ -30,6 +31,8 @@ def holds_dates(table: Table, name: str) -> bool:
     if table.is_parsed(name):
         return table.cells[name].dtype.kind == "M"
     first = [cell for cell in table.text(name).cat.categories[:200] if cell]
+    if any(re.fullmatch(r"00\.\d\d\.\d\d|\d\d\.00\.\d\d", cell) for cell in first):  # times of day
+        return False
     return sum(bool(DATE.fullmatch(cell)) for cell in first) > 0.8 * len(first)
 
 
@@ -64,9 +67,19 @@ def seconds_of(table: Table, name: str, usual: bool | None = None) -> np.ndarray
     return table.seconds[name]
 
 
-def _parse_dates(table: Table, name: str, day_first: bool | None) -> np.ndarray:
+def instants_of(table: Table, name: str) -> np.ndarray:
+    """Like `seconds_of`, but with the time zones. A column that arrives parsed has only one."""
+    if table.is_parsed(name):
+        return seconds_of(table, name)
+    return _parse_dates(table, name, is_day_first(table, name), keeps_zones=True)
+
+
+def _parse_dates(
+    table: Table, name: str, day_first: bool | None, keeps_zones: bool = False
+) -> np.ndarray:
     def parse(cells: pd.Series) -> np.ndarray:
-        cells = cells.str.replace(ZONE, r"\1", regex=True)
+        cells = cells.str.replace(DOTTED_TIME, r"\1:\2:\3", regex=True)
+        cells = cells if keeps_zones else cells.str.replace(ZONE, r"\1", regex=True)
         seconds = np.full(len(cells), np.nan)
         usual = guess_datetime_format(next(filter(None, cells), ""), dayfirst=bool(day_first))
         for form in filter(None, ("ISO8601" if day_first is None else usual, usual, "mixed")):

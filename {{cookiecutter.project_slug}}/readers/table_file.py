@@ -8,7 +8,7 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -29,6 +29,7 @@ MAX_BYTES = 512 << 20
 CHUNK_CELLS = 1 << 24
 BLOCK = 1 << 16  # characters; pandas fills up short rows many times slower in larger blocks
 ISO_TIME = re.compile(r"(19|20)\d\d-\d\d-\d\d[ T]\d\d:[\d:.]+(Z|[+-]\d\d:\d\d)?")
+LIST = re.compile(r"\[[-+\d.,eE\s]*\]")
 STRAY_QUOTE = 'Look for a stray or unclosed ", or set data.quotes=false to take quotes literally.'
 # Before 3.1, pandas rounds the last digit of a long number otherwise than Python does.
 _IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
@@ -47,6 +48,15 @@ def find_column(columns: Sequence[str] | pd.Index, name: object, where: str) -> 
         listed = first_few(list(columns), 40)
         raise UserError(f"{where}: no column {name!r}{hint}. The columns are: {listed}")
     return matches[0]
+
+
+def find_columns(columns: pd.Index, names: Iterable[object], where: str) -> list[str]:
+    """The name of a column of lists stands for all of its entries."""
+    found: list[str] = []
+    for name in (name for name in names if name is not None):
+        entries = [c for c in columns if re.fullmatch(rf"{re.escape(str(name))}\[\d+\]", c)]
+        found += entries if entries and name not in columns else [find_column(columns, name, where)]
+    return found
 
 
 def read_frame(
@@ -82,10 +92,39 @@ def read_frame(
     names = layout.header[: layout.width]
     unnamed = [n + 1 for n, name in enumerate(names) if not name and not _gaps(frame[n]).all()]
     if unnamed:
-        log.warning(f"{path}: leaving out column {unnamed}, which has no name")
-    frame = pd.DataFrame({name: frame[n] for n, name in enumerate(names) if name}, copy=False)
+        log.info(f"{path}: leaving out column {unnamed}, which has no name")
+    columns: dict[str, pd.Series] = {}
+    for index, name in enumerate(names):
+        lists = _as_lists(frame[index]) if name and may_be_numbers(name) else None
+        if name:
+            columns |= {name: frame[index]} if lists is None else _entries(path, name, lists)
+    frame = pd.DataFrame(columns, copy=False)
     frame.attrs.update(separator=layout.separator, decimal=mark)
     return frame
+
+
+def _as_lists(cells: pd.Series) -> pd.Series | None:
+    """Cells such as [0.1, 0.7], as arrays, or None if the column has anything else."""
+    distinct = (
+        [cell for cell in _distinct(cells) if cell] if "[" in str(_distinct(cells)[:2]) else []
+    )
+    if not distinct or not all(map(LIST.fullmatch, distinct)):
+        return None
+    with suppress(ValueError):
+        lists = {cell: np.array(cell[1:-1].replace(",", " ").split(), float) for cell in distinct}
+        return pd.Series([*map(lists.get, cells.tolist())], cells.index, object)
+    return None
+
+
+def _entries(path: Path, name: str, lists: pd.Series) -> dict[str, pd.Series]:
+    """A column for each entry of its lists, as embedding[0]. A shorter list leaves gaps."""
+    rows = [() if row is None else row for row in lists.tolist()]
+    longest = max(map(len, rows))
+    require(longest * len(rows) <= MAX_BYTES // 2, f"the lists in {name!r} of {path} are too long")
+    values = np.full((longest, len(rows)), np.nan)
+    for number, row in enumerate(rows):
+        values[: len(row), number] = row
+    return {f"{name}[{n}]": pd.Series(own, lists.index) for n, own in enumerate(values)}
 
 
 def read_cells(
@@ -283,8 +322,12 @@ def _read_parquet(path: Path, may_be_numbers: Any) -> pd.DataFrame:
         typed = pd.read_parquet(path)
     except (OSError, ValueError, NotImplementedError) as error:
         raise UserError(f"cannot read {path} ({error})") from error
-    columns = {}
+    columns: dict[str, pd.Series] = {}
     for name, column in typed.set_axis(range(1, len(typed) + 1)).items():
+        first = next(iter(column.dropna().head(1)), None) if column.dtype == object else None
+        if isinstance(first, np.ndarray) and first.dtype.kind in "biuf":
+            columns |= _entries(path, tidy(str(name)), column)
+            continue
         is_plain = isinstance(column.dtype, np.dtype) and _is_plain(column, float)
         if not (is_plain and may_be_numbers(str(name))):
             column = by_distinct(column.astype(object).map(str, na_action="ignore"), _tidied)

@@ -103,6 +103,9 @@ def find_layout(
         numbers = range(1 + max(n for row in sample for n, cell in enumerate(row) if cell))
         return Layout(path, encoding, separator, quoting, start, [*map(str, numbers)], sample)
     sample = [row for row in sample if row != names]  # where two files were joined
+    if sample and all(len(row) == len(names) + 1 and row[-1] for row in sample[:20]):
+        labels = [row[0] for row in sample]
+        names = ["", *names] if len(set(labels)) == len(labels) > 1 else names  # R's row names
     layout = Layout(path, encoding, separator, quoting, start + 1, names, sample)
     require(
         header or not _is_like_its_rows(layout),

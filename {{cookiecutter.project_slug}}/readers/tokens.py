@@ -1,5 +1,6 @@
 """Flat files of token numbers, as nanoGPT prepares them. They are mapped, and never read whole."""
 
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from readers.windows import Windows
 from utils.base.errors import UserError, require
 from utils.records.inputs import visible_files
 
+log = logging.getLogger(__name__)
 CHECKED_AT_FIRST = 1 << 25  # tokens in all; the rest are checked as they are used
 LLM_C_MAGIC = 20240520
 LLM_C_HEADER = 1024
@@ -93,11 +95,10 @@ def read(
     parts = {name: Stretch(own, 0, sum(s.length for s in own)) for name, own in shards.items()}
     _hold_out_the_end(parts, holdout, scored)
     splits = {"train": Windows(parts.pop("train"), context, is_random=True, is_huge=True)}
-    caveats = []
     for name, part in parts.items():
         if len(part) > scored + 1:
             share = f"the first {scored:,} of the {len(part):,} {name} tokens"
-            caveats.append(f"only {share} are scored. For more, raise data.scored.")
+            log.info(f"{share} are scored; data.scored sets how many")
         part.end = min(part.end, part.start + scored + 1)
         splits[name] = Windows(part, context)
     info = fitted or {
@@ -107,7 +108,7 @@ def read(
         "num_outputs": vocab_size,
         "read_inputs": "readers.tokens.read_inputs",
     }
-    return Data(splits["train"], splits.get("val"), splits.get("test"), info, caveats=caveats)
+    return Data(splits["train"], splits.get("val"), splits.get("test"), info)
 
 
 def _split_of(name: Path) -> str:

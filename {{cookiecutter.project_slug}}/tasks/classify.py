@@ -1,6 +1,7 @@
 """One class for each example."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ MAX_PICTURED = 1000  # classes in a confusion matrix
 
 class Classify:
     split_metrics: Mapping[str, Any] = {}
+    has_several_labels = False
 
     def __init__(
         self,
@@ -28,10 +30,16 @@ class Classify:
         classes: Sequence[str],
         device: torch.device,
         metrics: Mapping[str, Any] | None = None,
+        has_rare_classes: bool = False,
+        has_several_labels: bool = False,  # each class is then a yes or a no of its own
     ) -> None:
+        if has_several_labels and isinstance(loss, nn.CrossEntropyLoss):
+            loss = nn.BCEWithLogitsLoss(reduction="none")
         self.loss = fixed_loss(loss, device)
         self.classes = classes
-        self.split_metrics = metrics or {}
+        self.has_several_labels = has_several_labels
+        balanced = {"balanced_acc": balanced_accuracy} if has_rare_classes else {}
+        self.split_metrics = {**balanced, **(metrics or {})}
 
     def count(self, batch: Any) -> int:
         return len(unpack(batch)[1])
@@ -42,6 +50,8 @@ class Classify:
         if logits.ndim != 2 or logits.shape[1] < len(self.classes):
             shape = list(logits.shape)
             raise UserError(f"the model gives {shape}; classify needs [batch, {len(self.classes)}]")
+        if self.has_several_labels:
+            return self._measure_each_label(logits, labels.float())
         labels = _as_labels(labels)
         if self.split_metrics and not model.training:
             return self.measure(logits, labels) | {"outputs": (logits.float().softmax(1), labels)}
@@ -49,13 +59,26 @@ class Classify:
 
     def measure(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
         # In a training step, a NaN ends the run before it could be logged as a hit.
-        acc1, acc5 = topk_hits(logits, labels, (1, 5), may_be_nan=not logits.requires_grad)
-        return {"loss": self.loss(logits, labels), "acc1": acc1, "acc5": acc5}
+        tops = (1, 5) if logits.shape[1] > 5 else (1,)
+        hits = topk_hits(logits, labels, tops, may_be_nan=not logits.requires_grad)
+        scores = {f"acc{top}": own for top, own in zip(tops, hits, strict=True)}
+        return {"loss": self.loss(logits, labels), **scores}
+
+    def _measure_each_label(self, logits: Tensor, marks: Tensor) -> dict[str, Any]:
+        """`acc1` counts the examples that have all of their labels right."""
+        loss = self.loss(logits, marks)
+        is_right = (logits > 0) == (marks > 0.5)
+        measured = {"loss": loss.mean(1) if loss.ndim > 1 else loss, "acc1": 100 * is_right.all(1)}
+        is_scored = self.split_metrics and not logits.requires_grad
+        return measured | ({"outputs": (logits.float().sigmoid(), marks)} if is_scored else {})
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return means
 
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, list[Any]]:
+        if self.has_several_labels:
+            rows = (call(model, inputs) > 0).tolist()
+            return {"prediction": [";".join(compress(self.classes, row)) for row in rows]}
         confidence, best = call(model, inputs).float().softmax(1)[:, : len(self.classes)].max(1)
         return {
             "prediction": [self.classes[number] for number in best.tolist()],
@@ -64,6 +87,8 @@ class Classify:
 
     def write_report(self, model: nn.Module, batches: Iterable[Any], folder: Path) -> None:
         """For eval.py: scores for each class, in percent, and the confusion matrix."""
+        if self.has_several_labels:  # which have no confusion matrix
+            return
         size = len(self.classes)
         pairs = []
         for batch in batches:
@@ -86,6 +111,14 @@ class Classify:
         if size <= MAX_PICTURED:
             counts = np.bincount(true * size + guessed, minlength=size**2).reshape(size, size)
             plot_confusion(counts, self.classes, folder / "confusion.png")
+
+
+def balanced_accuracy(probabilities: Tensor, labels: Tensor) -> float:
+    """The mean over the classes of each one's accuracy, in percent."""
+    is_right = (probabilities.argmax(1) == labels).numpy()
+    counts = np.bincount(labels.numpy())
+    hits = np.bincount(labels.numpy(), weights=is_right)
+    return 100 * float(np.mean(hits[counts > 0] / counts[counts > 0]))
 
 
 def _as_labels(targets: Tensor) -> Tensor:

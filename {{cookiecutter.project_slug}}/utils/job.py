@@ -180,8 +180,6 @@ def _summarize(folder: RunFolder) -> None:
     sign = 1 if best["mode"] == "max" else -1
     if guess is not None and folder.score is not None and sign * folder.score <= sign * guess:
         log.info("the model does no better than a constant guess")
-    if count := len(folder.data.get("caveats", ())):
-        log.info(f"the scores come with {count} caveat(s): {runs_line('show', folder.path)}")
     log.info(f"results in {short_path(folder.path)}")
     kept = "checkpoints/best.pt" if best.get("step") else "checkpoints/last.pt"
     names = [kept, "metrics.jsonl", "media/", "curves.png", "memory.png", "train.log", "source/"]

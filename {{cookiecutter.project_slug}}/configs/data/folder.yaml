@@ -1,5 +1,5 @@
 _target_: readers.folder.read
 path: ??? # a folder for each class, with or without train/, val/ and test/ above them
 size: 32 # images are resized to size x size
-flip: true # mirror training images at random
-shift: 2 # move them by up to this many pixels
+flip: false # mirror training images at random
+shift: 0 # move them by up to this many pixels

@@ -20,9 +20,10 @@ from ..training import distributed
 from ..training.seed import (
     derive_seed,
     one_thread,
+    own_generators,
     seed_everything,
+    seed_for_an_item,
     seed_host,
-    warn_of_own_generator,
 )
 from ..training.tensors import map_tensors
 
@@ -107,8 +108,7 @@ class Batches:
         self._order: tuple[int, Any] = (-1, None)  # an epoch, and its order
         self._epoch_loader: Any = None
         self.examples, self.per_epoch = self._measure()
-        if self.workers and self.shuffle:
-            warn_of_own_generator(self.dataset)
+        self._generators = own_generators(self.dataset)
 
     @property
     def total_steps(self) -> int:
@@ -175,7 +175,7 @@ class Batches:
             moment = epoch if self.order is None else (epoch, step)
             return self._share_out(len(indices), lambda rows: self._collate(indices[rows], moment))
         if getattr(self.dataset, "is_random", True):
-            seed_host(self.seed, "batch", step)
+            seed_for_an_item(self._generators, self.seed, "batch", step)
         whole = self.dataset.get_batch(indices)
         if self.ranks == self.accumulate == 1:
             return [(whole, True)]
@@ -192,7 +192,7 @@ class Batches:
     def _collate(self, indices: Tensor, moment: object) -> Any:
         items = []
         for index in indices.tolist():
-            seed_host(self.seed, "item", moment, index)
+            seed_for_an_item(self._generators, self.seed, "item", moment, index)
             items.append(self.dataset[index])
         return (self.collate or stack_items)(items)
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from ..base.errors import UserError, require
+from ..base.errors import CannotResume, UserError, require
 from ..base.text import with_progress
 from ..training import distributed
 from ..training.seed import one_thread, seed_host
@@ -28,6 +28,10 @@ log = logging.getLogger(__name__)
 ANCHOR_EVERY = 50  # steps between calls of state_dict(), which can be slow
 MAX_SCORED_BATCHES = 100_000
 # A place is its anchor's step, pass and state, and the checksum of what was read from there on.
+CHANGED = (
+    "the stream does not give the items that it gave before. Put its data back as it was, or give "
+    "its random generator a seed."
+)
 START: dict[str, Any] = {"step": 0, "pass": 0, "state": None, "checksum": None}
 
 
@@ -68,6 +72,14 @@ class StreamBatches(Batches):
         # By the steps done. A resume may take its last step again, so the one before is kept too.
         self._places = {0: START}
 
+    def refuse(self, reasons: list[str]) -> None:
+        """A run puts its own method here, which knows of --inexact."""
+        if reasons:
+            raise CannotResume(reasons)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: one for key, one in super().__getstate__().items() if key != "refuse"}
+
     def _measure(self) -> tuple[int, int]:
         return 0, 0
 
@@ -91,6 +103,7 @@ class StreamBatches(Batches):
 
         def unwrap(fetched: Any) -> Any:
             if isinstance(fetched, dict):
+                self.refuse([] if fetched["is_the_same"] else [CHANGED])
                 news.update(fetched["place"])
                 return fetched["micro_batches"]
             return fetched
@@ -141,7 +154,7 @@ class _Reader(IterableDataset):
     def __iter__(self) -> Iterator[Any]:
         torch.utils.data._utils.worker._worker_info = None  # or it might shard or seed itself
         try:
-            self._find_place()
+            is_the_same = self._find_place()
             for step in self.steps:
                 place = {}
                 if step % ANCHOR_EVERY == 0:
@@ -149,27 +162,23 @@ class _Reader(IterableDataset):
                 with one_thread():
                     micro_batches = self.batches._micro_batches(self._read(step))
                 place |= {"done": step + 1, "checksum": self.checksum}
-                yield {"micro_batches": micro_batches, "place": place}
+                yield {"micro_batches": micro_batches, "place": place, "is_the_same": is_the_same}
         except UserError as error:  # raised in a worker, it would come back with a traceback
             yield error
 
-    def _find_place(self) -> None:
+    def _find_place(self) -> bool:
+        """Returns whether the stream has given the items that it gave before."""
         start = self.steps.start
         place = self.batches._places.get(start, START)
         if start and place["state"] is not None:
             self._start_pass(place["pass"], place["state"])
             self._skip(range(place["step"], start))
             if self.checksum == place["checksum"]:
-                return
+                return True
             log.info("the stream's state_dict() does not restore it exactly, so it is replayed")
         self._start_pass(0, self.batches._first_state)
         self._skip(range(start))
-        if start and place["checksum"] not in (None, self.checksum):
-            log.warning(
-                "the stream does not give the items that it gave before, so from here the run "
-                "will not match a straight one. Its data has changed, or it has a random "
-                "generator without a fixed seed."
-            )
+        return not start or place["checksum"] in (None, self.checksum)
 
     def _skip(self, steps: range) -> None:
         with one_thread():

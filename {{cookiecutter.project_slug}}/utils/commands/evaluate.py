@@ -113,9 +113,9 @@ def _score(run: RunRecord, args: argparse.Namespace, read_data: str) -> dict[str
     device = get_device(cfg.device)
 
     data = resolve_name(read_data)(script, cfg, saved["data"], question.is_other_data)
-    if question.is_other_data:
-        log.info("other data is scored as it is given; nothing checks it for training examples")
-    elif args.split != "train":
+    if question.is_other_data and "trained" not in saved["data"]:
+        log.info("this run has no note of what it trained on, so all of the data is scored")
+    if not question.is_other_data and args.split != "train":
         is_same_code = question.has_same_reader and not changed_outside_code(run)
         check_holdout(run, inputs, saved["data"], data.info, is_same_code)
     items = data.info.get("fingerprint")
@@ -137,8 +137,6 @@ def _score(run: RunRecord, args: argparse.Namespace, read_data: str) -> dict[str
         scores = script.evaluate(cfg, model, task, shown, device)
     log.info(f"{split}, {batches.examples:,} examples, step {saved['step']}")
     log.info(f"  {format_scores(scores)}")
-    for caveat in data.info.get("caveats", ()):
-        log.info(f"caveat: {caveat}")
 
     result = {"split": split, "step": saved["step"], "examples": batches.examples} | finite(scores)
     if question.is_on_record:

@@ -14,10 +14,11 @@ from ..records.versions import digest_of
 
 # These formats hold the time of writing, or addresses in memory.
 NOT_COMPARED = re.compile(r"tfevents|\.(pdf|svg|gz|pkl|pickle|xlsx|h5)$|\.hydra/")
+STAMP = re.compile(r"[0-9a-f]*\d[0-9a-f]{2,}(?:[-_:.T][0-9a-f]{2,})*|[0-9a-f]{6,}")
 NUMBER = r"\d[\d.,]*(?:e[+-]?\d+)?"
 TIME_WORDS = r"time|elapsed|took|duration|secs?\b|seconds|minutes|\beta\b|speed|throughput|/s\b|fps"
 CLOCK = re.compile(
-    rf"\d{{4}}-?\d\d-?\d\d(?:[ T_/-]?\d\d[:_-]?\d\d(?:[:_-]?\d\d)?(?:[.,]\d+)?)?"  # a date
+    rf"(?<![\d.])\d{{4}}-?\d\d-?\d\d(?:[ T_/-]?\d\d[:_-]?\d\d(?:[:_-]?\d\d)?(?:[.,]\d+)?)?"  # a date
     rf"|\d\d?[:-]\d\d[:-]\d\d(?:[.,]\d+)?|\b1\d{{9}}(?:\.\d+)?\b"  # a time of day, or since 1970
     rf"|{NUMBER} ?(?:[mµu]?s|secs?|seconds|min|\w+/s(?:ec)?)\b"
     rf"|(?:{TIME_WORDS})\w*\W{{1,4}}{NUMBER}",
@@ -26,33 +27,47 @@ CLOCK = re.compile(
 
 
 def compared_files(run: RunRecord) -> dict[str, Path]:
-    """By name, without any time stamp in it."""
-    files = sorted(latest_files(run.path).items())
-    named = ((CLOCK.sub("*", name), path) for name, path in files if not NOT_COMPARED.search(name))
-    found: dict[str, Path] = {}
-    for name, path in named:
-        found[f"{name} ({len(found)})" if name in found else name] = path
-    return found
+    """By name, in the order in which the script first wrote them."""
+    files = latest_files(run.path).items()
+    return {name: path for name, path in files if not NOT_COMPARED.search(name)}
 
 
 def differing_files(run: RunRecord, again: RunRecord) -> list[str]:
     """Each in a few words."""
     old = compared_files(run)
     new = compared_files(again)
+    stamps = _stamps([name for name in old if name not in new], [n for n in new if n not in old])
+    old = {_restamped(name, stamps): path for name, path in old.items()}
     found = [f"the new run has no file {name}" for name in old if name not in new]
     found += [f"only the new run has the file {name}" for name in new if name not in old]
     for name in sorted(old.keys() & new.keys()):
         if digest_of(old[name]) != digest_of(new[name]):
-            found += _difference(name, (run, old[name]), (again, new[name]))
+            found += _difference(name, stamps, (run, old[name]), (again, new[name]))
     return found
 
 
-def _difference(name: str, *pair: tuple[RunRecord, Path]) -> list[str]:
+def _stamps(old: list[str], new: list[str]) -> dict[str, str]:
+    """The parts of names that each run makes up, such as a time, a process id or a UUID."""
+    stamps = {}
+    for names in zip(old, new, strict=False):
+        for then, now in zip(*(name.split("/") for name in names), strict=False):
+            if then != now and STAMP.sub("", then) == STAMP.sub("", now):
+                stamps[then] = now
+    return stamps
+
+
+def _restamped(text: str, stamps: dict[str, str]) -> str:
+    for then, now in stamps.items():
+        text = text.replace(then, now)
+    return text
+
+
+def _difference(name: str, stamps: dict[str, str], *pair: tuple[RunRecord, Path]) -> list[str]:
     files = [file for _, file in pair]
     if all(map(zipfile.is_zipfile, files)):
         return [] if _are_equal_archives(*files) else [f"the file {name} differs"]
     try:
-        texts = [_without_clocks(run, file) for run, file in pair]
+        texts = [_without_clocks(run, file, stamps) for run, file in pair]
     except (UnicodeDecodeError, csv.Error):
         return [f"the file {name} differs"]
     for number, (then, now) in enumerate(zip_longest(*texts, fillvalue="(no line)"), start=1):
@@ -74,8 +89,8 @@ def _are_equal_archives(*files: Path) -> bool:
     return sums[0] == sums[1]
 
 
-def _without_clocks(run: RunRecord, file: Path) -> list[str]:
-    text = file.read_text("utf-8")
+def _without_clocks(run: RunRecord, file: Path, stamps: dict[str, str]) -> list[str]:
+    text = _restamped(file.read_text("utf-8"), stamps)
     for attempt in run.data["attempts"]:
         folder = re.escape(attempt.get("folder", str(run.path)))
         text = re.sub(

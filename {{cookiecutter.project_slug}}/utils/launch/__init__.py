@@ -8,6 +8,7 @@ scripts        finds such a script or module, and runs it as Python would
 config_source  finds the settings, in YAML files or in the script
 config         checks the composed settings
 sameness       tells whether a command continues the run in a folder
+own_code       continues a run with its own code after an edit
 sweep          freezes a sweep, and ends it
 local          runs each job of a sweep as a process, on cards of its own
 halving        the sweeper that goes on with the best jobs only

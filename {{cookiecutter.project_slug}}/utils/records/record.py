@@ -126,7 +126,7 @@ class RunData(TypedDict, total=False):
     metrics: dict[str, Scores]  # by split
     scored_at: dict[str, int]  # the step of each split's metrics
     baselines: dict[str, Scores]  # by split, what a constant guess scores
-    caveats: list[str]  # what makes the scores mean less than they seem
+    caveats: list[str]  # version 1's readers noted what makes the scores mean less
     attempts: list[Attempt]
     error: str
 

@@ -1,6 +1,5 @@
 """What a run has fitted to its data, such as classes and statistics. It holds for the whole run."""
 
-import logging
 from typing import Any
 
 from ..base.files import write_json
@@ -9,7 +8,6 @@ from ..records.live_folder import RunFolder
 from ..records.mending import fitted_info
 from ..training import distributed
 
-log = logging.getLogger(__name__)
 Info = dict[str, Any]
 
 
@@ -22,7 +20,6 @@ def earlier_info(folder: RunFolder) -> Info | None:
 def record_info(folder: RunFolder, info: Info, earlier: Info | None) -> Info:
     """Refuses data whose held-out splits have changed. Returns what a checkpoint should hold."""
     info = dict(info)
-    caveats = list(info.pop("caveats", ()))
     attempt = folder.attempt
     if earlier is not None:
         is_same_code = attempt["code_digest"] == folder.sound_attempt["code_digest"]
@@ -33,15 +30,4 @@ def record_info(folder: RunFolder, info: Info, earlier: Info | None) -> Info:
     file = folder.path / "data.json"
     if distributed.is_main_process() and (earlier is None or not file.exists()):
         write_json(file, info)
-    _record_caveats(folder, caveats)
     return info
-
-
-def _record_caveats(folder: RunFolder, caveats: list[str]) -> None:
-    """What would make the run's scores mean less than they seem. Each is said only once."""
-    known = folder.data.get("caveats", [])
-    for caveat in caveats:
-        if caveat not in known:
-            log.info(f"caveat: {caveat}")
-    if caveats != known:
-        folder.update(caveats=caveats)

@@ -79,6 +79,7 @@ class Run:
             if hasattr(total, "state_dict"):
                 require("stream" not in state, "the data is saved as `stream`; choose another name")
                 state["stream"] = total
+                vars(total)["refuse"] = self.folder.refuse
         self._enter("steps", state, total, length)
         return self._keep(each_step(self._clock, total), length)
 

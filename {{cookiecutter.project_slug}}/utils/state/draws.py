@@ -8,8 +8,7 @@ import marshal
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
-from types import MethodType, ModuleType
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from torch.utils.data import IterableDataset
 from ..training.seed import (
     GLOBAL,
     generator_state,
+    generators_in,
     generators_kept,
     is_private,
     set_generator_state,
@@ -28,7 +28,6 @@ from . import interpreter
 Generators = dict[str, Any]  # by a name that is the same in every process
 States = dict[str, bytes]  # by the same names
 MOST_BYTES = 10_000_000  # of notes in a checkpoint; that is 2,000 states of a CPU generator
-MOST_OBJECTS = 1000  # so many are searched for generators
 INNER = ("batch_sampler", "sampler", "base_dataloader", "loader")  # what a loader or sampler wraps
 
 
@@ -66,29 +65,7 @@ def private_generators(owner: object) -> Generators:
     found: Generators = {}
     for module, variables in interpreter.project_modules().items():
         found |= {f"{module}:{name}": v for name, v in variables.items() if is_private(v)}
-    waiting = [("", owner)]
-    seen = {id(owner)}
-    for name, value in waiting:  # which grows on the way
-        if is_private(value):
-            found[name] = value
-        for key, part in _held_by(value):
-            if id(part) not in seen and len(waiting) < MOST_OBJECTS:
-                seen.add(id(part))
-                waiting.append((f"{name}.{key}", part))
-    return found
-
-
-def _held_by(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, list | tuple | dict):
-        held = value.items() if isinstance(value, dict) else enumerate(value)
-        return list(held) if len(value) <= 100 else []  # a longer one holds examples
-    if isinstance(value, type | ModuleType):
-        return []
-    if isinstance(value, partial):
-        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
-    if isinstance(value, MethodType):
-        return [("self", value.__self__)]
-    return list(getattr(value, "__dict__", {}).items())
+    return found | generators_in(owner)
 
 
 class Surroundings:

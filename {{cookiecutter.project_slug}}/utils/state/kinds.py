@@ -35,8 +35,8 @@ LONG_TEXT = 100_000  # characters, beyond which a string is data
 FEW = 16
 # What these modules define shows or records training, or stands for something outside the process.
 BYSTANDERS = """_io _thread absl accelerate.tracking aim argparse click comet_ml concurrent
-    contextlib h5py io lmdb logging matplotlib mlflow mmap multiprocessing neptune omegaconf os psutil queue
-    rich socket sqlite3 subprocess tarfile tempfile tensorboard tensorboardX threading
+    contextlib h5py io lmdb logging matplotlib mlflow mmap multiprocessing neptune omegaconf os
+    psutil queue rich socket sqlite3 subprocess tarfile tempfile tensorboard tensorboardX threading
     torch.autograd.profiler torch.cuda torch.distributed torch.profiler torch.utils.tensorboard
     tqdm types typing wandb weakref zipfile"""
 CONSTANTS: tuple[type, ...] = (numbers.Number, np.generic, str, bytes, type(None), PurePath, range)

@@ -17,7 +17,7 @@ from .tensors import as_bytes, is_sharded
 
 log = logging.getLogger(__name__)
 WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights")
-_UNORDERED = ("fingerprint", "cut", "caveats", "missing")  # in the data's info
+_UNORDERED = ("fingerprint", "cut", "trained", "compared", "missing")  # in the data's info
 
 
 Names = Sequence[str]

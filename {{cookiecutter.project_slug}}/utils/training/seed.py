@@ -1,26 +1,26 @@
 """Random generators: seeding them, and saving and restoring their states."""
 
 import hashlib
-import logging
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import Subset
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+MOST_OBJECTS = 1000  # so many are searched for generators
 GLOBAL = {
     "torch": torch.default_generator,
     "numpy": np.random.mtrand._rand,
     "python": random.random.__self__,  # type: ignore[attr-defined]
 }
-
-log = logging.getLogger(__name__)
 
 
 def derive_seed(*parts: object) -> int:
@@ -163,34 +163,53 @@ def _spawned(generator: np.random.Generator) -> int:
     return getattr(getattr(generator.bit_generator, "seed_seq", None), "n_children_spawned", 0)
 
 
-def state_digest(state: Any) -> int:
-    if isinstance(state, dict | tuple):
-        parts = state.values() if isinstance(state, dict) else state
-        return derive_seed(*(p if type(p) is int else state_digest(p) for p in parts))
-    return derive_seed(np.asarray(state).tobytes() if hasattr(state, "shape") else state)
+def generators_in(owner: object) -> dict[str, Any]:
+    """By the way to each, the generators that `owner` holds, as in dataset.transform.rng."""
+    found = {}
+    waiting = [("", owner)]
+    seen = {id(owner)}
+    for name, value in waiting:  # which grows on the way
+        if is_private(value):
+            found[name] = value
+        for key, part in _held_by(value):
+            if id(part) not in seen and len(waiting) < MOST_OBJECTS:
+                seen.add(id(part))
+                waiting.append((f"{name}.{key}", part))
+    return found
 
 
-def warn_of_own_generator(dataset: Any) -> None:
-    """For a dataset that workers read, if reading an item moves a generator that it holds."""
-    owners = [dataset]
-    for owner in owners:  # such as a Subset's dataset, or a transform
-        held = getattr(owner, "__dict__", {}).items()
-        owners += [v for n, v in held if n in ("dataset", "transform") and len(owners) < 10]
-    found = [v for o in owners for v in getattr(o, "__dict__", {}).values() if is_private(v)]
-    if not found or isinstance(dataset, IterableDataset) or hasattr(dataset, "get_batch"):
-        return
-    before = [generator_state(generator) for generator in found]
-    with generators_kept():
-        dataset[0]
-    has_drawn = [*map(state_digest, before)] != [state_digest(generator_state(g)) for g in found]
-    for generator, state in zip(found, before, strict=True):
-        set_generator_state(generator, state)
-    if has_drawn:
-        log.warning(
-            "the dataset draws from a random generator of its own. Each worker gets a copy of it, "
-            "so the workers repeat each other's draws, and a resume can differ. Draw from the "
-            "global generators, as with np.random.normal(), which are seeded for each batch."
-        )
+def _held_by(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list | tuple | dict):
+        held = value.items() if isinstance(value, dict) else enumerate(value)
+        return list(held) if len(value) <= 100 else []  # a longer one holds examples
+    if isinstance(value, type | ModuleType):
+        return []
+    if isinstance(value, partial):
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    if isinstance(value, MethodType):
+        return [("self", value.__self__)]
+    return list(getattr(value, "__dict__", {}).items())
+
+
+def own_generators(dataset: Any) -> list[Any]:
+    """Those that a dataset holds, and those in the module of its class."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    module = getattr(sys.modules.get(type(dataset).__module__), "__dict__", {})
+    return [*generators_in(dataset).values(), *filter(is_private, list(module.values()))]
+
+
+def seed_for_an_item(generators: Sequence[Any], *parts: object) -> None:
+    """A dataset's own generators too, or each worker and each epoch would repeat their draws."""
+    seed_host(*parts)
+    for number, generator in enumerate(generators):
+        seed = derive_seed(*parts, "own", number)
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        else:
+            generator.seed(seed)
 
 
 def one_thread() -> AbstractContextManager[None]:

@@ -36,7 +36,6 @@ function draw() {
   byId("unzoom").disabled = !zoomKeys().length;
   for (const part of [
     drawTroubles,
-    drawCaveats,
     drawVerdicts,
     drawTable,
     drawCurves,

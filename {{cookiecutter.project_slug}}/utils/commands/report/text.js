@@ -110,7 +110,7 @@ function drawVerdicts({ groups }) {
 function statusOf(run) {
   const marks = [
     run.markedStatus,
-    run.findings.length && "a resume would lose state",
+    run.findings.length && "see the warnings about its resume",
     run.caveats.length && `${run.caveats.length} caveat${run.caveats.length > 1 ? "s" : ""}`,
     run.verdict && run.verdict !== "different" && `reproduced: ${run.verdict}`,
   ];
@@ -150,18 +150,6 @@ function sorted(groups) {
       (typeof a === "number" ? a - b : a.localeCompare(b, "en", { numeric: true }))
     );
   });
-}
-
-// Each caveat once, with the runs whose scores it concerns.
-function drawCaveats({ listed }) {
-  const lines = distinct(listed.flatMap(run => run.caveats)).map(text => {
-    const own = listed.filter(run => run.caveats.includes(text));
-    const isAll = own.length === listed.length && own.length > 1;
-    const links = own.slice(0, 3).flatMap((run, n) => [n && ", ", linkTo(run.id)]);
-    const whose = isAll ? "all runs" : [...links, own.length > 3 && ` and ${own.length - 3} more`];
-    return tag("p", {}, tag("b", {}, "Caveat for ", whose, ": "), text);
-  });
-  fill("caveats", lines);
 }
 
 function drawTable({ listed, chosen }) {
