@@ -182,14 +182,15 @@ def test_the_context_fits_the_longest_example_or_else_asks(read, form):
     data = read(with_words(700))
     assert data.train[0].shape[-1] > 700 and data.info["input_shape"] == [1024]
     assert not data.questions
-    assert read(with_words(1100)).questions[0].answers == {"Cut them": "data.context=1024"}
+    with pytest.raises(UserError, match=r"Cut them:\s+data.context=1024"):
+        read(with_words(1100))
 
 
 def test_a_passage_beside_the_question_is_asked_about(read):
     entry = {"instruction": "Who won?", "output": "Ada", "id": "q 1"}
     assert not read([entry | {"text": "Below is a task. Who won? Answer it now: Ada"}]).questions
-    (question,) = read([entry | {"passage": "In the end the race was won by Ada."}]).questions
-    assert question.answers["Yes"] == "'data.prompt=[instruction,passage]' data.answer=output"
+    with pytest.raises(UserError, match=r"Yes:\s+'data.prompt=\[instruction,passage\]' data.ans"):
+        read([entry | {"passage": "In the end the race was won by Ada."}])
 
 
 def test_tools_and_their_calls_reach_the_template_as_transformers_wants_them(read, tmp_path):
@@ -209,6 +210,9 @@ def test_tools_and_their_calls_reach_the_template_as_transformers_wants_them(rea
     theirs = tokenizer.apply_chat_template(call({"port": "Hull"}), tools, return_dict=True)
     tokens, _ = read([{"messages": call('{"port": "Hull"}'), "tools": tools}], folder).train[0]
     assert tokens.tolist() == theirs["input_ids"] and "Tides." in tokenizer.decode(tokens)
+    without = save_tokenizer(tmp_path / "plain", template.partition("}}")[2])
+    with pytest.raises(UserError, match="has tools, which"):
+        read([{"messages": chat("a", "b"), "tools": tools}], without)
 
 
 @pytest.mark.parametrize(
@@ -219,13 +223,12 @@ def test_tools_and_their_calls_reach_the_template_as_transformers_wants_them(rea
             "keys are: question, reply.*data.prompt=KEY data.answer=KEY",
         ),
         ([{"text": "a"}, {"txt": "b"}], "line 2 has no text in 'text'"),
-        ([{"messages": ["hello"]}], "line 1: a message in 'messages' is not like"),
+        ([{"messages": ["hello"]}], "entry 1: a message in 'messages' is not like"),
         ([{"prompt": "a", "completion": {"b": 1}}], "'completion' holds more than text"),
         ([{"prompt": "a \ud83d", "completion": "b"}], "half of a character"),
         ([{"messages": chat("only a question")}], "nothing to train on"),
-        ([{"messages": [{"role": "tool", "content": "x"}, *chat("a", "b")]}], "line 1 .* no tools"),
+        ([{"messages": [{"role": "tool", "content": "x"}, *chat("a", "b")]}], "entry 1 .* no tools"),
         ([{"messages": [*chat("a"), {"role": "assistant", "tool_calls": [1]}]}], "without a name"),
-        ([{"messages": chat("a", "b"), "tools": [{"name": "f"}]}], "has tools, which"),
         ([{"messages": [*chat("a"), {"role": "assistent", "content": "b"}]}], "role 'assistent'"),
         ([{"messages": chat(None, "b")}], "a question that is null"),
         ([{"messages": "[]"}], "must be a list of messages"),

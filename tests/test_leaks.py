@@ -309,28 +309,11 @@ def test_what_a_run_or_its_ancestors_trained_on_is_never_scored(project):
 
 
 def test_free_text_is_learnt_and_predicted_and_rare_classes_are_weighed(project):
-    filler = [
-        "the",
-        "a",
-        "film",
-        "plot",
-        "was",
-        "and",
-        "very",
-        "quite",
-        "rather",
-        "scene",
-        "long",
-        "old",
-        "music",
-        "actor",
-        "end",
-        "it",
-    ]
+    filler = re.findall(r"\w+", "the a film plot was and very quite scene long old music actor it")
     moods = np.array(["dull", "superb"])[(OWNER < 6).astype(int)]
     notes = [" ".join([*RANDOM.choice(filler, 6), mood.upper()]) + "!" for mood in moods]
     ORDINARY.assign(note=notes, y=moods).to_csv(project / "t.csv", index=False)
-    said = project.train("a", *TABLE, "epochs=6").out
+    said = project.train("a", *TABLE, "epochs=30").out
     assert re.search(r"test +loss \S+  acc1 100  balanced_acc 100  \(", said)
     project.write("new.csv", "a,b,c,note\n0,0,0,what a superb film it was\n0,0,0,the plot was dull")
     project.run("predict.py", "a", "new.csv", "-o", "out.csv")

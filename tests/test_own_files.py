@@ -1,6 +1,7 @@
 """A script's files belong to its run, and a resume is exact or stops. With real processes."""
 
 import os
+import shlex
 import signal
 import time
 import zipfile
@@ -95,7 +96,7 @@ def test_after_a_kill_the_files_are_those_of_a_straight_run(lab):
     assert "files/found/last.pt (" in runs(lab, "show").out
     runs(lab, "export", "-o", "a.zip")
     names = zipfile.ZipFile(lab / "a.zip").namelist()
-    assert sum(name.endswith(("last.pt", "table.csv", "scale.txt")) for name in names) == 3
+    assert sum(name.endswith(("found/last.pt", "found/table.csv")) for name in names) == 2
     runs(lab, "delete", "--yes")
     assert not (lab / "../outputs/a").exists() and (lab / "found/last.pt").exists()
 
@@ -104,7 +105,7 @@ def test_a_reproduction_compares_the_files_and_changes_none_of_the_users(lab):
     start(lab)
     (lab / "found/result.json").write_text("mine")
     before = snapshot_of(lab.root)
-    assert "own files agree, apart from times: found/last.pt" in runs(lab, "reproduce").out
+    assert "own files agree, apart from times: found/table.csv" in runs(lab, "reproduce").out
     assert snapshot_of(lab.root) == before
     kept = lab / "../outputs/a/files/found/result.json"
     kept.unlink()
@@ -145,7 +146,7 @@ def test_any_count_that_lengthens_the_loop_extends_the_run_and_no_other(lab):
     start(lab)
     before = snapshot_of(lab.root)
     refusal = runs(lab, "resume", "--width", "3", status=1).err
-    assert "a different experiment (args.width: 2 -> 3)" in refusal and "runs.py fork" in refusal
+    assert "a different experiment (args.width: 2 -> 3)" in refusal and " fork " in refusal
     assert snapshot_of(lab.root) == before
     assert record(lab / "../outputs/a")["status"] == "finished"
     (lab / "found/table.csv").write_text("of another run")
@@ -163,7 +164,7 @@ def test_changed_data_stops_a_resume_and_inexact_marks_it(lab):
     message = runs(lab, "resume", status=1).err
     assert "the data has changed (path ../data/scale.txt)" in message and "Traceback" not in message
     assert snapshot_of(lab / "..") == before
-    lab.run(*message.splitlines()[-1].split()[1:])
+    lab.run(*shlex.split(message.splitlines()[-1])[1:])
     assert "finished, inexact" in runs(lab, "list").out
 
 

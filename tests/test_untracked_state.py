@@ -166,7 +166,7 @@ SOUND = {
         "extra = best.head.bias.item() if best else 0",
     ),
     "replaced layer": ("", "if step == 5: m.head = nn.Linear(4, 1)"),
-    "late entry": ("", "state.setdefault('late', range(step)); extra = len(state['late'])"),
+    "late entry": ("", "state.setdefault('late', [step]).append(1); extra = len(state['late'])"),
     "older scaler": (
         "from torch.cuda.amp import GradScaler\nscaler = GradScaler.__new__(GradScaler)\n"
         "vars(scaler).update(vars(torch.amp.GradScaler('cpu', 1.0, growth_interval=1)))",

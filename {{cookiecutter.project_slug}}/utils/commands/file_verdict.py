@@ -17,9 +17,9 @@ NOT_COMPARED = re.compile(r"tfevents|\.(pdf|svg|gz|pkl|pickle|xlsx|h5)$|\.hydra/
 STAMP = re.compile(r"[0-9a-f]*\d[0-9a-f]{2,}(?:[-_:.T][0-9a-f]{2,})*|[0-9a-f]{6,}")
 NUMBER = r"\d[\d.,]*(?:e[+-]?\d+)?"
 TIME_WORDS = r"time|elapsed|took|duration|secs?\b|seconds|minutes|\beta\b|speed|throughput|/s\b|fps"
-CLOCK = re.compile(
-    rf"(?<![\d.])\d{{4}}-?\d\d-?\d\d(?:[ T_/-]?\d\d[:_-]?\d\d(?:[:_-]?\d\d)?(?:[.,]\d+)?)?"  # a date
-    rf"|\d\d?[:-]\d\d[:-]\d\d(?:[.,]\d+)?|\b1\d{{9}}(?:\.\d+)?\b"  # a time of day, or since 1970
+CLOCK = re.compile(  # a date; a time of day, or since 1970; a duration; a number after a time word
+    rf"(?<![\d.])\d{{4}}-?\d\d-?\d\d(?:[ T_/-]?\d\d[:_-]?\d\d(?:[:_-]?\d\d)?(?:[.,]\d+)?)?"
+    rf"|\d\d?[:-]\d\d[:-]\d\d(?:[.,]\d+)?|\b1\d{{9}}(?:\.\d+)?\b"
     rf"|{NUMBER} ?(?:[mµu]?s|secs?|seconds|min|\w+/s(?:ec)?)\b"
     rf"|(?:{TIME_WORDS})\w*\W{{1,4}}{NUMBER}",
     re.IGNORECASE,

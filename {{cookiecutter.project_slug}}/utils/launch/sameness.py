@@ -80,7 +80,7 @@ def check_same_experiment(run: RunRecord, settings: dict[str, Any], new: Attempt
     if refused:
         refusal = _refusal(run, refused) + _fork_advice(run, new, refused + raised)
         require(len(refused) == 1 and not raised and _may_lengthen(run, refused[0]), refusal)
-        return Continuation(True, [f"the run's length changes ({refused[0]})", *notes], refusal)
+        return Continuation(True, [f"a count is raised ({refused[0]})", *notes], refusal)
 
     if _length(run, before) == _length(run, now):  # such as more epochs under the same max_steps
         raised = [change for change in raised if change.key not in LENGTH]

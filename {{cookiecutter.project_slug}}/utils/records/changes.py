@@ -4,6 +4,7 @@ import hashlib
 import re
 import sys
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +95,14 @@ def changed_data(run: RunRecord, inputs: Mapping[str, str], spared: Collection[s
         key
         for key in changed_inputs(run, inputs)
         if key not in spared and key not in attempt.get("unread", ())
-        if not any(file.is_relative_to(paths[key]) for file in written)
+        if not any(_is_among(file, paths[key]) for file in written)
     ]
     return f"the data has changed ({'; '.join(_with_files(run, keys))})" if keys else ""
+
+
+def _is_among(file: Path, place: Path) -> bool:
+    """`place` is a file, a folder or a glob."""
+    return file.is_relative_to(place) or fnmatch(str(file), str(place).replace("[", "[[]"))
 
 
 def changes_around(run: RunRecord, inputs: Mapping[str, str]) -> list[str]:
