@@ -227,7 +227,10 @@ def test_tools_and_their_calls_reach_the_template_as_transformers_wants_them(rea
         ([{"prompt": "a", "completion": {"b": 1}}], "'completion' holds more than text"),
         ([{"prompt": "a \ud83d", "completion": "b"}], "half of a character"),
         ([{"messages": chat("only a question")}], "nothing to train on"),
-        ([{"messages": [{"role": "tool", "content": "x"}, *chat("a", "b")]}], "entry 1 .* no tools"),
+        (
+            [{"messages": [{"role": "tool", "content": "x"}, *chat("a", "b")]}],
+            "entry 1 .* no tools",
+        ),
         ([{"messages": [*chat("a"), {"role": "assistant", "tool_calls": [1]}]}], "without a name"),
         ([{"messages": [*chat("a"), {"role": "assistent", "content": "b"}]}], "role 'assistent'"),
         ([{"messages": chat(None, "b")}], "a question that is null"),

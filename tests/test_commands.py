@@ -103,7 +103,7 @@ def test_it_imports_no_torch(book):
 def test_compare_and_diff(book):
     assert "outputs/b" in book.runs("compare", "outputs/a", "outputs/b", "latest").out
     assert Image.open(book / "outputs/compare.png").width > 600
-    assert "is a PNG" in book.refuses("runs.py", "compare", "latest", "-o", "curves.pdf")
+    assert ".pdf, .svg, .png" in book.refuses("runs.py", "compare", "latest", "-o", "curves.doc")
     diff = book.runs("diff", "outputs/a", "latest").out
     assert "optimizer.lr: 0.01 -> 0.003" in diff and re.search(r"\+.*nn.GELU", diff)
     assert "packages\n  the same\ndata\n  the same" in diff

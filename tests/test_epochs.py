@@ -129,6 +129,25 @@ def test_an_iterator_with_a_position_of_its_own_is_named(tmp_path, holder):
     assert warning.startswith("a resume of this run would stop: batches is an iterator")
 
 
+@pytest.mark.parametrize("holder", ["enumerate(loader)", "itertools.cycle(loader)"])
+def test_a_wrapper_around_the_runs_loader_is_brought_back_or_named(tmp_path, holder):
+    text = script(f"""
+        loader = run.loader(DataLoader(Noisy(), 2))
+        batches = {holder}
+        for _ in run.steps(9, **state):
+            batch = next(batches)
+            learn(*(batch[1] if type(batch[0]) is int else batch))
+        """)
+    stopped = attempt(text, tmp_path / "run", stop_at_step=4)
+    if stopped.warnings:
+        with pytest.raises(UserError, match="batches is an iterator"):
+            attempt(text, tmp_path / "run")
+    else:
+        assert not differences(
+            attempt(text, tmp_path / "run"), attempt(text, tmp_path / "straight")
+        )
+
+
 def test_a_loader_can_be_the_steps_themselves(tmp_path):
     options = "generator=torch.Generator(), num_workers=1, persistent_workers=True"
     body = f"""
@@ -205,7 +224,6 @@ def test_a_hidden_count_falls_back_on_saves_between_epochs(tmp_path, batches):
 @pytest.mark.parametrize(
     ("top", "inside", "words"),
     [
-        ("old = __import__('copy').deepcopy(model)", "learn(x, old(x).detach())", "old is made"),
         ("others = iter(DataLoader(Noisy(), 2))", "learn(*next(others))", "others is made"),
         ("learn(*next(iter(loader)))", "learn(x, y)", "position of its own"),
     ],

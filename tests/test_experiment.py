@@ -48,7 +48,8 @@ def test_it_resumes_forks_and_reproduces_with_its_own_defaults(fit):
     assert (straight / "command.sh").read_text().endswith("deep/er/fit.py'\n")
     fit.run("deep/er/fit.py", "hydra.run.dir=b", "stop_at_step=3", status=143)
     fit.edit("deep/er/fit.py", "lr=0.1,", "lr=0.2, gained=1,")
-    assert "lr: 0.1 -> 0.2" in fit.refuses("deep/er/fit.py", "hydra.run.dir=b")
+    again = fit.run("deep/er/fit.py", "hydra.run.dir=b", "stop_at_step=5", status=143)
+    assert "b goes on with its own" in again.text
     fit.runs("resume", "b", "--current-code")
     assert_same_state(straight, fit / "b")
     assert "IDENTICAL" in fit.runs("reproduce", "b").out

@@ -117,6 +117,9 @@ def test_several_labels_are_learnt_one_by_one_and_predicted(project):
     assert [line.split()[-1] for line in answers] == ["dry;hot", "hot", "plain"]
 
 
+WORDS = [first + last for first in "bdfgk" for last in ("ay", "oe", "ull", "ine", "ost")][:23]
+
+
 @pytest.mark.parametrize("goal", ["data.target=price task=regress", "data.target=town"])
 def test_an_exported_table_model_answers_as_predict_py_does(project, goal):
     sales = [
@@ -125,15 +128,19 @@ def test_an_exported_table_model_answers_as_predict_py_does(project, goal):
             "size": 40 + n % 57 if n % 11 else "",
             "roof": ["flat", "tiled", ""][n % 3],
             "town": ["north", "coast"][n % 57 > 30],
+            "note": " ".join(WORDS[(n * k + n // 7) % len(WORDS)] for k in (1, 3, 5, 11, 13)),
+            "load": f"{n * 7 % 19} kg",
             "price": 200_000 + 3000 * (n % 57) + 9000 * (n % 3),
         }
         for n in range(300)
     ]
     lines = [",".join(map(str, row)) for row in [sales[0], *(sale.values() for sale in sales)]]
     project.write("t.csv", "\n".join(lines))
-    project.train("outputs/a", "data=table", "data.path=t.csv", "epochs=3", *goal.split())
+    asked = [*goal.split(), "data.time=false", "data.group=false", "data.keep=[size,price]"]
+    project.train("outputs/a", "data=table", "data.path=t.csv", "epochs=3", *asked)
     export(project, "ONNX")
     assert not (project / "model.onnx.data").exists()
+    assert all(f'"{part}"' in (project / "model.json").read_text() for part in ("words", "unit"))
     ask = f"print(json.dumps([answer(row) for row in {sales}]))"
     ours = json.loads(export(project, "An exported table model", ask).out)
     project.run("predict.py", "latest", "t.csv", "-o", "answers.csv")
@@ -172,9 +179,8 @@ def test_the_bundled_models_export(project, args):
         assert "0.003" in export(project, "In a notebook").out
 
 
-def test_the_projects_own_test_catches_an_untracked_ema(project):
+def test_an_ema_that_is_not_handed_over_is_saved_all_the_same(project):
     apply(project, "An EMA of the weights")
     project.edit("train.py", "model=ema.module, ema=ema, trained=model", "model=model")
     env = {"TRAIN_ARGS": "train.py"}
-    result = project.run("-m", "pytest", env=env, status=1)
-    assert "changes in the loop but is not tracked" in result.out
+    assert " passed" in project.run("-m", "pytest", env=env).out

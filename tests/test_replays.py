@@ -36,7 +36,7 @@ def test_code_from_outside_is_named_by_every_replay(noisy, tmp_path):
     assert json.loads(scored.out)["matches_record"] is False
     verdict = noisy.runs("reproduce", "run", "--quick", status=1).out.partition("DIFFERENT")[2]
     assert "lablib.py has changed" in verdict and "first in model.blocks.0.0.weight" in verdict
-    assert "lablib.py" in noisy.runs("resume", "run", "epochs=5").err
+    assert "lablib.py" in noisy.refuses("runs.py", "resume", "run", "epochs=5")
 
 
 def test_an_edit_before_a_late_import_is_not_shown_as_intact(noisy):
@@ -95,6 +95,7 @@ def test_quick_retrains_the_end_and_catches_untracked_state(noisy):
     noisy.train("alone", NOISY, "max_steps=1")
     assert "no earlier checkpoint" in noisy.runs("reproduce", "alone", "--quick").out
     noisy.patch("optimizer=optimizer, scheduler=scheduler,", "scheduler=scheduler,")
+    before_training(noisy, "run.ignore('optimizer', 'scheduler')")
     noisy.train("untracked", NOISY)
     output = noisy.runs("reproduce", "untracked", "--quick", status=1).out
     assert "steps 19 to 20, 10% of the run" in output and "config: the same" in output

@@ -27,6 +27,7 @@ FILTERS = """
     started=2001* | started>soon | status=failed | status>g | inexact=true | test=null | seed=
     clip_norm!=null | clip_norm<1 | name<null | model.hidden=[256,128] | deterministic=true
     verdict=different | val>high | lr=1 | sed=0 | zzzz=1 | constructor=1 | =3 | a!b=1 | name=(+
+    --lr=0.01 | optimizer.lr=0.01 | --clip-norm=null
 """
 
 
@@ -134,25 +135,43 @@ class Page:
         return self.ask(f"return document.querySelector('#{section} .plot').{part}")
 
 
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
+def chromium(downloads):
     need("chromium", "chromedriver")
-    downloads, options = tmp_path_factory.mktemp("downloads"), webdriver.ChromeOptions()
+    options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")  # with both paths, nothing is downloaded
     flags = "--headless --disable-gpu --disable-quic --disable-component-update"
-    for flag in [*flags.split(), "--window-size=1300,900", *["--no-sandbox"] * (os.geteuid() == 0)]:
+    for flag in [*flags.split(), *["--no-sandbox"] * (os.geteuid() == 0)]:
         options.add_argument(flag)
     options.add_experimental_option("prefs", {"download.default_directory": str(downloads)})
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
+
+
+def firefox(downloads):
+    need("firefox-esr", "geckodriver")
+    options = webdriver.FirefoxOptions()
+    options.binary_location = shutil.which("firefox-esr")
+    options.add_argument("--headless")
+    options.set_preference("browser.download.folderList", 2)
+    options.set_preference("browser.download.dir", str(downloads))
+    options.set_preference("browser.download.alwaysOpenPanel", False)
+    options.set_preference("browser.download.viewableInternally.enabledTypes", "")
+    return webdriver.Firefox(options, webdriver.FirefoxService(shutil.which("geckodriver")))
+
+
+@pytest.fixture(scope="module", params=[chromium, firefox])
+def browser(request, tmp_path_factory):
+    downloads = tmp_path_factory.mktemp("downloads")
+    with request.param(downloads) as driver:
+        driver.set_window_size(1300, 900)
         yield Page(driver, downloads)
 
 
 @pytest.fixture
 def page(browser, book):
-    yield browser.open(book / "outputs/report.html")
-    errors = [entry["message"] for entry in browser.driver.get_log("browser")]
-    assert [error for error in errors if "live.html.js" not in error] == []
+    browser.open(book / "outputs/report.html")
+    browser.ask("errors = []; onerror = message => errors.push(message)")
+    yield browser
+    assert browser.ask("return window.errors ?? []") == []
 
 
 ANSWERS = """
@@ -224,6 +243,9 @@ def test_ticks_metric_and_zoom_survive_a_reload(page):
 
 def test_failures_come_first_with_their_cause_and_the_next_command(page, book):
     line = (book / "train.py").read_text().partition(CRASH)[0].count("\n") + 1
+    assert page.ask("return byId('runs').getBoundingClientRect().top") < 400
+    for name in ("crash", "wild", "stopped"):
+        page.click(f'[id="trouble {page.name_of(name)}"]')
     text = page.find("#attention").text
     assert "KeyError: 'labels'" in text and f"train.py, line {line}: {CRASH}" in text
     assert "ended, at step 50" in text and "stopped by SIGTERM at step 60" in text
@@ -293,6 +315,7 @@ def test_a_saved_figure_has_a_title_and_a_legend(page):
     assert Image.open(downloaded(page, "default_train_loss.png")).size == (2880, 1620)
 
 
+@pytest.mark.parametrize("browser", [chromium], indirect=True)  # which alone can act as one
 def test_it_reads_on_a_phone(page, book):
     phone = {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": True}
     page.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
@@ -308,11 +331,16 @@ def test_it_reads_on_a_phone(page, book):
 
 def test_a_watched_page_follows_the_runs_and_keeps_the_readers_place(page, book):
     elsewhere = {"host": "another node"}  # so that a fresh lock file is enough of a sign of life
-    live = copy_run(book / "seed", "../live", steps=100, status="running", attempt=elsewhere)
-    (live / ".lock").touch()
+    shutil.rmtree(book / "live", ignore_errors=True)
+    (book / "live").mkdir()
     watcher = book.start("runs.py", "report", "live", "--watch", "-o", "live.html")
-    watcher.until((book / "live.html.js").exists)
-    page.open(book / "live.html").type("live")
+    watcher.until(lambda: "It follows" in watcher.text)
+    assert page.open(book / "live.html").texts("#message") == ["There are no runs yet."]
+    live = copy_run(book / "seed", "../new", steps=100, status="running", attempt=elsewhere)
+    (live / ".lock").touch()
+    live = live.rename(book / "live/run")
+    page.until(lambda: page.texts("#count") == ["1 of 1 runs"])
+    page.type("live")
     page.click("#details summary")
     page.ask("byId('filter').focus(); scrollTo(0, 400)")
     progress = {"step": 102, "loss": 0.5, "seconds_left": 75}
@@ -324,11 +352,49 @@ def test_a_watched_page_follows_the_runs_and_keeps_the_readers_place(page, book)
     page.until(lambda: "running, loss 0.5, 0:01:15 left 102 of 200" in page.find("#runs").text)
     assert page.ask("return [scrollY, document.activeElement.id]") == [400, "filter"]
     assert len(page.texts("details[open]")) == 1 and page.texts("#following") == ["following live"]
-    watcher.signal_group(signal.SIGINT).wait()
+    watcher.signal_group(signal.SIGHUP).wait()
     page.until(lambda: "not following" in page.find("#following").text)
     assert not (book / "live.html.js").exists()
     page.driver.refresh()
     page.until(lambda: page.ask("return scrollY") == 400)
+
+
+def test_words_find_runs_and_back_undoes_a_change(page):
+    page.type("failed")
+    assert page.texts("#count") == ["2 of 12 runs"]
+    page.type("sweep --lr=0.001")
+    assert page.texts("#count") == ["2 of 12 runs"]
+    page.type("sweep")
+    colour = "data.findLast(trace => trace.name?.includes('0.0001')).line.color"
+    before = page.plot(colour)
+    page.click(f"[id^='tick '][data-tick*='{page.name_of('slow0')}'][data-tick*=',']")
+    page.click(f"[id^='tick '][data-tick*='{page.name_of('fair0')}'][data-tick*=',']")
+    assert page.plot(colour) == before and "4 ticked" in page.texts("#count")[0]
+    page.driver.back()
+    page.until(lambda: "2 ticked" in page.texts("#count")[0])
+
+
+def test_sorting_moves_every_row_and_a_stale_zoom_is_dropped(page, book):
+    page.open(book / "outputs/report.html", "filter=sweep&sort=val&x=5000~6000")
+    scores = page.texts("#runs .repeat td:nth-child(6)")
+    assert scores == ["70", "72", "80", "82", "90", "92"]
+    assert page.plot("layout.xaxis.range")[1] < 300
+
+
+def test_what_a_script_printed_is_drawn_and_ranked(page, project):
+    lines = "for n in 3, 6, 9: print(f'epoch {n} val error {float(sys.argv[2]) / n:.2f}')"
+    project.write("main.py", f"import sys\n{lines}\nopen('notes.txt', 'w').close()")
+    project.runs("start", "-m", "main.py", "--size", "9,18")
+    project.runs("report")
+    page.open(project / "outputs/report.html").click("#details summary")
+    assert page.plot("data.map(trace => [trace.x, trace.y])")[0] == [[3, 6, 9], [3, 1.5, 1]]
+    assert page.plot("layout.xaxis.title.text") == "epoch"
+    assert "report --by SCORE" in page.find("#verdicts").text
+    opened = page.find("details[open]").text
+    assert "| epoch 9 val error 1.00" in opened and "files/notes.txt (0 B)" in opened
+    project.runs("report", "--by", "val error", "-o", "ranked.html")
+    verdict = page.open(project / "ranked.html").find("#verdicts").text
+    assert "last val_error 1  args.size=9" in " ".join(page.texts("#verdicts p")), verdict
 
 
 def test_the_language_model_writes_samples_that_change_nothing(project):

@@ -387,7 +387,9 @@ def test_a_constant_guess_and_answers_far_from_the_training_data(project):
     project.write("t.csv", "x,y\n" + "".join(f"{i % 10},{i % 10 * 2}\n" for i in range(200)))
     project.write("new.csv", "x\n12\n5000\n1e300\n")
     args = ["data=table", "data.path=t.csv", "data.target=y", "task=regress", "epochs=1"]
-    summary = project.train("run", *args, "data.keep=[x]", "optimizer.lr=1e-9", "best.metric=mae").out
+    summary = project.train(
+        "run", *args, "data.keep=[x]", "optimizer.lr=1e-9", "best.metric=mae"
+    ).out
     guess = float(re.search(r"test .*\(a constant guess: mae (\S+)", summary)[1])
     assert 4 < guess < 6
     result = project.run("predict.py", "run", "new.csv")

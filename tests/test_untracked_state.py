@@ -166,6 +166,11 @@ SOUND = {
         "extra = best.head.bias.item() if best else 0",
     ),
     "replaced layer": ("", "if step == 5: m.head = nn.Linear(4, 1)"),
+    "late scheduler": (
+        "decay = None",
+        "if step == 5: decay = torch.optim.lr_scheduler.StepLR(o, 1, 0.5)\n"
+        "if step > 5: decay.step()",
+    ),
     "late entry": ("", "state.setdefault('late', [step]).append(1); extra = len(state['late'])"),
     "older scaler": (
         "from torch.cuda.amp import GradScaler\nscaler = GradScaler.__new__(GradScaler)\n"

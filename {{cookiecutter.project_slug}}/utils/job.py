@@ -21,7 +21,7 @@ from omegaconf import DictConfig
 
 from .base import signals
 from .base.errors import HINTS, OUT_OF_MEMORY, CannotResume, JobEnded, UserError, advice
-from .base.text import short_path
+from .base.text import format_value, short_path
 from .callbacks import opened_folder
 from .current import as_current
 from .device import allowing_tf32
@@ -32,6 +32,7 @@ from .launch.overrides import escape
 from .launch.replay import resume_line, runs_line
 from .launch.sameness import with_ways_on
 from .records import logs
+from .records.curves import curves_of, named, own_choice, score_of
 from .records.inputs import held_weights
 from .records.live_folder import RunFolder
 from .records.record import RUN_FILE
@@ -79,14 +80,14 @@ def execute(train: Train, cfg: DictConfig, is_foreign: bool = False) -> Any:
                 _run(train, cfg, folder, show_bar, is_foreign)
             _summarize(folder)
             distributed.leave()
-            return folder.score
+            return score_of(folder)
         except signals.Stopped as stop:
             if folder is not None:
                 folder.end("interrupted")
                 if not stop.signum:
                     log.info(f"paused at step {folder.data['step']}")
                     return distributed.leave()
-                name = signal.Signals(stop.signum).name
+                name = stop.cause or signal.Signals(stop.signum).name
                 _say_how_to_go_on(folder, name, is_foreign)
                 folder.close()
             _stop(stop.signum)
@@ -176,6 +177,13 @@ def _summarize(folder: RunFolder) -> None:
         log.info(f"finished at step {step}" if folder.has_loop else "finished")
     for split, scores in describe_scores(folder).items():
         log.info(f"  {split:5} {scores}")
+    if (choice := own_choice(folder)) and distributed.is_main_process():
+        curves = curves_of(folder)
+        if curve := named(curves, choice.name):
+            log.info(f"  last {curve.name} {format_value(curve.last)}")
+        else:
+            found = ", ".join(curve.name for curve in curves) or "none"
+            log.warning(f"best.metric={choice.name} is not among the scores found: {found}")
     guess = folder.data.get("baselines", {}).get("val", {}).get(best["metric"])
     sign = 1 if best["mode"] == "max" else -1
     if guess is not None and folder.score is not None and sign * folder.score <= sign * guess:

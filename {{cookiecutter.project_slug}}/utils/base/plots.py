@@ -2,15 +2,17 @@
 
 import csv
 import logging
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .files import atomic_open
 
-Row = Mapping[str, Any]
+MOST_PANELS = 12
+DASHES = ["-", "--", ":", "-."]  # for when the colours have run out
 MEMORY_NAMES = {
     "process_mib": "process",
     "workers_mib": "its workers",
@@ -23,75 +25,92 @@ STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "svg.fonttype": "none",  # text stays text
 }
 
 
 @contextmanager
-def _figure(path: Path, width: float, height: float, layout: Any = None) -> Iterator[Any]:
+def _figure(
+    path: Path, width: float, height: float, layout: Any = None, dpi: int = 110
+) -> Iterator[Any]:
     """An automatic layout doubles the drawing time, so the pictures of every run go without."""
-    for name in ("matplotlib", "PIL"):  # or a script's own log gets pages of their debugging
+    for name in ("matplotlib", "PIL", "fontTools"):  # or a script's own log gets their debugging
         logging.getLogger(name).setLevel(logging.WARNING)
     import matplotlib
     from matplotlib.figure import Figure  # not pyplot, which keeps figures and may open windows
 
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # as of a letter that the font lacks
-        figure = Figure(figsize=(width, height), dpi=110, layout=layout)
+        figure = Figure(figsize=(width, height), dpi=dpi, layout=layout)
         yield figure
         with atomic_open(path) as file:
-            figure.savefig(file, format="png", pil_kwargs={"compress_level": 3})
+            form = path.suffix[1:].lower()
+            options: Any = {"pil_kwargs": {"compress_level": 3}} if form == "png" else {}
+            figure.savefig(file, format=form, **options)
 
 
 def _shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def plot_curves(runs: Mapping[str, Sequence[Row]], path: Path, loops: Iterable[int] = ()) -> None:
-    """A panel for each metric. Several runs get a colour each; training lines are faint.
+class Line(NamedTuple):
+    label: str
+    colour: int
+    repeats: Sequence[tuple[Sequence[float], Sequence[float]]]  # the steps and values of each
+
+
+def plot_curves(
+    panels: Mapping[tuple[str, str], Sequence[Line]],
+    path: Path,
+    loops: Iterable[int] = (),
+    for_a_paper: bool = False,
+) -> None:
+    """The panels are keyed by their title and by what their steps count.
 
     `loops` are the steps at which a loop began. Each but the first gets a dotted line.
     """
-    joins = sorted(set(loops) - {0})
-    rows = [row for history in runs.values() for row in history if row["split"] != "test"]
-    rows = rows or [row for history in runs.values() for row in history]
-    names = list(
-        dict.fromkeys(k for row in rows for k in row if k not in ("step", "epoch", "split"))
-    )
-    names = names[:12] or ["loss"]
-    splits = list(dict.fromkeys(["train", "val", *(row["split"] for row in rows)]))
-    scored = {name for row in rows if row["split"] != "train" for name in row}
-    columns = min(len(names), 2 if len(names) == 4 else 3)
-    lines = -(-len(names) // columns)
-    below = 0.65 + 0.2 * (len(runs) + (len(runs) > 1))  # inches, for the legend
-    height = 2.6 * lines + below
-    with _figure(path, max(7.6, 3.8 * columns), height) as figure:
-        figure.subplots_adjust(0.08, below / height, 0.98, 1 - 0.35 / height, 0.27, 0.42)
+    shown = list(panels.items())[:MOST_PANELS] or [(("loss", "step"), [])]
+    labels = {line.label for _, lines in shown for line in lines}
+    has_bands = any(len(line.repeats) > 1 for _, lines in shown for line in lines)
+    columns = min(len(shown), 2 if len(shown) == 4 else 3)
+    rows = -(-len(shown) // columns)
+    width = max(3.8 * columns, 4.6 if for_a_paper else 7.6)
+    letters = int(15 * width)
+    across = max(1, min(len(labels) + 1, letters // (8 + max(map(len, labels), default=0))))
+    below = 0.65 + 0.2 * (-(-(len(labels) + 1) // across) + has_bands)  # inches, for the legend
+    height = 2.6 * rows + below
+    with _figure(path, width, height, dpi=200 if for_a_paper else 110) as figure:
+        figure.subplots_adjust(0.7 / width, below / height, 0.98, 1 - 0.35 / height, 0.27, 0.42)
         legend = {}
-        for index, name in enumerate(names):
-            axes = figure.add_subplot(lines, columns, index + 1, title=name, xlabel="step")
+        for index, ((title, axis), lines) in enumerate(shown):
+            axes = figure.add_subplot(rows, columns, index + 1, xlabel=axis)
+            (axes.set_ylabel if for_a_paper else axes.set_title)(_shorten(title, 40))
             axes.locator_params(axis="x", integer=True, nbins=6)
-            for number, (label, history) in enumerate(runs.items()):
-                for shade, split in enumerate(splits):
-                    points = [r for r in history if r["split"] == split and r.get(name) is not None]
-                    if not points:
-                        continue
-                    points = points[:: 1 + len(points) // 2000]
-                    (line,) = axes.plot(
-                        [row["step"] for row in points],
-                        [row[name] for row in points],
-                        color=f"C{number if len(runs) > 1 else shade}",
-                        alpha=0.35 if split == "train" and name in scored else 1,
-                        linestyle="--" if shade > 1 and len(runs) > 1 else "-",
-                        marker="." if len(points) < 40 else "",
-                    )
-                    key = split if len(runs) == 1 else _shorten(label, 110)
-                    if key not in legend or shade == 1:
-                        legend[key] = line
-            for step in joins:
-                legend["next loop"] = axes.axvline(step + 0.5, color="0.6", linestyle=":")
-        title = "solid: validation, faint: training" if len(runs) > 1 and scored else None
-        place = {"loc": "lower center", "ncols": len(splits) + 1 if len(runs) == 1 else 1}
-        figure.legend(list(legend.values()), list(legend), title=title, **place)
+            for line in lines:
+                legend[line.colour] = _draw(axes, line), _shorten(line.label, letters)
+            for step in sorted(set(loops) - {0}) if axis == "step" else ():
+                legend[sys.maxsize] = axes.axvline(step + 0.5, color="0.6", ls=":"), "next loop"
+        if entries := [legend[colour] for colour in sorted(legend) if legend[colour][1]]:
+            title = "Bands span the lowest and the highest repeat." if has_bands else ""
+            figure.legend(
+                *zip(*entries, strict=True), title=title, loc="lower center", ncols=across
+            )
+
+
+def _draw(axes: Any, line: Line) -> Any:
+    """At each step, the repeats that have come so far are averaged."""
+    import numpy as np
+
+    repeats = [points for points in line.repeats if points[0]]
+    steps = sorted({step for own, _ in repeats for step in own})
+    values = np.array([np.interp(steps, *own, left=np.nan, right=np.nan) for own in repeats])
+    colour = f"C{line.colour % 10}"
+    if len(repeats) > 1:
+        band = np.nanmin(values, axis=0), np.nanmax(values, axis=0)
+        axes.fill_between(steps, *band, color=colour, alpha=0.2, linewidth=0)
+    style = {"linestyle": DASHES[line.colour // 10 % 4], "marker": "." if len(steps) < 40 else ""}
+    return axes.plot(steps, np.nanmean(values, axis=0) if repeats else [], color=colour, **style)[0]
 
 
 def memory_rows(path: Path) -> Iterator[tuple[float, str, dict[str, float]]]:

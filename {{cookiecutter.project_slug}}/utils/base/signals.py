@@ -35,9 +35,10 @@ class Stopped(BaseException):
     With `signum` 0 it is a pause: the job ends, and its sweep goes on.
     """
 
-    def __init__(self, signum: int) -> None:
-        super().__init__(signum)
+    def __init__(self, signum: int, cause: str = "") -> None:
+        super().__init__(signum, cause)
         self.signum = signum
+        self.cause = cause  # the setting that has stopped the run as that signal would
 
 
 def _exit(signum: int, _frame: object) -> None:

@@ -1,10 +1,10 @@
 """The commands of runs.py, eval.py and predict.py. Only those that need a model import torch.
 
 main is the command line of runs.py. These commands have a file of the same name: start, check,
-resume, fork, reproduce, tag (with note), export, doctor, install, update and predict.
+compare, resume, fork, reproduce, tag (with note), export, doctor, install, update and predict.
 
 listing     list, with its tables
-show        show, compare and diff
+show        show and diff
 tidy        delete and prune, which ask dependants who needs a run
 report/     the HTML page
 evaluate    eval.py

@@ -42,6 +42,7 @@ def copy_until(run: RunRecord, step: int, folder: Path) -> RunRecord:
         data |= {"status": "interrupted", "step": step, "saved_step": step, "works_apart": True}
         data["best"] = run.data["best"] | {"step": best}
         data.pop("error", None)
+        data.pop("earlier_ends", None)
         copy = RunRecord(folder, data)
         # A pruned best was beaten later. Until that happens again, any file can hold its place.
         for kept in {step, best or step, *saved.get("run.place", {}).get("kept", ())}:

@@ -25,12 +25,15 @@ from ..base.text import (
     format_size,
     format_value,
     printable,
+    shell_line,
     short_path,
 )
+from ..records.curves import Choice, curves_of, named
 from ..records.finding import default_outputs, find_folder, run_folders
-from ..records.ranking import Estimate, Group, best_first, group_runs, verdicts
-from ..records.ranking_rows import RankingRow, ranking_rows
-from ..records.record import REPRODUCTIONS, SWEEP_FILE
+from ..records.ranking import Estimate, Group, best_first, group_runs, rivals, verdicts
+from ..records.ranking_rows import MOST_FOUND, RankingRow, found_scores, how_to_rank, ranking_rows
+from ..records.record import REPRODUCTIONS, SWEEP_FILE, RunRecord
+from ..records.score_names import usual_direction
 from ..records.summary import Summary, differing_settings, format_settings, summarize
 from .tables import fitted, paper_table
 
@@ -41,7 +44,9 @@ DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d(:\d\d){0,2})?)?")
 Value = float | str | None
 
 
-def select(places: Sequence[str], filters: Sequence[str] = ()) -> list[Summary]:
+def select(
+    places: Sequence[str], filters: Sequence[str] = (), choice: Choice | None = None
+) -> list[Summary]:
     """The runs that `reproduce` made are left out, unless their folder is named."""
     tops = [find_folder(place) for place in places]
     for top in tops:
@@ -53,7 +58,7 @@ def select(places: Sequence[str], filters: Sequence[str] = ()) -> list[Summary]:
         for folder in run_folders(top)
         if folder.parent != copies or top.is_relative_to(copies)
     )
-    return matching([summarize(folder) for folder in dict.fromkeys(folders)], filters)
+    return matching([summarize(folder, choice) for folder in dict.fromkeys(folders)], filters)
 
 
 def _order(run: Summary, key: str) -> Any:
@@ -68,14 +73,16 @@ def _order(run: Summary, key: str) -> Any:
 
 def run_table(runs: Sequence[Summary]) -> list[list[object]]:
     others = list(dict.fromkeys(split for run in runs for split in run.others))
-    titles = ["run", "status", "step", "metric", "val", "test", *others, "started", "time", "size"]
+    column = "/".join(dict.fromkeys(run.column for run in runs if run.metric)) or "val"
+    titles = ["run", "status", "step", "metric", column, "test", *others, "started", "time", "size"]
     table: list[list[object]] = [[*titles, "settings"]]
-    for run, settings in zip(runs, _telling_settings(runs), strict=True):
+    for run, settings in zip(runs, telling_settings(runs), strict=True):
         path = Path(run.path)
         started = run.started and run.started[5:16].replace("T", " ")
         time = None if run.seconds is None else format_duration(run.seconds)
         text = run.problem if run.status == "damaged" else _remarks(run, settings)
-        scores = [run.metric, run.score, run.test, *map(run.others.get, others)]
+        metric = run.measure if run.metric and "/" in column else run.metric
+        scores = [metric, run.score, run.test, *map(run.others.get, others)]
         facts = [started, time, format_size(size_of(path)), text]
         table.append([short_path(path), run.marked_status, run.step, *scores, *facts])
     return table
@@ -90,7 +97,7 @@ def _remarks(run: Summary, settings: dict[str, Any]) -> str:
     return " ".join(filter(None, parts))
 
 
-def _telling_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
+def telling_settings(runs: Sequence[Summary]) -> list[dict[str, Any]]:
     """Across experiments nearly everything differs, so each is compared only within itself."""
     experiments = defaultdict(list)
     for run in runs:
@@ -127,11 +134,12 @@ def format_runs(runs: Sequence[Summary]) -> str:
 
 def _as_json(row: RankingRow, group: Group) -> dict[str, Any]:
     others = dict(row.scores)
-    val = others.pop("val", Estimate())
+    val = others.pop(row.column, Estimate())
     test = others.pop("test", Estimate())
     return {
         "n": row.n,
         "metric": row.metric,
+        "column": row.column,
         "mean": val.mean,
         "std": val.std,
         "test_mean": test.mean,
@@ -146,15 +154,19 @@ def _as_json(row: RankingRow, group: Group) -> dict[str, Any]:
     }
 
 
-def _format_groups(groups: Sequence[Group]) -> str:
+def _format_groups(groups: Sequence[Group], found: dict[str, list[Estimate]]) -> str:
     rows = ranking_rows(groups)
     has_gaps = any(row.gaps for row in rows)
     titles = [f"{split} ± 95%" for split in rows[0].scores]
+    names = list(found)[:MOST_FOUND]
+    titles += names
     if has_gaps:
         titles.append("not counted")
     table: list[list[object]] = [["n", "metric", *titles, "settings"]]
-    for row, telling in zip(rows, _telling_settings([g.runs[0] for g in groups]), strict=True):
+    tellings = telling_settings([group.runs[0] for group in groups])
+    for place, (row, telling) in enumerate(zip(rows, tellings, strict=True)):
         cells: list[object] = [row.size, row.metric, *row.scores.values()]
+        cells += [found[name][place] for name in names]
         if has_gaps:
             cells.append(row.gaps)
         settings = {key: row.settings[key] for key in [*telling, "origin"] if key in row.settings}
@@ -184,7 +196,25 @@ def _list_groups(runs: list[Summary], sort: str | None, reverse: bool, form: str
     elif form:
         print(paper_table(groups, form, notes))
     else:
-        print("\n".join([_format_groups(groups), *map(printable, notes)]))
+        found = {} if rivals(groups) else found_scores(groups)
+        notes += how_to_rank(list(found), shell_line(["python", *sys.argv])) if found else []
+        print("\n".join([_format_groups(groups, found), *map(printable, notes)]))
+
+
+def choose(places: Sequence[str], by: str | None, mode: str | None, best: bool) -> Choice | None:
+    """What --by, --mode and --best ask for."""
+    if by is None:
+        require(not mode and not best, "--mode and --best go with --by SCORE")
+        return None
+    records = (RunRecord.read(Path(run.path)) for run in select(places) if run.status != "damaged")
+    known: dict[str, None] = {}
+    for curves in map(curves_of, records):
+        if curve := named(curves, by):
+            mode = mode or usual_direction(curve.name)
+            require(mode, f"is a high or a low {curve.name} better? Add --mode max or --mode min")
+            return Choice(curve.name, str(mode), "best" if best else "last")
+        known |= dict.fromkeys(curve.name for curve in curves)
+    raise UserError(f"no run has a score {by!r}; they have {', '.join(known) or 'none'}")
 
 
 def list_runs(
@@ -194,13 +224,16 @@ def list_runs(
     reverse: bool,
     group: bool,
     form: str | None,
+    by: str | None = None,
+    mode: str | None = None,
+    best: bool = False,
 ) -> None:
     """Each run's name, status, best score, start and size, and the settings that differ."""
     gc.disable()  # it would search a thousand parsed configs again and again
-    runs = select(places, filters)
+    runs = select(places, filters, choose(places, by, mode, best))
     if sort:
-        check_key(sort, [fields_of(run) | {"size": []} for run in runs])
-        runs.sort(key=lambda run: _order(run, sort))
+        key, *_ = keys_for(sort, [fields_of(run) | {"size": []} for run in runs])
+        runs.sort(key=lambda run: _order(run, key))
     if reverse:
         runs.reverse()
     if group or form in ("latex", "markdown"):
@@ -244,15 +277,19 @@ def as_value(value: Any) -> Value:
 def fields_of(run: Summary) -> dict[str, list[Value]]:
     """All that a filter can ask about. Each key has one value, but `tag` and `note` any number."""
     facts = {k: v for k, v in run.public().items() if not isinstance(v, dict | list)}
-    scores = {run.metric or "score": run.score, "val": run.score} | run.others
+    scores = {run.metric or "score": run.score, run.column: run.score} | run.others
     single = run.settings | facts | scores | {"run": run.short_name, "inexact": bool(run.inexact)}
     fields = {key: [as_value(value)] for key, value in single.items()}
     return fields | {"tag": [*map(as_value, run.tags)], "note": [*map(as_value, run.notes)]}
 
 
-def check_key(key: str, fields: Sequence[dict[str, list[Value]]]) -> None:
+def keys_for(key: str, fields: Sequence[dict[str, list[Value]]]) -> list[str]:
+    """`lr` and `--lr` stand for optimizer.lr and args.lr, unless a setting has that very name."""
     known = {name for own in fields for name in own}
-    require(key in known or not fields, f"no run has {key!r}{did_you_mean(key, known)}")
+    ending = "." + key.lstrip("-").replace("-", "_")
+    keys = [key] if key in known or not fields else [k for k in known if f".{k}".endswith(ending)]
+    require(keys, f"no run has {key!r}{did_you_mean(key, known)}")
+    return sorted(keys)
 
 
 def matching(runs: Sequence[Summary], filters: Sequence[str]) -> list[Summary]:
@@ -262,8 +299,8 @@ def matching(runs: Sequence[Summary], filters: Sequence[str]) -> list[Summary]:
         if not (match := TEST.fullmatch(text)):
             raise UserError(f"cannot read the filter {text!r}; try model=cnn or 'score>95'")
         key, test, wanted = match.groups()
-        check_key(key, fields)
-        values = [own.get(key, [None]) for own in fields]
+        keys = keys_for(key, fields)
+        values = [[v for k in keys for v in own.get(k, ())] or [None] for own in fields]
         is_numeric = {type(v) for own in values for v in own} - {type(None)} == {float}
         is_futile = test in ORDERS and is_numeric and type(as_value(wanted)) is not float
         require(not is_futile, f"in the filter {text!r}, {key} must be compared with a number")

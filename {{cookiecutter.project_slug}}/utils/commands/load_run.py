@@ -28,6 +28,7 @@ from typing import Any
 from ..base.errors import UserError, require
 from ..base.files import PACKAGE, ROOT
 from ..records.changes import changed_outside_code, file_digest
+from ..records.curves import curves_of
 from ..records.finding import find_run, split_off_module, weights_file
 from ..records.mending import trust_the_record
 from ..records.migrate import import_model_tools
@@ -40,6 +41,12 @@ NEEDS = {
     "predict.py": ("build_model",),
     "load_run": ("build_model",),
 }
+
+
+BUILD_IT_YOURSELF = (
+    "this run's script has no build_model(), so build the model as the script does, and give it "
+    "the run's weights: model = load_run(RUN).load_into(MyModel())"
+)
 
 
 def import_script(run: RunRecord, command: str, root: Path = ROOT) -> ModuleType:
@@ -97,6 +104,12 @@ class LoadedRun:
         return self.checkpoint.get("data", {})
 
     @property
+    def curves(self) -> dict[str, dict[float, float]]:
+        """Each score's values by step, also those that the script only printed."""
+        found = curves_of(RunRecord.read(self.path))
+        return {one.name: dict(zip(one.steps, one.values, strict=True)) for one in found}
+
+    @property
     def model(self) -> Any:
         return self._part(0)
 
@@ -141,7 +154,7 @@ def load_run(
         try:
             script = import_script(record, "load_run", source)
         except UserError as error:
-            built = error
+            built = error if record.has_data_info else UserError(BUILD_IT_YOURSELF)
         else:
             built = trained_model(script, cfg, saved, saved["data"], torch.device(device))
             _warn_of_other_code(record, source, built[0].eval())

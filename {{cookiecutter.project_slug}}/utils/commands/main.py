@@ -18,6 +18,7 @@ from ..base.errors import plain_errors
 from ..launch.replay import TRUST
 from . import (
     check,
+    compare,
     doctor,
     export,
     fork,
@@ -56,10 +57,18 @@ def make_parser() -> argparse.ArgumentParser:
         )
         return sub
 
+    def ranking(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        sub.add_argument(
+            "--by", metavar="SCORE", help="rank by its last value; `show` has the names"
+        )
+        sub.add_argument("--best", action="store_true", help="by its best value instead")
+        sub.add_argument("--mode", choices=("max", "min"), help="where its name does not tell")
+        return sub
+
     command("start", start.start).usage = start.USAGE  # `main` hands it its words
     command("check", check.check).usage = check.USAGE  # likewise
 
-    sub = selecting(command("list", listing.list_runs))
+    sub = ranking(selecting(command("list", listing.list_runs)))
     sub.add_argument(
         "--sort", metavar="KEY", help="score or test (best first), started, size, or any setting"
     )
@@ -69,11 +78,15 @@ def make_parser() -> argparse.ArgumentParser:
     for name in ("json", "csv", "latex", "markdown"):
         form.add_argument(f"--{name}", dest="form", action="store_const", const=name)
 
-    command("show", show.show).add_argument("name", metavar="RUN")
+    sub = command("show", show.show)
+    sub.add_argument("name", metavar="RUN")
+    sub.add_argument("--json", dest="as_json", action="store_true", help="for programs")
 
-    sub = command("compare", show.compare)
-    sub.add_argument("places", nargs="+", metavar="RUN", help="runs, or a sweep")
-    sub.add_argument("-o", "--output", type=Path, help="the picture (outputs/compare.png)")
+    sub = selecting(command("compare", compare.compare), "RUN")
+    sub.add_argument(
+        "--score", dest="scores", action="append", default=[], metavar="NAME", help="draw only this"
+    )
+    sub.add_argument("-o", "--output", type=Path, help="a PDF, SVG or PNG (outputs/compare.png)")
 
     sub = command("diff", show.diff)
     sub.add_argument("first", metavar="A")
@@ -105,7 +118,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("name", metavar="RUN")
     sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as a moved data.path")
 
-    sub = selecting(command("report", page.write_report))
+    sub = ranking(selecting(command("report", page.write_report)))
     sub.add_argument("-o", "--output", type=Path, help="the page (outputs/report.html)")
     sub.add_argument("--watch", action="store_true", help="keep it up with the live runs")
 

@@ -1,5 +1,6 @@
 """`runs.py reproduce`: train a run again from its folder alone, and compare the two."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from ..records.finding import default_outputs
 from ..records.inputs import held_weights
 from ..records.mending import mend
 from ..records.own_files import WORKS_APART
+from ..records.printed_lines import LineReader
 from ..records.provenance import changed_packages, differences
 from ..records.record import (
     REPRODUCTIONS,
@@ -26,13 +28,14 @@ from ..records.record import (
     RunRecord,
     annotating,
 )
+from ..records.score_names import is_usual
 from ..records.settings import about, flatten
 from ..records.summary import describe_inexact
 from .branching import announce_fork, copy_until
-from .file_verdict import compared_files, differing_files
+from .file_verdict import CLOCK, compared_files, differing_files
 from .resume import folder_override, quoted, replayable
 from .show import circumstances, readable_run
-from .verdict import first_difference, stored_step
+from .verdict import differing_scores, first_difference, stored_step, usual_scores
 
 NO_WEIGHTS = "no weights were compared, since the script has no loop of ours that saves them"
 
@@ -233,11 +236,21 @@ def _train(command: replay.Command) -> None:
 
 
 def _output(run: RunRecord) -> list[str]:
-    """What it printed and reported, without the paths that differ from one run to the next."""
+    """What it printed and reported, without the paths and times that differ between runs."""
     attempt = run.data["attempts"][-1] if run.status != "finished" else run.attempt
     lines = logs.printed(run.path / "train.log", attempt.get("log_start", 0))
     lines = [line.replace(attempt.get("folder", str(run.path)), "RUN") for line in lines]
-    return lines + [f"reported {row}" for row in run.rows()]
+    return [CLOCK.sub("*", line) for line in lines] + [f"reported {row}" for row in run.rows()]
+
+
+def _is_only_a_timing(then: str | None, now: str | None) -> bool:
+    """Two lines that differ in numbers alone, of which none is a score."""
+    if then is None or now is None or then.startswith("reported "):
+        return False
+    scores = [LineReader().read(line).scores.items() for line in (then, now)]
+    old, new = ([value for name, value in own if is_usual(name.own)] for own in scores)
+    words = [re.sub(r"[\d\s.,]+", " ", line) for line in (then, now)]
+    return words[0] == words[1] and repr(old) == repr(new)
 
 
 def _judge_by_output(run: RunRecord, again: RunRecord, known: dict[str, list[str]]) -> None:
@@ -245,12 +258,19 @@ def _judge_by_output(run: RunRecord, again: RunRecord, known: dict[str, list[str
     old = _output(run)
     new = _output(again)
     where = f"the new run is in {short_path(again.path)}"
-    pair = next((pair for pair in zip_longest(old, new) if pair[0] != pair[1]), None)
-    files = differing_files(run, again)
+    pairs = [pair for pair in zip_longest(old, new) if pair[0] != pair[1]]
+    scores = usual_scores(run)
+    timings = [pair for pair in pairs if scores and _is_only_a_timing(*pair)]
+    pair = next((pair for pair in pairs if not (scores and _is_only_a_timing(*pair))), None)
+    files = differing_files(run, again) + differing_scores(run, again)
     if pair is None and not files and again.status == "finished":
         nothing = f"no verdict: the script printed, reported and wrote nothing, and {NO_WEIGHTS}"
         require(old or compared_files(run), nothing)
-        lines = [f"\nSAME OUTPUT: all {len(old):,} printed and reported line(s) agree"]
+        lines = [
+            f"\nSAME OUTPUT: all {len(old):,} printed and reported line(s) agree but for times"
+        ]
+        lines += [f"these scores agree: {first_few(list(scores), 8)}"] if scores else []
+        lines += [f"taken for a time: {then!r}, then {now!r}" for then, now in timings[:1]]
         lines += [*_files_that_agree(run), "its standard error was not compared"]
         print(printable("\n  ".join([*lines, NO_WEIGHTS, where])))
         return
@@ -261,7 +281,7 @@ def _judge_by_output(run: RunRecord, again: RunRecord, known: dict[str, list[str
     elif files:
         lines = [f"\nDIFFERENT: {first_few(files, 3)}"]
     else:
-        lines = ["\nDIFFERENT: in what it printed or reported; a time or a date is enough for that"]
+        lines = ["\nDIFFERENT: in what it printed or reported"]
     if pair:
         lines += [f"then: {pair[0] or '(no more lines)'}", f"now:  {pair[1] or '(no more lines)'}"]
     lines += [f"{title}: {'; '.join(found) or 'the same'}" for title, found in known.items()]

@@ -1,33 +1,31 @@
-"""`runs.py show`, `compare` and `diff`."""
+"""`runs.py show` and `diff`."""
 
 import difflib
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..base.errors import require
 from ..base.files import MANIFEST, size_of
-from ..base.plots import plot_curves
-from ..base.text import format_duration, format_size, format_table, printable, short_path
+from ..base.text import format_duration, format_size, format_table, printable, short_path, shorten
 from ..launch.replay import resume_line
 from ..records.changes import changed_outside_code, outside_code
-from ..records.finding import default_outputs, find_run
+from ..records.curve import Curve
+from ..records.curves import curves_of
+from ..records.finding import find_run
 from ..records.mending import config_was_edited
-from ..records.metrics_file import thinned
 from ..records.own_files import latest_files
 from ..records.provenance import differences, recorded_packages
-from ..records.record import SPARE_MANIFEST, Row, RunRecord, annotations, describe_fork, script_of
+from ..records.record import SPARE_MANIFEST, RunRecord, annotations, describe_fork, script_of
 from ..records.redact import blank, blank_source, scrub
 from ..records.snapshot import tampering
 from ..records.summary import (
-    Summary,
     describe_inexact,
     describe_scores,
-    differing_settings,
     format_settings,
     summarize,
 )
 from .dependants import used_by, users_of
-from .listing import format_runs, select
 
 MOST_FILES = 12
 HARDWARE = ("host", "cpu", "devices", "threads", "processes")
@@ -70,16 +68,45 @@ def _labels_and_links(run: RunRecord) -> list[tuple[str, str]]:
     return facts + [("used by", user) for user in dict.fromkeys(users)]
 
 
-def _own_files(run: RunRecord) -> list[tuple[str, str]]:
-    files = sorted(latest_files(run.path).values())
+def describe_files(run: RunRecord, files: Sequence[Path]) -> list[str]:
     lines = [f"{file.relative_to(run.path)} ({format_size(size_of(file))})" for file in files]
     more = [f"and {len(lines) - MOST_FILES:,} more"] if len(lines) > MOST_FILES else []
-    return [("file", line) for line in lines[:MOST_FILES] + more]
+    return lines[:MOST_FILES] + more
 
 
-def show(name: str) -> None:
+def describe_found(curves: Sequence[Curve]) -> list[str]:
+    """The scores that the script did not report: their last values, and where each was read."""
+    table = [
+        [
+            one.name,
+            one.last,
+            f"at {one.axis} {one.steps[-1]:g}",
+            f"from: {shorten(one.source, 120)}",
+        ]
+        for one in curves
+        if not one.reported_as
+    ]
+    return format_table(table).splitlines()
+
+
+def _as_json(run: RunRecord) -> str:
+    curves = curves_of(run)
+    about = {
+        one.name: {"axis": one.axis, "last_step": one.steps[-1], "points": len(one.steps)}
+        | {"source": one.source}
+        for one in curves
+    }
+    facts = summarize(run.path).public() | {"command": command_of(run.path)}
+    facts |= {"scores": {curve.name: curve.last for curve in curves}, "curves": about}
+    return json.dumps(facts, indent=1, default=str)
+
+
+def show(name: str, as_json: bool = False) -> None:
     """One run: its scores, command, attempts and settings."""
     run = readable_run(name)
+    if as_json:
+        print(_as_json(run))
+        return
     data = run.data
     facts: list[tuple[str, object]] = [("run", short_path(run.path)), ("name", run.short_name)]
     facts += [("status", "dropped by its sweep" if run.was_dropped else run.status)]
@@ -96,11 +123,15 @@ def show(name: str) -> None:
     facts += [("since then", change) for change in changed_outside_code(run)]
     if config_was_edited(run):
         facts.append(("since then", "config.yaml was edited"))
-    facts += _own_files(run)
+    facts += [
+        ("file", line) for line in describe_files(run, sorted(latest_files(run.path).values()))
+    ]
     facts += [("command", command_of(run.path))]
     if run.status in ("interrupted", "failed"):
         facts += [("continue", resume_line(run.path))]
     print(blank(format_table(facts)))
+    if found := describe_found([] if run.has_data_info else curves_of(run)):
+        _section("\nlast scores, as the script printed them or wrote them for TensorBoard", found)
     started = (a for a in data["attempts"] if not a.get("fork", {}).get("is_pending"))
     for number, attempt in enumerate(started, start=1):
         git = attempt["git"]
@@ -129,31 +160,6 @@ def show(name: str) -> None:
         remark = " (trained no step)" if attempt.get("false_start") else ""
         _section(f"\nattempt {number}{remark}", blank(lines))
     _section("\nsettings", (format_settings({k: v}) for k, v in scrub(run.settings).items()))
-
-
-def histories(runs: Sequence[Summary]) -> dict[str, list[Row]]:
-    """Each readable run's rows, under a label that tells it from the others."""
-    labelled = {}
-    for run, settings in zip(runs, differing_settings(runs), strict=True):
-        if run.status != "damaged":
-            label = f"{short_path(Path(run.path))}  {format_settings(settings)}"
-            labelled[printable(label)] = thinned(
-                RunRecord.read(Path(run.path)).rows(), run.step or 0
-            )
-    return labelled
-
-
-def compare(places: list[str], output: Path | None) -> None:
-    """A table of several runs, and their curves in one picture."""
-    runs = select(places)
-    require(runs, f"there are no runs in {', '.join(places)}")
-    output = output or default_outputs() / "compare.png"
-    require(
-        output.suffix.lower() == ".png", "the picture is a PNG; give -o a name that ends in .png"
-    )
-    print(format_runs(runs))
-    plot_curves(histories(runs), output, [step for run in runs for step in run.loops])
-    print(f"curves: {short_path(output)}")
 
 
 def _code(run: RunRecord) -> dict[str, bytes]:

@@ -7,8 +7,10 @@ from ..base.errors import require
 from ..base.text import first_few
 from ..records.changes import file_digest
 from ..records.checkpoint_file import differing_entries, read_checkpoint
+from ..records.curves import curves_of
 from ..records.provenance import differences
 from ..records.record import Row, RunRecord
+from ..records.score_names import is_usual
 from ..records.settings import flatten
 from ..records.signature import signature
 from .file_verdict import differing_files
@@ -38,8 +40,22 @@ def first_difference(run: RunRecord, again: RunRecord, has_same_end: bool = Fals
         return f"the logged scores agree, but media/{media} differs"
     if files := differing_files(run, again) if finished else []:
         return f"the weights and the logged scores agree, but {first_few(files, 3)}"
+    if finished and (printed := differing_scores(run, again)):
+        return f"the weights agree, but not all that the script printed: {printed[0]}"
     wrong = differences(_claims(run, again), _claims(again, run)).values() if finished else ()
     return f"training agrees, but the records do not: {'; '.join(wrong)}" if wrong else None
+
+
+def usual_scores(run: RunRecord) -> dict[str, float | None]:
+    """The last of each that it did not report. A number of another name may be a timing."""
+    found = [] if run.has_data_info else curves_of(run)
+    return {one.name: one.last for one in found if not one.reported_as and is_usual(one.name)}
+
+
+def differing_scores(run: RunRecord, again: RunRecord) -> list[str]:
+    old = usual_scores(run)
+    new = usual_scores(again)
+    return [text for name, text in differences(old, new).items() if name in old and name in new]
 
 
 def _differing_checkpoint(

@@ -11,30 +11,18 @@ from omegaconf.errors import OmegaConfBaseException
 from ..base.errors import UserError, did_you_mean, require
 from ..base.files import MANIFEST, ROOT, project_of
 from ..base.text import key_of, quoting_hint
+from ..records.score_names import usual_direction
 from ..records.settings import absent, flatten, key_with_role, ruled
 from .config_source import TextConfigSource, config_groups, inline_config, shared_configs
 from .entry import INLINE
-
-# What a word of a metric's name starts or ends with; the short ones must be all of the word.
-USUAL_DIRECTIONS = {
-    "min": ("loss|err|error|mse|mae|mape|nll|perplexity|ppl|brier", "wer|cer|ece|fid"),
-    "max": (
-        "acc|accuracy|f1|auc|auroc|precision|recall|iou|dice|bleu|rouge|psnr|ssim|r2|reward",
-        "m?ap|return",
-    ),
-}
 
 
 def direction(metric: str | None) -> str | None:
     """For best.mode: whether a metric of this name is better low or high."""
     if metric is None:
         return None
-    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", str(metric)).lower()  # meanErrorRate
-    for mode, (ends, words) in USUAL_DIRECTIONS.items():
-        start = "(?<![a-z])"
-        end = "(?![a-z])"
-        if re.search(f"{start}({ends})|({ends})s?{end}|{start}({words}){end}", name):
-            return mode
+    if mode := usual_direction(str(metric)):
+        return mode
     raise ValueError(f"is a high or a low {metric} better? Set best.mode=max or best.mode=min")
 
 

@@ -18,6 +18,7 @@ from ..base import signals
 from ..base.errors import JobEnded, require
 from ..base.files import write_json
 from ..base.text import key_of
+from ..records.curves import own_choice
 from ..records.finding import run_of
 from ..records.logs import say
 from ..records.record import HALVING_FILE, PAUSE_AT, RUN_FILE, RunRecord, read_json
@@ -122,6 +123,10 @@ class Halving(Sweeper):
         require(metric, "halving needs a score; set best.metric")
         if run.status == "failed":
             return -math.inf
+        require(
+            run.status != "finished" or not own_choice(run),
+            'halving needs scores while a job runs; give them to run.report("val", ...)',
+        )
         merit = -math.inf
         due = round(share * run.data.get("total_steps", math.inf), 6)
         due = run.data.get("paused", {}).get(str(float(share)), due)  # with several loops

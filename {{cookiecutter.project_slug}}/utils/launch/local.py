@@ -23,6 +23,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from ..base import cards, signals
 from ..base.errors import JobEnded, UserError, require
 from ..base.text import shell_line
+from ..records.curves import score_of
 from ..records.finding import run_of
 from ..records.logs import say
 from ..records.pictures import draw_pictures
@@ -89,7 +90,7 @@ class Job:
         if has_failed or run is None:
             return _NoResult(overrides=self.overrides, status=JobStatus.FAILED)
         result = JobReturn(overrides=self.overrides, status=JobStatus.COMPLETED)
-        result.return_value = run.score
+        result.return_value = score_of(run)
         return result
 
     def describe(self) -> str:

@@ -51,7 +51,8 @@ def _changes(run: RunRecord, settings: dict[str, Any], new: Attempt) -> list[Cha
         signature(run.config, run.attempt).settings, signature(settings, new).settings
     )
     keys = (key for key in differences(before, now) if key in deciding)
-    return [Change(key, before.get(key), now.get(key)) for key in keys]
+    parsed = flatten(run.sound_attempt.get("parsed", {}), "args.")  # with the script's defaults
+    return [Change(key, before.get(key, parsed.get(key)), now.get(key)) for key in keys]
 
 
 def check_same_experiment(run: RunRecord, settings: dict[str, Any], new: Attempt) -> Continuation:
@@ -69,8 +70,6 @@ def check_same_experiment(run: RunRecord, settings: dict[str, Any], new: Attempt
     refused = []
     for change in _changes(run, settings, new):
         key = change.key
-        if change.old is None:  # a flag that was not given had the script's default
-            change.old = flatten(run.sound_attempt.get("parsed", {}), "args.").get(key)
         if key not in before and key not in typed:
             notes.append(f"{key}={change.new} is a setting that the run did not have")
         elif about(key).resume == "grows" and not _is_cut_short(run, change, before, now):

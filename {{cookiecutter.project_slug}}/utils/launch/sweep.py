@@ -287,7 +287,7 @@ def conclude(folder: Path) -> int:
         with suppress(OSError):
             unused.rmdir()  # Hydra makes a folder even for a job that is not started
     jobs = list(run_folders(folder))
-    ranking, all_finished = closing_table(jobs, folder)
+    ranking, all_finished = closing_table(jobs, folder, replay.runs_line("list", folder, "--group"))
     say(f"\n{ranking}")
     if signals.received or not all_finished:
         say(f"To continue this sweep: {replay.resume_line(folder)}")

@@ -24,6 +24,10 @@ signature        what makes two runs the same experiment
 changes          what differs today from what a run recorded
 mending          puts back lost links and files
 migrate          what earlier releases stored differently
+curves           a run's scores over its steps, each a curve, from metrics.jsonl and these two:
+event_files      what a script wrote for TensorBoard
+printed_curves   what it printed, as printed_lines reads each line
+score_names      what the name of a score says
 summary          runs side by side
 ranking          settings by their mean over seeds and folds
 ranking_rows     a ranking as the rows of a table

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -92,11 +93,22 @@ class RunFolder(RunRecord):
             self._take_over()
 
     def adopt(self) -> None:
+        if self.data["status"] == "finished":
+            self._note_the_end()
         for earlier in self.data["attempts"][:-1]:
             earlier.pop("config_yaml", None)
         self.attempt["false_start"] = False
         self.attempt["inputs"] |= self.files.prepared() if self.files else {}
         self._take_over()
+
+    def _note_the_end(self) -> None:
+        """So that a ranking can still count the run at the length that it had."""
+        data: Any = self.data
+        before = {key: deepcopy(data[key]) for key in ("step", "best", "metrics")}
+        before |= {"total_steps": data.get("total_steps"), "log_size": self.attempt["log_start"]}
+        end = {"attempts": len(data["attempts"]) - 1, "data": before}
+        end["config_yaml"] = (self.path / "config.yaml").read_text("utf-8")
+        self.data.setdefault("earlier_ends", []).append(end)
 
     def _take_over(self) -> None:
         self.data.pop("error", None)

@@ -17,6 +17,9 @@ from . import output
 from .redact import blank
 
 FILE_ONLY = {"file_only": True}  # as `extra`, for what the progress bar shows already
+# Marks in train.log, each with a step. What lies between them is no part of a straight run.
+SAVED_AT = "saving step "
+BACK_AT = "back in step "
 _held = BufferingHandler(sys.maxsize)
 _logger: logging.Logger = logging.root  # the one that has our handlers
 

@@ -3,8 +3,6 @@
 import json
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +17,6 @@ def finite(values: Row) -> Row:
     return {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
     }
-
-
-def thinned(rows: Iterable[Row], last_step: int, points: int = 2000) -> list[Row]:
-    """For drawing: about so many rows of each split at most, each a mean over some steps."""
-    width = max(1, -(-last_step // points))
-    stretches: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(dict)
-    for row in rows:
-        sums = stretches[row["split"], (row["step"] - 1) // width]
-        for name, value in row.items():
-            if type(value) in (int, float):
-                total = sums.setdefault(name, [0, 0])
-                total[0] += value
-                total[1] += 1
-    return [
-        {"split": split} | {name: total / count for name, (total, count) in sums.items()}
-        for (split, _), sums in stretches.items()
-    ]
 
 
 class History:

@@ -18,6 +18,7 @@ from ..base.errors import UserError
 from ..base.text import format_estimate, format_value, short_path
 from .finding import run_folders
 from .record import SWEEP_FILE, read_record
+from .score_names import words_of
 from .settings import key_with_role, repeats
 from .signature import is_in_signature, signature
 from .summary import (
@@ -31,6 +32,9 @@ from .summary import (
 Repeat = tuple[str, ...]  # a value for each of `repeats()`
 CLEARLY = 0.99  # with few, discrete scores, a 95% interval misleads more than one time in twenty
 UNANIMOUS = 8  # from so many repeats on, the same lead in each is no luck
+CHOSEN_BY_TEST = (
+    "It was chosen by a test score, so that score flatters it. Choose by a validation score."
+)
 
 
 @dataclass(frozen=True)
@@ -115,8 +119,13 @@ class Group:
     def sign(self) -> int:
         return 1 if self.runs[0].mode == "max" else -1
 
-    def scores(self, split: str = "val") -> list[float]:
-        values = (run.by_split.get(split) for run in self.counted.values())
+    @property
+    def measure(self) -> str | None:
+        return self.metric and self.runs[0].measure
+
+    def scores(self, split: str | None = None) -> list[float]:
+        """By default, those that it is ranked by."""
+        values = (run.by_split.get(split or run.column) for run in self.counted.values())
         return [value for value in values if isinstance(value, int | float)]
 
     def mean(self) -> float | None:
@@ -167,10 +176,32 @@ def _origins(runs: Sequence[Summary]) -> list[str | None]:
     return [run._origin.digest(used) if run._origin else run.origin for run in runs]
 
 
+def _at_their_rivals_length(runs: list[Summary]) -> list[Summary]:
+    """An extended run counts as it was before, beside its repeats or its sweep's other jobs."""
+
+    def is_a_rival(other: Summary, run: Summary, shorter: Summary) -> bool:
+        raised = [key for key, value in shorter.settings.items() if run.settings.get(key) != value]
+        raised = [key for key in raised if is_in_signature(key)]
+        is_as_long = all(other.settings.get(key) == shorter.settings[key] for key in raised)
+        sweep = Path(run.path).parent
+        is_beside = Path(other.path).parent == sweep and (sweep / SWEEP_FILE).exists()
+        is_a_repeat = _repeat_of(other) != _repeat_of(run)
+        return is_as_long and (
+            is_beside or (is_a_repeat and _setting_of(other) == _setting_of(shorter))
+        )
+
+    def as_counted(run: Summary) -> Summary:
+        others = [other for other in runs if other is not run] if run._shorter else []
+        earlier = (one for one in run._shorter if any(is_a_rival(o, run, one) for o in others))
+        return next(earlier, run)
+
+    return list(map(as_counted, runs))
+
+
 def group_runs(runs: Sequence[Summary]) -> list[Group]:
     """In the order of their first runs. Damaged ones are left out."""
     by_setting = defaultdict(list)
-    readable = [run for run in runs if run.status != "damaged"]
+    readable = _at_their_rivals_length([run for run in runs if run.status != "damaged"])
     for run in sorted(readable, key=lambda run: run.status != "finished"):
         by_setting[_setting_of(run)].append(run)
     groups: list[Group] = []
@@ -214,7 +245,7 @@ def _find_what_is_missing(groups: Sequence[Group]) -> None:
     @cache
     def jobs_of(sweep: Path) -> set[tuple[str, Repeat]]:
         jobs = (run for run in map(summarize, run_folders(sweep)) if run.status != "damaged")
-        return {(_setting_of(run), _repeat_of(run)) for run in jobs}
+        return {(_setting_of(one), _repeat_of(one)) for run in jobs for one in (run, *run._shorter)}
 
     for group in groups:
         first = group.runs[0]
@@ -236,7 +267,7 @@ def grid_of(folder: Path) -> dict[str, list[str]]:
 def best_first(groups: Sequence[Group]) -> list[Group]:
     """Test scores play no part. Other metrics do not compare, so each keeps to itself."""
     return sorted(
-        groups, key=lambda g: (g.mean() is None, str(g.metric), -g.sign * (g.mean() or 0))
+        groups, key=lambda g: (g.mean() is None, str(g.measure), -g.sign * (g.mean() or 0))
     )
 
 
@@ -259,8 +290,12 @@ def verdict(ranked: Sequence[Group]) -> list[str]:
     best = ranked[0]
     one = short_path(Path(best.runs[0].path))
     who = one if len(best.runs) == 1 else f"the mean of {len(best.counted)} runs"
-    score = f"val {best.metric} {Estimate.of(best.scores())}"
+    score = f"{best.measure} {Estimate.of(best.scores())}"
     lines = [f"Winner: {who}  {score}  {format_settings(best.settings)}".rstrip()]
+    if "test" in words_of(str(best.metric)):
+        lines.append(CHOSEN_BY_TEST)
+    if cut := [short_path(Path(r.path)) for group in ranked for r in group.runs if r.is_cut_back]:
+        lines.append(f"Extended since, and counted at the length of the others: {', '.join(cut)}")
     if best.gaps:
         lines.append(f"Its mean leaves out some repeats ({best.notes}).")
     if inexact := [short_path(Path(run.path)) for group in ranked for run in group.inexact]:
@@ -287,7 +322,7 @@ def verdict(ranked: Sequence[Group]) -> list[str]:
 def rivals(groups: Sequence[Group]) -> list[Group]:
     """The best, and those that have a score of the same metric."""
     scored = [group for group in best_first(groups) if group.mean() is not None]
-    return [group for group in scored if group.metric == scored[0].metric]
+    return [group for group in scored if group.measure == scored[0].measure]
 
 
 def contests(groups: Sequence[Group]) -> dict[tuple[str, str | None], list[Group]]:
@@ -299,7 +334,7 @@ def contests(groups: Sequence[Group]) -> dict[tuple[str, str | None], list[Group
         keys = ["data", *inputs, key_with_role("names the data")]
         data = {key: first.settings[key] for key in keys if key in first.settings}
         title = f"{first.settings['name']} {format_settings(data)}".rstrip()
-        found[title, group.metric].append(group)
+        found[title, group.measure].append(group)
     return found
 
 

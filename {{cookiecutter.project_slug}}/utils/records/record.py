@@ -127,6 +127,8 @@ class RunData(TypedDict, total=False):
     scored_at: dict[str, int]  # the step of each split's metrics
     baselines: dict[str, Scores]  # by split, what a constant guess scores
     caveats: list[str]  # version 1's readers noted what makes the scores mean less
+    earlier_ends: list[dict[str, Any]]  # see `before_each_extension`
+    log_size: int  # only in those: how much of train.log it had written by then
     attempts: list[Attempt]
     error: str
 
@@ -346,13 +348,26 @@ class RunRecord:
     def rows(self) -> Iterator[Row]:
         """Those of metrics.jsonl, less any torn line."""
         with suppress(FileNotFoundError), (self.path / "metrics.jsonl").open("rb") as file:
-            for line in file:
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    continue
-                if isinstance(row, dict) and "step" in row and "split" in row:
-                    yield row
+            while lines := file.readlines(1 << 20):
+                rows = _parse_rows(lines)
+                yield from [r for r in rows if isinstance(r, dict) and "step" in r and "split" in r]
+
+    def before_each_extension(self) -> Iterator["RunRecord"]:
+        """The run as it was each time that it had finished and went on, the latest first."""
+        for end in reversed(self.data.get("earlier_ends", ())):
+            attempts = self.data["attempts"][: end["attempts"]]
+            data = self.data | end["data"] | {"status": "finished", "attempts": attempts}
+            earlier = RunRecord(self.path, cast(RunData, data))
+            earlier.config = parse_config(end["config_yaml"])
+            yield earlier
+
+
+def _parse_rows(lines: list[bytes]) -> list[Any]:
+    """One call for many lines is several times faster than one for each."""
+    try:
+        return json.loads(b"[%b]" % b",".join(lines))
+    except ValueError:
+        return [row for line in lines for row in _parse_rows([line])] if len(lines) > 1 else []
 
 
 def annotations(run: Path) -> dict[str, Any]:

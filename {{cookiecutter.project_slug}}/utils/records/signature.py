@@ -7,16 +7,24 @@ A ranking's repeats have the same signature and origin, apart from their seeds a
 `skip_finished` needs all of both to be the same.
 """
 
+import ast
+import hashlib
+import warnings
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from .record import RunRecord, script_of
 from .redact import STAND_IN, is_secret, masked
 from .settings import about, flatten, table
 from .template_files import own_files
+
+DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_meanings: dict[str, str] = {}  # by the digest of a file
 
 
 @dataclass
@@ -74,11 +82,15 @@ class Origin:
     used: frozenset[str]  # the project's files that the run imported or read
     # For each attempt whose steps survive: the digests of its files, and all else about it.
     attempts: list[tuple[dict[str, str], str]]
+    sources: list[Path]  # the snapshot of each
 
     def versions(self, relevant: Iterable[str]) -> list[str]:
         """One, unless something changed on the way. Other files than these make no difference."""
         names = sorted(relevant)
-        texts = (repr(([files.get(n) for n in names], rest)) for files, rest in self.attempts)
+        texts = (
+            repr(([_meaning(source / name, files.get(name)) for name in names], rest))
+            for (files, rest), source in zip(self.attempts, self.sources, strict=True)
+        )
         return [text for text, _ in groupby(texts)]
 
     def digest(self, relevant: Iterable[str]) -> str:
@@ -87,6 +99,19 @@ class Origin:
     def has_code(self, files: Mapping[str, str]) -> bool:
         """Whether each file that the run used had this digest, from start to end."""
         return all(own.get(n) == files.get(n) for own, _ in self.attempts for n in self.used)
+
+
+def _meaning(file: Path, digest: str | None) -> str | None:
+    """Stands for a file's code, whatever its comments, docstrings and layout."""
+    if digest and digest not in _meanings and file.suffix == ".py":
+        with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of the script's own escapes
+            tree = ast.parse(file.read_bytes())
+            for node in ast.walk(tree):
+                if isinstance(node, DOCUMENTED) and ast.get_docstring(node) is not None:
+                    del node.body[0]
+            _meanings[digest] = hashlib.sha256(ascii(ast.dump(tree)).encode()).hexdigest()
+    return _meanings.get(digest or "", digest)
 
 
 def origin_of(run: RunRecord) -> Origin:
@@ -99,4 +124,5 @@ def origin_of(run: RunRecord) -> Origin:
     outside = {n: e["digest"] for a in attempts for n, e in a.get("outside", {}).items()}
     around = sorted(outside.values()) + sorted(run.attempt.get("hub", {}).values())
     rests = [repr((sorted(a["inputs"].items()), rounding(a), around)) for a in attempts]
-    return Origin(frozenset(used), list(zip(snapshots, rests, strict=True)))
+    sources = [run.path / attempt["source"] for attempt in attempts]
+    return Origin(frozenset(used), list(zip(snapshots, rests, strict=True)), sources)

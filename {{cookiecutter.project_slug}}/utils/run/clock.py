@@ -238,8 +238,10 @@ class Clock:
         if is_paused:
             paused = self._folder.data.get("paused", {}) | {str(self._pause_at): step}
             self._folder.update(paused=paused)
-        if signum or must_stop or is_paused:
-            self._stop(signals.Stopped(signum or (signal.SIGTERM if must_stop else 0)))
+        if must_stop and not signum:
+            self._stop(signals.Stopped(signal.SIGTERM, "stop_at_step"))
+        elif signum or is_paused:
+            self._stop(signals.Stopped(signum))
 
     def _stop(self, stop: signals.Stopped) -> None:
         """Once the checkpoint is written, one more step leaves a witness for the resume."""

@@ -25,6 +25,7 @@ from ..device import check_scaling
 from ..records import migrate
 from ..records.checkpoint_file import VARIABLES, read_checkpoint
 from ..records.live_folder import RunFolder
+from ..records.logs import BACK_AT, FILE_ONLY, SAVED_AT
 from ..records.settings import key_with_role
 from ..state.audit import Audit
 from ..state.circumstances import Circumstances
@@ -249,6 +250,7 @@ class Store:
         self._load_once_more(self._start)
         self._put_back_the_files()
         self.put_back_variables()
+        log.info(f"{BACK_AT}{self._start}", extra=FILE_ONLY)
 
     def put_back_variables(self) -> None:
         self.audit.put_back_inside_an_epoch()
@@ -355,6 +357,7 @@ class Store:
         has_files = distributed.on_main(lambda: files.save(place.step, open_names))
         self.state.hold(own, lambda: {VARIABLES: self.audit.entry() | {"has_files": has_files}})
         self.witness.is_due = True
+        log.info(f"{SAVED_AT}{place.step}", extra=FILE_ONLY)
         outcome = self._board.outcome()
         self._when_saved = partial(self._folder.update, saved_step=place.step, **outcome)
 

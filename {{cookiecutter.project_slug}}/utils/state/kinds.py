@@ -163,6 +163,8 @@ def _own_attributes(value: Any) -> dict[str, Any]:
         return {name: part for name, part in found.items() if not hasattr(type(part), "__get__")}
     if cls is FunctionType:
         return found | {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
+    if issubclass(cls, Optimizer):  # a new scheduler wraps step(), only to see that it is called
+        return {name: part for name, part in found.items() if name not in ("step", "_opt_called")}
     if cls.__module__.startswith(TORCH_PLUMBING):
         return {name: part for name, part in found.items() if name[0] != "_"}
     return found | {name: getattr(value, name) for name in _slots(cls) if hasattr(value, name)}

@@ -17,7 +17,7 @@ function captionOf({ runs, label }) {
   return runs[0].markedStatus === "finished" ? label : `${label} (${runs[0].markedStatus})`;
 }
 
-function drawCurves({ chosen, lines }) {
+function drawCurves({ listed, chosen, lines }) {
   const metric = offer("metric", distinct(chosen.flatMap(run => Object.keys(run.curves))), "loss");
   const able = lines.filter(line => line.runs.some(run => run.curves[metric]));
   // Live runs have no rank yet, but they are what the reader has come to see.
@@ -27,7 +27,7 @@ function drawCurves({ chosen, lines }) {
     MOST_LINES,
   );
   const drawn = named(able.filter(line => state.has("all") || first.includes(line)));
-  drawn.forEach((line, n) => Object.assign(line, styleOf(n)));
+  colour(drawn, listed);
   const splits = distinct(
     drawn.flatMap(line => line.runs.flatMap(run => Object.keys(run.curves[metric] ?? {}))),
   ).sort();
@@ -53,7 +53,7 @@ function drawCurves({ chosen, lines }) {
 
 // A line's points: at each step the mean over its runs, with their lowest and highest.
 function pointsOf(line, metric, splitName, drawnIds) {
-  const points = line.runs.flatMap(run => {
+  const repeats = line.runs.map(run => {
     const [steps, values] = run.curves[metric]?.[splitName] ?? [[], []];
     // Up to its branch a fork is a copy of its parent, which it would hide.
     const branch = run.forks.findLast(fork => drawnIds.includes(fork.parent))?.step ?? 0;
@@ -61,17 +61,25 @@ function pointsOf(line, metric, splitName, drawnIds) {
       0,
       steps.findLastIndex(step => step <= branch),
     );
-    return steps.map((step, n) => [step, values[n]]).slice(start);
+    return [steps.slice(start), values.slice(start)];
   });
-  const steps = split(points, ([step]) => step).sort((a, b) => a[0][0] - b[0][0]);
-  const over = pick => steps.map(pairs => pick(pairs.map(([, value]) => value)));
-  return {
-    line,
-    x: steps.map(pairs => pairs[0][0]),
-    y: over(mean),
-    low: over(lowest),
-    high: over(highest),
-  };
+  const x = distinct(repeats.flatMap(([steps]) => steps)).sort((a, b) => a - b);
+  const columns = repeats.map(([steps, values]) => valuesAt(x, steps, values));
+  const over = pick =>
+    x.map((_, n) => pick(columns.map(values => values[n]).filter(value => value !== null)));
+  return { line, x, y: over(mean), low: over(lowest), high: over(highest) };
+}
+
+// Repeats may log at other steps, so each is read off the straight line between its two nearest.
+function valuesAt(wanted, steps, values) {
+  let n = 0;
+  return wanted.map(step => {
+    while (steps[n] < step) n++;
+    if (steps[n] === step) return values[n];
+    if (n === 0 || n === steps.length) return null;
+    const share = (step - steps[n - 1]) / (steps[n] - steps[n - 1]);
+    return values[n - 1] + share * (values[n] - values[n - 1]);
+  });
 }
 
 function curveChart(lines, metric, splitName) {
@@ -95,27 +103,36 @@ function curveChart(lines, metric, splitName) {
     ]),
   );
   const stretch = highest(runs.map(run => run.stretch));
+  const counted = distinct(runs.map(run => run.curves[metric]?.[splitName]?.[2]).filter(Boolean));
+  const name = `${splitName} ${metric}`.trim();
   const zoom = key => state.get(key)?.split("~").map(Number);
+  // A zoom that shows nothing of these lines was meant for others.
+  const zoomOver = (key, values) => {
+    const [low, high] = zoom(key) ?? [];
+    return lowest(values) <= high && low <= highest(values) ? [low, high] : undefined;
+  };
+  const heights = curves.flatMap(curve => curve.y).filter(value => !isLog || value > 0);
+  const yZoom = zoomOver(`y.${splitName}`, isLog ? heights.map(Math.log10) : heights);
+  const xZoom = zoomOver(
+    "x",
+    curves.flatMap(curve => curve.x),
+  );
+  const yRange = yZoom ?? (isLog ? limits?.map(Math.log10) : limits);
+  const decades = yRange ? yRange[1] - yRange[0] : Math.log10(highest(heights) / lowest(heights));
   const axis = (text, range) => ({ title: { text: plain(text) }, range, autorange: !range });
   return {
-    title: `${distinct(runs.map(run => run.settings.name)).join(", ")}: ${splitName} ${metric}`,
+    title: `${distinct(runs.map(run => run.settings.name)).join(", ")}: ${name}`,
     zoomKeys: { xaxis: "x", yaxis: `y.${splitName}` },
     traces: curves.flatMap(curve => tracesOf(curve, limits)),
     layout: {
-      xaxis: { ...axis("step", zoom("x")), exponentformat: "none" },
-      yaxis: {
-        ...axis(
-          `${splitName} ${metric}`,
-          zoom(`y.${splitName}`) ?? (isLog ? limits?.map(Math.log10) : limits),
-        ),
-        ...scale(isLog),
-      },
-      shapes: marks.map(mark => markAt(...mark.split(" "))),
+      xaxis: { ...axis(counted.join(" or "), xZoom), exponentformat: "none" },
+      yaxis: { ...axis(name, yRange), ...scale(isLog), ...(isLog && logTicks(decades)) },
+      shapes: counted.includes("step") ? marks.map(mark => markAt(...mark.split(" "))) : [],
     },
     remarks: [
       curves.some(curve => curve.line.runs.length > 1) &&
         "A band spans the lowest and the highest repeat.",
-      stretch > 1 && `Points are means over as many as ${stretch.toLocaleString("en")} steps.`,
+      stretch > 1 && `Points are means over as many as ${stretch.toLocaleString("en")} values.`,
       curves.some(curve => curve.line.runs[0].status === "failed") &&
         "A cross marks a failed run's last point.",
       beyond.length && `Off the scale: ${beyond.map(curve => curve.line.label).join("; ")}.`,
@@ -128,6 +145,9 @@ const scale = isLog => ({
   exponentformat: "e",
   minorloglabels: "complete",
 });
+
+// plotly would label each of 2 to 9 in every decade, and print them over each other.
+const logTicks = decades => (decades < 1 ? {} : { dtick: decades < 3 ? "D2" : Math.ceil(decades / 8) });
 
 function markAt(kind, step) {
   const label = {
@@ -254,7 +274,7 @@ function scatterChart(groups, key, hasForks) {
   const alike = split(groups, nameOf);
   const isMixed = alike.length > MOST_SERIES;
   const traces = (isMixed ? [groups] : alike).flatMap((series, n) => {
-    const estimates = series.map(group => estimate(group.counted, "val"));
+    const estimates = series.map(group => estimate(group.counted));
     const name = isMixed ? "" : nameOf(series[0]);
     const color = styleOf(n).colour;
     const repeats = {
@@ -297,7 +317,7 @@ function scatterChart(groups, key, hasForks) {
         ...(isNumeric ? scale(isWide) : { type: "category" }),
         ...ticks,
       },
-      yaxis: { title: { text: plain(`val ${groups[0].runs[0].metric}`) } },
+      yaxis: { title: { text: plain(measureOf(groups[0].runs[0])) } },
       showlegend: others.length > 0 && !isMixed,
       legend: { orientation: "h", y: 1, yanchor: "bottom" },
       uirevision: key,

@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ...base.text import format_duration, short_path
-from ...records.metrics_file import thinned
+from ...records.curve import Curve
+from ...records.curves import curves_of
 from ...records.ranking import (
     Group,
     best_first,
@@ -18,11 +18,14 @@ from ...records.ranking import (
     verdict,
     verdicts,
 )
+from ...records.ranking_rows import MOST_FOUND
 from ...records.record import RunRecord
 from ...records.redact import blank
+from ...records.score_names import is_usual
 from ...records.settings import about, repeats
-from ...records.summary import Summary, format_setting
+from ...records.summary import Summary, as_summarized, format_setting
 from ..listing import fields_of
+from ..show import describe_found
 from .details import details_of, trouble_of
 
 POINTS = 60_000  # of each metric and split, shared out over the runs
@@ -30,6 +33,9 @@ POINTS = 60_000  # of each metric and split, shared out over the runs
 
 def page_data(summaries: Sequence[Summary]) -> dict[str, Any]:
     """A group is the runs of one setting. A contest is the groups whose scores compare."""
+    groups = best_first(group_runs(summaries))
+    as_ranked = {run.path: run for group in groups for run in group.runs}
+    summaries = [as_ranked.get(run.path, run) for run in summaries]
     ranked = sorted(summaries, key=lambda run: (run.status == "damaged", run.rank))
     records = {r.path: RunRecord.read(Path(r.path)) for r in ranked if r.status != "damaged"}
     names = _names(ranked)
@@ -38,18 +44,23 @@ def page_data(summaries: Sequence[Summary]) -> dict[str, Any]:
         run.path: blank(_facts(run, records.get(run.path), names)) | details[run.path]
         for run in ranked
     }
-    groups = best_first(group_runs(summaries))
     titled = {
-        f"{title}, by val {metric}" if metric else title: members
-        for (title, metric), members in contests(groups).items()
+        f"{title}, by {measure}" if measure else title: members
+        for (title, measure), members in contests(groups).items()
     }
     points = max(100, min(2000, POINTS // max(1, len(runs))))
     for title, members in titled.items():
         for group in members:
-            last_step = max(run.step or 0 for run in group.runs)
             counted = [run.path for run in group.counted.values()]
             for run in group.runs:
-                runs[run.path] |= curves_of_run(records[run.path], last_step, points) | {
+                curves = curves_of(as_summarized(run))
+                found = [curve for curve in curves if not curve.reported_as]
+                if lines := describe_found(found):
+                    runs[run.path]["blocks"]["Last scores, and where each was read"] = lines
+                if run.metric is None:  # so that the table shows what it could be ranked by
+                    usual = [curve for curve in found if is_usual(curve.name)][:MOST_FOUND]
+                    runs[run.path]["scores"] |= {f"last {one.name}": one.last for one in usual}
+                runs[run.path] |= _curves_for_the_page(curves, points) | {
                     "contest": title,
                     "group": group.runs[0].path,
                     "counts": run.path in counted,
@@ -87,12 +98,14 @@ def _facts(run: Summary, record: RunRecord | None, names: dict[Path, str]) -> di
         "typed": run.typed,
         "status": run.status,
         "markedStatus": run.marked_status,
+        "isCutBack": run.is_cut_back,
         "step": run.step,
         "totalSteps": run.total_steps,
         "loss": run.loss,
         "time": run.seconds and format_duration(run.seconds),
         "timeLeft": run.seconds_left and format_duration(run.seconds_left),
         "metric": run.metric,
+        "column": run.column,
         "mode": run.mode,
         "scores": run.by_split,
         "origin": run.origin,
@@ -122,20 +135,24 @@ def _as_text(value: Any) -> str:
 def _verdict(groups: Sequence[Group]) -> list[str]:
     """A setting wins too if its rivals failed or were dropped."""
     scored = rivals(groups)
-    return verdict(scored) if len(scored) == 1 < len(groups) else verdicts(scored)
+    if not scored and any(group.counted for group in groups) and groups[0].metric is None:
+        return ["No score is chosen. To rank by one: python runs.py report --by SCORE"]
+    if len(scored) == 1 < len(groups):  # grouped anew, for the settings that differ among these
+        return verdict(rivals(group_runs([run for group in groups for run in group.runs])))
+    return verdicts(scored)
 
 
-def curves_of_run(run: RunRecord, last_step: int, points: int) -> dict[str, Any]:
-    """`curves` has steps and values by metric and split. `stretch` is the steps in one point."""
-    counter = count()
-    rows = thinned((row for row, _ in zip(run.rows(), counter, strict=False)), last_step, points)
-    curves: dict[str, dict[str, Any]] = defaultdict(dict)
-    for row in rows:
-        if row["split"] == "test":  # one point, and the table has it
-            continue
-        for metric in (name for name in row if name not in ("step", "epoch", "split")):
-            steps, values = curves[metric].setdefault(row["split"], ([], []))
-            steps.append(round(row["step"]))
-            values.append(float(f"{row[metric]:.5g}"))
-    is_averaged = len(rows) < next(counter)
-    return {"curves": curves, "stretch": -(-last_step // points) if is_averaged else 1}
+def _curves_for_the_page(curves: Sequence[Curve], points: int) -> dict[str, Any]:
+    """By metric and split: the steps, the values, and what the steps count.
+
+    `stretch` is the most values that one point is a mean of.
+    """
+    page: dict[str, dict[str, Any]] = defaultdict(dict)
+    for curve in curves:
+        split, metric = curve.split_and_metric
+        if split != "test" or len(curve.steps) > 1 or not curve.reported_as:  # the table has it
+            steps, values = curve.thinned(points)
+            steps = [round(step, 3) if step % 1 else int(step) for step in steps]
+            page[metric][split] = steps, [float(f"{value:.5g}") for value in values], curve.axis
+    longest = max((len(curve.steps) for curve in curves), default=1)
+    return {"curves": page, "stretch": -(-longest // points)}

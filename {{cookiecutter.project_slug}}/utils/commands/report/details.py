@@ -8,19 +8,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...base.text import short_path
+from ...base.text import short_path, shorten
 from ...launch.replay import resume_line, runs_line
+from ...records.own_files import latest_files
 from ...records.record import RunRecord
 from ...records.redact import blank
 from ...records.summary import Summary, describe_scores
-from ..show import circumstances, code_difference, command_of
+from ..show import circumstances, code_difference, command_of, describe_files
 
 MEDIA_BYTES = 30 << 20  # in all
 MEDIA_EACH = 8  # the most of one name in one run
 PICTURED = 30  # the first so many runs show their memory
+PICTURE_BYTES = 3 << 20  # of the scripts' own pictures, in all
 DIFF_LINES = 200
-
-
+LOG_LINES = 40
+LOG_LETTERS = 400_000  # in all
 LOG_BYTES = 50_000  # of the end of train.log
 FRAME = re.compile(r'^  File "(.+)", line (\d+), in .+(?:\n    (.+))?', re.MULTILINE)
 MACHINERY = Path(__file__).parents[2].name
@@ -29,12 +31,15 @@ NOT_THE_USERS = re.compile(rf"-packages[/\\]|[/\\]lib[/\\]python|[/\\]{MACHINERY
 
 def details_of(runs: Sequence[Summary], records: Mapping[str, RunRecord]) -> dict[str, Any]:
     """By path: `blocks` of text under their titles, `media` and `memory`."""
-    details: dict[str, Any] = {run.path: {"blocks": {}, "media": []} for run in runs}
-    code: dict[str, list[str]] = {}
+    details: dict[str, Any] = {
+        run.path: {"blocks": {}, "media": [], "pictures": {}} for run in runs
+    }
+    code: dict[tuple[str, str], list[str]] = {}
+    firsts: dict[object, RunRecord] = {}  # each run is set against the best of its experiment
     for number, summary in enumerate(run for run in runs if run.path in records):
         run = records[summary.path]
-        first = records[runs[0].path]
-        digest = run.attempt["source_digest"]
+        first = firsts.setdefault((str(summary.settings["name"]), summary.settings["script"]), run)
+        digest = first.attempt["source_digest"], run.attempt["source_digest"]
         if digest not in code:
             code[digest] = code_difference(first, run)
             if len(code[digest]) > DIFF_LINES:
@@ -49,11 +54,15 @@ def details_of(runs: Sequence[Summary], records: Mapping[str, RunRecord]) -> dic
         blocks = blank(blocks)
         for title, lines in ({"code": code[digest]} | circumstances(first, run)).items():
             blocks[f"{title.capitalize()}, against {short_path(first.path)}"] = lines
+        files = sorted(latest_files(run.path).values())
+        blocks["Its own files"] = describe_files(run, files)
+        blocks["The end of its log"] = _last_lines(run, LOG_LETTERS // len(runs))
         memory = run.path / "memory.png"
         details[summary.path] = {
             "command": command_of(run.path),
             "blocks": {title: lines for title, lines in blocks.items() if lines},
             "media": _media(run.path, MEDIA_BYTES // len(runs)),
+            "pictures": _own_pictures(run.path, files, PICTURE_BYTES // len(runs)),
             "memory": _encoded(memory) if number < PICTURED and memory.is_file() else None,
         }
     return details
@@ -61,6 +70,23 @@ def details_of(runs: Sequence[Summary], records: Mapping[str, RunRecord]) -> dic
 
 def _encoded(file: Path) -> str:
     return base64.b64encode(file.read_bytes()).decode()
+
+
+def _last_lines(run: RunRecord, letters: int) -> list[str]:
+    lines = _end_of_log(run).splitlines()[-LOG_LINES:]
+    lines = [shorten(re.sub(r"^\[[\d :-]+\] ", "", blank(line)), 300) for line in lines]
+    while len(lines) > 1 and sum(map(len, lines)) > letters:
+        del lines[0]
+    return lines
+
+
+def _own_pictures(run: Path, files: list[Path], allowance: int) -> dict[str, str]:
+    """The last few that the script has saved, as far as there is room."""
+    pictures = {}
+    for file in [file for file in files if file.suffix == ".png"][-MEDIA_EACH:]:
+        if (allowance := allowance - file.stat().st_size) >= 0:
+            pictures[file.relative_to(run).as_posix()] = _encoded(file)
+    return pictures
 
 
 def _media(run: Path, allowance: int) -> list[dict[str, Any]]:

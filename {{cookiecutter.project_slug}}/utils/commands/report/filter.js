@@ -27,7 +27,14 @@ function wordsOf(text) {
 }
 
 function searchFor(word) {
-  const texts = run => [run.id, run.path, run.settings.name ?? "", ...run.tags, ...run.notes];
+  const texts = run => [
+    run.id,
+    run.path,
+    run.markedStatus,
+    ...Object.values(run.settings),
+    ...run.tags,
+    ...run.notes,
+  ];
   return run => texts(run).some(text => text.toLowerCase().includes(word.toLowerCase()));
 }
 
@@ -35,9 +42,14 @@ function testFor(word, runs) {
   const [, key, test, wanted] = word.match(TEST) ?? [];
   if (!key) throw new FilterError(`cannot read the filter '${word}'; try model=cnn or score>95`);
   const known = new Set(runs.flatMap(run => Object.keys(run.fields)));
-  if (runs.length && !known.has(key))
+  const ending = `.${key.replace(/^-+/, "").replaceAll("-", "_")}`;
+  const keys = known.has(key) ? [key] : [...known].filter(name => `.${name}`.endsWith(ending));
+  if (runs.length && !keys.length)
     throw new FilterError(`no run has '${key}'${didYouMean(key, [...known])}`);
-  const valuesOf = run => (Object.hasOwn(run.fields, key) ? run.fields[key] : [null]);
+  const valuesOf = run => {
+    const values = keys.flatMap(name => (Object.hasOwn(run.fields, name) ? run.fields[name] : []));
+    return values.length ? values : [null];
+  };
   const present = runs.flatMap(valuesOf).filter(value => value !== null);
   const isNumeric = present.length && present.every(value => typeof value === "number");
   if (test in ORDERS && isNumeric && typeof asValue(wanted) !== "number") {

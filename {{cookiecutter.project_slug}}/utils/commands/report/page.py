@@ -1,16 +1,19 @@
 """`runs.py report`: one HTML file that needs nothing else. report.js explains the page."""
 
 import json
+import signal
 import time
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from ...base.errors import UserError, require
 from ...base.files import ROOT, write_text
+from ...base.signals import STOP_SIGNALS
 from ...base.text import short_path
 from ...records.finding import default_outputs
-from ..listing import select
+from ..listing import choose, select
 from .data import page_data
 
 _HERE = Path(__file__).parent
@@ -18,41 +21,53 @@ _PAUSE_SECONDS = 2
 
 
 def write_report(
-    places: list[str], filters: list[str], output: Path | None, watch: bool = False
+    places: list[str],
+    filters: list[str],
+    output: Path | None,
+    watch: bool = False,
+    by: str | None = None,
+    mode: str | None = None,
+    best: bool = False,
 ) -> None:
     """One self-contained HTML page: failures, the ranking, curves, differences, and each run."""
     output = output or default_outputs() / "report.html"
-    runs = select(places, filters)
-    require(runs, "there are no runs to report on")
-    data = page_data(runs)
+    choice = choose(places, by, mode, best)
+    if not watch:
+        runs = select(places, filters, choice)
+        require(runs, "there are no runs to report on")
+        _write_page(output, _show_call(page_data(runs)), None)
+        print(f"report: {short_path(output)}")
+        return
     # A page that was opened from a file cannot fetch another, but it can load a script.
-    feed = output.parent / f"{output.name}.js" if watch else None
-    _write_page(output, _show_call(data), feed)
-    print(f"report: {short_path(output)}", flush=True)
-    if feed:
-        print("It follows the runs until you press Ctrl-C.", flush=True)
-        try:
-            _follow(places, filters, output, feed)
-        except KeyboardInterrupt:
-            pass
-        finally:
-            feed.unlink(missing_ok=True)
+    feed = output.parent / f"{output.name}.js"
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, signal.default_int_handler)
+    try:
+        _follow(lambda: page_data(select(places, filters, choice)), output, feed)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        feed.unlink(missing_ok=True)  # which tells the page that nothing more will come
 
 
-def _follow(places: list[str], filters: list[str], output: Path, feed: Path) -> None:
+def _follow(read: Callable[[], dict[str, Any]], output: Path, feed: Path) -> None:
     shown = None
     while True:
         began = time.monotonic()
         try:
-            data = page_data(select(places, filters))
+            data = read()
         except (UserError, OSError) as error:  # a run may be deleted while it is being read
+            if shown is None:
+                raise
             print(f"not updated: {error}", flush=True)
-        else:
-            if data != shown:
-                shown = data
-                call = _show_call(data)
-                _write_page(output, call, feed)
-                write_text(feed, call)
+        if data != shown:
+            call = _show_call(data)
+            write_text(feed, call)  # first, or a page that is opened at once would give up on it
+            _write_page(output, call, feed)
+            if shown is None:
+                print(f"report: {short_path(output)}")
+                print("It follows the runs until you press Ctrl-C.", flush=True)
+            shown = data
         # The runs need the processor more than their report does.
         time.sleep(max(_PAUSE_SECONDS, 4 * (time.monotonic() - began)))
 

@@ -30,7 +30,10 @@ function draw() {
   byId("count").textContent =
     `${listed.length} of ${data.runs.length} runs` +
     (ticked.length ? `, ${ticked.length} ticked` : "");
-  byId("message").textContent = message || (listed.length ? "" : "No run passes this filter.");
+  const nothing = data.runs.length
+    ? "No run passes this filter. Try a word such as failed, or a test such as lr=0.01."
+    : "There are no runs yet.";
+  byId("message").textContent = message || (listed.length ? "" : nothing);
   for (const key of ["log", "each", "all"]) byId(key).checked = state.has(key);
   byId("tick-none").disabled = !state.has("tick");
   byId("unzoom").disabled = !zoomKeys().length;
@@ -47,8 +50,11 @@ function draw() {
   if (focused) byId(focused)?.focus({ preventScroll: true });
 }
 
-function changed() {
-  history.replaceState(null, "", `#${state}`);
+// The browser's Back undoes a change. All the letters of one filter count as one.
+function changed(kind) {
+  const isMore = kind && history.state === kind;
+  if (location.hash.slice(1) !== `${state}`)
+    history[isMore ? "replaceState" : "pushState"](kind, "", `#${state}`);
   draw();
 }
 
@@ -84,9 +90,9 @@ function follow(feed) {
     byId("following").textContent =
       event.type === "load"
         ? "following live"
-        : "not following; runs.py report --watch is not running";
+        : "not following; start runs.py report --watch again, and reload";
     script.remove();
-    setTimeout(follow, 1000 * FEED_SECONDS, feed);
+    if (event.type === "load") setTimeout(follow, 1000 * FEED_SECONDS, feed);
   };
   document.head.append(script);
 }
@@ -94,8 +100,9 @@ function follow(feed) {
 byId("filter").addEventListener("input", ({ target }) => {
   if (target.value) state.set("filter", target.value);
   else state.delete("filter");
+  zoomKeys().forEach(key => state.delete(key));
   clearTimeout(typing);
-  typing = setTimeout(changed, 150);
+  typing = setTimeout(changed, 150, "typing");
 });
 
 document.addEventListener("change", ({ target }) => {

@@ -60,7 +60,7 @@ function groupsOf(runs) {
       counted,
       settings,
       contest: members[0].contest,
-      score: estimate(counted, "val").mean,
+      score: estimate(counted).mean,
     };
   });
   const rank = group =>
@@ -75,8 +75,10 @@ function groupsOf(runs) {
 }
 
 // The mean score, and the half width of its 95% interval. One run has no interval.
-function estimate(runs, splitName) {
-  const values = runs.map(run => run.scores[splitName]).filter(value => typeof value === "number");
+function estimate(runs, column) {
+  const values = runs
+    .map(run => run.scores[column ?? run.column])
+    .filter(value => typeof value === "number");
   if (values.length < 2) return { values, mean: values[0] ?? null, margin: null };
   const middle = mean(values);
   const variance =
@@ -101,6 +103,21 @@ function linesOf(groups) {
   return members.map(runs => ({ runs, settings: settingsOf(runs) }));
 }
 
+// A line keeps the colour that it has while nothing is ticked, unless another has that already.
+function colour(lines, listed) {
+  const keyOf = line => line.runs[0].id;
+  const usual = linesOf(groupsOf(listed)).map(keyOf);
+  const taken = new Set();
+  const take = (line, n) => taken.add(n) && Object.assign(line, styleOf(n));
+  const isKept = line => usual.slice(0, COLOURS.length).includes(keyOf(line));
+  lines.filter(isKept).forEach(line => take(line, usual.indexOf(keyOf(line))));
+  let free = 0;
+  for (const line of lines.filter(line => !isKept(line))) {
+    while (taken.has(free)) free++;
+    take(line, free);
+  }
+}
+
 const namedRuns = runs => named(runs.map(run => ({ runs: [run], settings: run.settings })));
 
 // Gives each item a label, made of what sets it apart from the others.
@@ -110,7 +127,9 @@ function named(items) {
   for (const alike of split(items, item => item.words.join(" "))) {
     for (const item of alike) {
       const needsItsName = alike.length > 1 || !item.words.length;
-      item.label = [...item.words, ...(needsItsName ? [item.runs[0].id] : [])].join(" ");
+      const isLoneMean = alike.length === 1 && item.runs.length > 1;
+      const name = isLoneMean ? item.settings.name : item.runs[0].id;
+      item.label = [...item.words, ...(needsItsName ? [name] : [])].join(" ");
     }
   }
   return items;

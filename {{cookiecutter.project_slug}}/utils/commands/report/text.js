@@ -6,6 +6,7 @@ const URGENCY = ["failed", "interrupted", "damaged"];
 const byId = id => document.getElementById(id);
 const formatValue = value =>
   typeof value === "number" ? String(Number(value.toPrecision(5))) : "-";
+const measureOf = run => `${run.column} ${run.metric}`;
 const linkTo = id =>
   tag("a", { href: `#${new URLSearchParams({ open: id })}`, "data-open": id }, id);
 const swatch = ({ colour, dash }) =>
@@ -73,8 +74,19 @@ function drawTroubles({ listed }) {
       item.words.join(" "),
     ]),
   );
+  // Each is one line until it is opened, so that the ranking is on the first screen.
   const cards = troubled.map(run =>
-    troubleOf(run, tag("p", {}, tag("b", {}, linkTo(run.id), ` ${run.status} `), labels.get(run))),
+    tag(
+      "details",
+      { "data-key": `trouble ${run.id}`, open: state.has("open", `trouble ${run.id}`) },
+      tag(
+        "summary",
+        { id: `trouble ${run.id}` },
+        tag("b", { class: "bad" }, `${run.id} ${run.status}`),
+        ` ${run.trouble.cause}`,
+      ),
+      troubleOf(run, tag("p", {}, linkTo(run.id), " ", labels.get(run))),
+    ),
   );
   const rest = cards.splice(MOST_TROUBLES);
   const more = tag(
@@ -98,7 +110,7 @@ function drawVerdicts({ groups }) {
       const isWhole =
         rivals.flatMap(group => group.runs).length ===
         data.runs.filter(run => run.contest === title).length;
-      const leader = `Best of those chosen: ${best.label}, with val ${best.runs[0].metric} ${formatEstimate(estimate(best.counted, "val"))} (n=${best.counted.length}). Its lead may be luck; runs.py list --group tests that.`;
+      const leader = `Best of those chosen: ${best.label}, with ${measureOf(best.runs[0])} ${formatEstimate(estimate(best.counted))} (n=${best.counted.length}). Its lead may be luck; runs.py list --group tests that.`;
       const text = isWhole
         ? data.verdicts[title]?.join("\n")
         : rivals.length > 1 && best.score !== null && leader;
@@ -110,6 +122,7 @@ function drawVerdicts({ groups }) {
 function statusOf(run) {
   const marks = [
     run.markedStatus,
+    run.isCutBack && "as it was before its extension",
     run.findings.length && "see the warnings about its resume",
     run.caveats.length && `${run.caveats.length} caveat${run.caveats.length > 1 ? "s" : ""}`,
     run.verdict && run.verdict !== "different" && `reproduced: ${run.verdict}`,
@@ -135,14 +148,17 @@ const annotationsOf = run => [
   ...run.notes.map(text => tag("div", { class: "quiet" }, text)),
 ];
 
-function sorted(groups) {
+// Groups, or the runs within one. A group with no finished run goes by the scores that it shows.
+function sorted(items) {
   const [, minus, column] = state.get("sort")?.match(/^(-?)(.+)$/) ?? [];
-  if (!column) return groups;
-  const valueOf = ({ label, runs: [run], counted }) =>
-    ({ run: run.id, setting: label, status: run.markedStatus, step: run.step, time: run.time })[
-      column
-    ] ?? estimate(counted, column).mean;
-  return groups.toSorted((first, second) => {
+  if (!column) return items;
+  const valueOf = ({ label, runs, counted }) => {
+    const [{ id, markedStatus, step, fields }] = runs;
+    const facts = { run: id, setting: label, status: markedStatus, step, time: fields.seconds[0] };
+    if (Object.hasOwn(facts, column)) return facts[column];
+    return estimate(counted?.length ? counted : runs, column).mean;
+  };
+  return items.toSorted((first, second) => {
     const [a, b] = [valueOf(first), valueOf(second)];
     if (a === null || b === null) return (a === null) - (b === null);
     return (
@@ -154,13 +170,13 @@ function sorted(groups) {
 
 function drawTable({ listed, chosen }) {
   const splits = distinct([
-    "val",
+    ...listed.filter(run => run.metric).map(run => run.column),
     ...listed.flatMap(run => Object.keys(run.scores).filter(name => run.scores[name] !== null)),
   ]);
   const columns = ["run", "setting", "status", "step", ...splits, "time"];
   const kindOf = column =>
-    ({ run: "name", setting: "label", status: "wide", step: "step wide", val: "score" })[column] ??
-    "score wide";
+    ({ run: "name", setting: "label", status: "wide", step: "step wide" })[column] ??
+    (column === splits[0] ? "score" : "score wide");
   const row = (kind, runs, cells) => {
     const ids = runs.map(run => run.id);
     const box = tag("input", {
@@ -197,7 +213,7 @@ function drawTable({ listed, chosen }) {
       tag("div", { class: "quiet" }, `not started: ${runs[0].missing.join(", ")}`);
     if (runs.length === 1) return [runRow("run", runs[0], [words.join(" "), missing])];
     const scores = splits.map(name => formatEstimate(estimate(counted, name)));
-    const repeats = namedRuns(runs).map(item =>
+    const repeats = sorted(namedRuns(runs)).map(item =>
       runRow("run repeat", item.runs[0], item.words.join(" ")),
     );
     return [
@@ -245,8 +261,9 @@ function drawDifference({ groups }) {
     run => run.settings[key] ?? "-",
   ]);
   const scores = distinct(runs.flatMap(run => Object.keys(run.scores))).map(name => [
-    `${name} score`,
-    run => (run.scores[name] == null ? "-" : `${run.metric} ${formatValue(run.scores[name])}`),
+    name.includes(" ") ? name : `${name} score`,
+    run =>
+      run.scores[name] == null ? "-" : `${run.metric ?? ""} ${formatValue(run.scores[name])}`.trim(),
   ]);
   const rows = [
     ...settings,
@@ -325,6 +342,9 @@ function bodyOf(run) {
       ),
     ),
     ...run.media.flatMap(mediaOf),
+    ...Object.entries(run.pictures).map(([name, image]) =>
+      tag("figure", {}, tag("figcaption", {}, name), picture(image, name)),
+    ),
     ...(run.command ? [tag("h4", {}, "Command"), toCopy(run.command)] : []),
     ...blocks.flatMap(([title, lines]) => [tag("h4", {}, title), tag("pre", {}, lines.join("\n"))]),
     run.memory && tag("figure", {}, tag("h4", {}, "Memory"), picture(run.memory, "memory")),
