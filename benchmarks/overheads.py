@@ -198,8 +198,15 @@ def report(root: Path) -> None:
                 row = {"step": step, "split": "train" if step % 10 else "val"}
                 file.write(json.dumps(row | scores) + "\n")
     page = Path(tempfile.gettempdir(), "report.html")
-    seconds = seconds_to_run("runs.py", "report", "outputs/report", "-o", str(page))
-    print(f"{page}, of 300 runs: {page.stat().st_size / 2**20:.0f} MiB in {seconds:.0f} s")
+    one = "outputs/report/0"
+    for words in (["report", one], ["compare", one], ["report", "outputs/report", "-o", str(page)]):
+        began = time.perf_counter()
+        process = subprocess.Popen([sys.executable, "runs.py", *words], stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        assert not status, words
+        seconds = time.perf_counter() - began
+        print(f"{words[:2]}: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB of memory")
+    print(f"the page of 300 runs has {page.stat().st_size / 2**20:.1f} MiB")
 
 
 def memory_marks(folder: Path) -> list[dict[str, str]]:

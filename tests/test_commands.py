@@ -54,7 +54,7 @@ def test_list(book):
     ]
     assert names(listed(book, "--filter", "status=finished", "--sort", "score"))[-1] == "c"
     assert names(listed(book, "--filter", "acc1>0", "--sort", "test"))[-1] == "c"
-    assert "did you mean optimizer.lr" in book.refuses("runs.py", "list", "--filter", "lr=1")
+    assert "did you mean seed" in book.refuses("runs.py", "list", "--filter", "sed=1")
     assert "with a number" in book.refuses("runs.py", "list", "--filter", "score>high")
     assert NAME in book.runs("list").out
     table = list(csv.DictReader(io.StringIO(book.runs("list", "--csv").out)))

@@ -16,7 +16,7 @@ def marked(new_project):
     project = new_project()
     project.write("drift.py", DRIFT)
     project.run("drift.py", "hydra.run.dir=outputs/a", "stop_at_step=6", status=143)
-    project.run("drift.py", "hydra.run.dir=outputs/a")
+    project.runs("resume", "outputs/a", "--inexact")
     project.run("drift.py", "hydra.run.dir=outputs/b", "seed=1")
     edit(project / "outputs/a", {"inexact": [REASON], "checked": True}, findings=["count"])
     return project
@@ -29,6 +29,7 @@ from utils import experiment
 @experiment(max_steps=12, log_every=1, best={"metric": "err"}, checkpoint={"every_steps": 2})
 def train(cfg, run):
     weight, count = torch.zeros(1), iter(range(99))
+    run.ignore("count")
     for _ in run.steps(cfg.max_steps, weight=weight):
         weight += next(count) * torch.rand(1)
         run.report("val", {"err": -weight})

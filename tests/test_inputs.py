@@ -46,7 +46,8 @@ def test_held_out_splits_are_not_cut_anew(project, lines):
     project.train("run", *TABLE, "stop_at_step=7", status=143)
     before = contents(project / "run/checkpoints"), rows(project / "run")
     write_table(project, lines)
-    for command in (["train.py", *TABLE, "hydra.run.dir=run"], ["eval.py", "run"]):
+    assert "the data has changed" in project.refuses("train.py", *TABLE, "hydra.run.dir=run")
+    for command in (["runs.py", "resume", "run", "--inexact"], ["eval.py", "run"]):
         assert "examples that it trained on could be scored" in project.refuses(*command)
     assert (contents(project / "run/checkpoints"), rows(project / "run")) == before
     write_table(project, name="copy.csv")
@@ -190,7 +191,8 @@ def test_a_run_that_a_setting_names_counts_by_its_weights(lab):
     assert re.search(r"used by +outputs/probe", lab.runs("show", "outputs/pre").out)
     assert "outputs/probe depends on" in lab.runs("delete", "outputs/pre", "--dry-run").out
     fit(lab, "pre", "max_steps=9")
-    assert "the data has changed (pretrained" in fit(lab, "probe", "pretrained=outputs/pre").err
+    refusal = fit(lab, "probe", "pretrained=outputs/pre", status=1).err
+    assert "the data has changed (pretrained" in refusal
     assert "as in RUN:encoder" in lab.refuses("train.py", "init_from=outputs/pre")
     assert "no weights fit" in lab.refuses("train.py", "init_from=outputs/pre:encoder")
 

@@ -23,7 +23,7 @@ def test_the_doctor_passes_here_and_fails_a_run_that_cannot_repeat(project):
     assert [line[:2] for line in lines] == ["ok"] * 5 and "resumed from step 7" in lines[-1]
     assert not list((project / "outputs").iterdir())
     project.edit("utils/commands/trial.py", ", optimizer=optimizer)", ")")
-    assert "what differs" in project.runs("doctor", "max_steps=60", status=1).out
+    assert "did not repeat" in project.runs("doctor", "max_steps=60", status=1).out
 
 
 NO_LOCKS = """

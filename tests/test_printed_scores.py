@@ -113,8 +113,8 @@ for epoch in get_run().epochs(range(args.epochs), model=model):
         sgd.zero_grad()
         if writer:
             writer.add_scalar("Loss/train", loss.item(), 10 * get_run().step)
-    print(f"Epoch {epoch}: loss {loss.item():.6f}, test accuracy {args.lr / (epoch + 1):.4f}", end="")
-    print(f" [{time.time() - began}]")
+    scores = f"loss {loss.item():.6f}, test accuracy {args.lr / (epoch + 1):.4f}"
+    print(f"Epoch {epoch}: {scores} [{time.time() - began}]")
 """
 
 
@@ -197,13 +197,20 @@ def test_after_a_kill_the_curves_are_those_of_a_straight_run(project):
     (project / "board").rename(project / "straight")
     kill = {"env": {"KILL_AT_STEP": "9"}, "status": -signal.SIGKILL}
     project.run("runs.py", *start, "hydra.run.dir=b", "main.py", "--board", **kill)
-    assert shown(project, "b")["step"] == 8  # its last row, and not its last save
     project.runs("resume", "b")
     look = "from runs import load_run; print(load_run('a').curves); print(load_run('b').curves)"
     straight, resumed = map(eval, project.run("-c", look).out.splitlines())
     assert resumed == straight and list(resumed["Loss/train"]) == list(range(0, 120, 10))
     assert shown(project, "b")["score"] == resumed["loss"][2]
     assert "load_into" in project.run("-c", f"{look}; load_run('a').model", status=1).err
+
+
+def test_a_killed_run_shows_how_far_it_came_and_a_stop_names_its_cause(project):
+    project.train("a", "log_every=2", env={"KILL_AT_STEP": "9"}, status=-signal.SIGKILL)
+    assert shown(project, "a")["step"] == 8 and shown(project, "a")["status"] == "interrupted"
+    assert (
+        "stopped by stop_at_step at step 3" in project.train("a", "stop_at_step=3", status=143).err
+    )
 
 
 def test_a_reproduction_compares_scores_and_not_timings(project):

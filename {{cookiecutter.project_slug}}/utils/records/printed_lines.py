@@ -98,7 +98,9 @@ class LineReader:
     def _with_headers(self, text: str) -> str:
         """A table's row, as if each cell were printed with its name."""
         text = text.strip(" |│")
-        if pair := re.fullmatch(r"([\w/]+) *[|│] *([-+.\de]+)", text):  # a table of two columns
+        if pair := re.fullmatch(
+            r"([^\W\d][\w/]*) *[|│] *([-+.\de]+)", text
+        ):  # a table of two columns
             return " ".join(pair.groups())
         if not self._headers and re.search(r"\d\.\d", text):
             return text

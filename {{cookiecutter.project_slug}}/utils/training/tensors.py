@@ -17,7 +17,9 @@ def is_sharded(tensor: object) -> bool:
 
 def as_bytes(tensor: torch.Tensor) -> np.ndarray:
     """For hashing, whatever its type, layout and device."""
-    return tensor.detach().to_dense().flatten().contiguous().view(torch.uint8).cpu().numpy()
+    flat = tensor.detach().to_dense().flatten().contiguous()
+    flat = flat.as_strided(flat.shape, (1,))  # a single number counts as contiguous with any stride
+    return flat.view(torch.uint8).cpu().numpy()
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
