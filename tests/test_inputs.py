@@ -84,7 +84,7 @@ def test_files_that_the_run_writes_are_not_inputs(noisy):
     declare(noisy, "notes: notes.csv\nexport: old.pt\nfresh: new.csv\nprior: prior.csv")
     for name in ("notes.csv", "old.pt", "prior.csv"):
         noisy.write(name, "1")
-    writes = "open(cfg.notes, 'a').write('x'); torch.save(run.step, cfg.export)"
+    writes = "open(cfg.notes, 'a').write('x'); torch.save(2, cfg.export)"
     before_training(noisy, writes + "; open(cfg.fresh, 'a').write('x'); open(cfg.prior).read()")
     noisy.train("run", NOISY, "stop_at_step=7", status=143)
     assert "changed" not in noisy.train("run", NOISY).err
