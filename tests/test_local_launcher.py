@@ -11,17 +11,18 @@ import pytest
 from helpers import record
 
 JOB = """
-import json, os, sys, time
+import json, os, pathlib, sys, time
 import torch
 name = sys.argv[2]
 facts = {key: os.environ.get(key) for key in ("CUDA_VISIBLE_DEVICES", "LEFT", "OMP_NUM_THREADS")}
 facts |= {"dtype": str(torch.get_default_dtype()), "pid": os.getpid()}
-with open(f"{name}.tmp", "w") as file:
-    json.dump(facts, file)
-os.rename(f"{name}.tmp", f"{name}.began")
+lab = pathlib.Path(__file__).parents[2]  # the job itself works in a folder of its own
+(lab / "cache").mkdir(exist_ok=True)  # which a run leaves alone
+(lab / "cache" / f"{name}.tmp").write_text(json.dumps(facts))
+(lab / "cache" / f"{name}.tmp").rename(lab / "cache" / f"{name}.began")
 os.environ["LEFT"] = "behind"
 torch.set_default_dtype(torch.float64)
-while os.environ.get("WAITS") and not os.path.exists(f"{name}.go"):
+while os.environ.get("WAITS") and not (lab / f"{name}.go").exists():
     time.sleep(0.01)
 """
 
@@ -38,7 +39,7 @@ def sweep(lab, folder, names, *settings, env=None, before=()):
 
 
 def facts(lab, name):
-    file = lab / f"{name}.began"
+    file = lab / f"cache/{name}.began"
     return json.loads(file.read_text()) if file.exists() else None
 
 

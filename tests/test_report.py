@@ -90,7 +90,12 @@ def book(new_project):
 
 class Page:
     def __init__(self, driver, downloads):
-        self.driver, self.downloads, self.ask = driver, downloads, driver.execute_script
+        self.driver, self.downloads = driver, downloads
+
+    def ask(self, script, *arguments):
+        """Through the page's own eval, since Firefox hides its variables from the driver."""
+        call = "return window.eval(`(function () {${arguments[0]}})`)(...[...arguments].slice(1))"
+        return self.driver.execute_script(call, script, *arguments)
 
     def open(self, file, address=""):
         """If that file is open already, only the address changes, which is much quicker."""
@@ -391,7 +396,7 @@ def test_what_a_script_printed_is_drawn_and_ranked(page, project):
     assert page.plot("layout.xaxis.title.text") == "epoch"
     assert "report --by SCORE" in page.find("#verdicts").text
     opened = page.find("details[open]").text
-    assert "| epoch 9 val error 1.00" in opened and "files/notes.txt (0 B)" in opened
+    assert "| epoch 9 val error 1.00" in opened and "files/notes.txt (0 kB)" in opened
     project.runs("report", "--by", "val error", "-o", "ranked.html")
     verdict = page.open(project / "ranked.html").find("#verdicts").text
     assert "last val_error 1  args.size=9" in " ".join(page.texts("#verdicts p")), verdict

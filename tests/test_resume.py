@@ -317,10 +317,11 @@ def test_edited_code_and_changed_data_are_said_and_recorded(project):
     first = contents(project / "run/source")
     project.write("moved.csv", "x,z,y\n9,9,a\n" + "".join(lines))
     project.edit("models/mlp.py", "nn.ReLU()", "nn.GELU()")
-    warnings = project.train("run", *args, "data.path=moved.csv").err
-    attempt = record(project / "run")["attempts"][2]
+    assert "the data has changed" in project.refuses("runs.py", "resume", "run")
+    warnings = project.runs("resume", "run", "--current-code", "--inexact").err
+    attempt = record(project / "run")["attempts"][-1]
     for words in ("the data has changed", "the code has changed (models/mlp.py"):
-        assert words in warnings and words in " ".join(attempt["changes"])
+        assert words in warnings and words in " ".join(attempt["inexact"])
     assert contents(project / "run/source") == first
     assert "GELU" in (project / "run" / attempt["source"] / "models/mlp.py").read_text()
 
