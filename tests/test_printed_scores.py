@@ -138,7 +138,7 @@ def rows_of(project, *words):
 def test_a_sweep_closes_with_its_scores_and_the_command_that_ranks_them(swept):
     assert "Winner" not in swept.closing
     assert re.search(r"val_error +loss +test_accuracy +settings", swept.closing)
-    assert re.search(r"n=2 .* 0.01 ± 0 +args.lr=0.03\n", swept.closing)
+    assert re.search(r"n=2 .* 0.01 +args.lr=0.03\n", swept.closing)
     command = shlex.split(swept.closing.splitlines()[-1].replace("SCORE", "loss"))
     ranking = swept.run(*command[1:]).out
     assert re.search(r"Winner: the mean of 2 runs  last loss .* args.lr=0.03\n", ranking)

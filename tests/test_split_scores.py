@@ -29,7 +29,7 @@ def test_whole_split_scores_of_two_classes(size):
         scores.update(len(batch[0]), task.forward(nn.Identity().eval(), batch))
     auroc = sk.roc_auc_score(labels, logits[:, 1] - logits[:, 0])
     f1 = sk.f1_score(labels, logits.argmax(1), average="macro")
-    assert list(scores.compute().values())[3:] == pytest.approx([auroc] * 3 + [f1])
+    assert list(scores.compute().values())[-4:] == pytest.approx([auroc] * 3 + [f1])
 
 
 def test_a_metric_counts_without_the_deterministic_modes_huge_table():

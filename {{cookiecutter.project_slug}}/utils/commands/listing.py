@@ -31,7 +31,14 @@ from ..base.text import (
 from ..records.curves import Choice, curves_of, named
 from ..records.finding import default_outputs, find_folder, run_folders
 from ..records.ranking import Estimate, Group, best_first, group_runs, rivals, verdicts
-from ..records.ranking_rows import MOST_FOUND, RankingRow, found_scores, how_to_rank, ranking_rows
+from ..records.ranking_rows import (
+    MOST_FOUND,
+    Found,
+    RankingRow,
+    found_scores,
+    how_to_rank,
+    ranking_rows,
+)
 from ..records.record import REPRODUCTIONS, SWEEP_FILE, RunRecord
 from ..records.score_names import usual_direction
 from ..records.summary import Summary, differing_settings, format_settings, summarize
@@ -154,7 +161,7 @@ def _as_json(row: RankingRow, group: Group) -> dict[str, Any]:
     }
 
 
-def _format_groups(groups: Sequence[Group], found: dict[str, list[Estimate]]) -> str:
+def _format_groups(groups: Sequence[Group], found: Found) -> str:
     rows = ranking_rows(groups)
     has_gaps = any(row.gaps for row in rows)
     titles = [f"{split} ± 95%" for split in rows[0].scores]

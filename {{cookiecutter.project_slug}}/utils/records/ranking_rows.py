@@ -16,6 +16,7 @@ from .score_names import is_usual
 from .summary import as_summarized, format_settings, summarize
 
 MOST_FOUND = 5  # columns
+Found = dict[str, list[float | None]]  # by the name of a score, a value for each group
 
 
 @dataclass
@@ -51,7 +52,7 @@ def ranking_rows(groups: Sequence[Group]) -> list[RankingRow]:
     ]
 
 
-def found_scores(groups: Sequence[Group]) -> dict[str, list[Estimate]]:
+def found_scores(groups: Sequence[Group]) -> Found:
     """By name, each group's mean of the last values. Those with a usual name come first."""
     lasts: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in groups])
     for place, group in enumerate(groups):
@@ -59,14 +60,14 @@ def found_scores(groups: Sequence[Group]) -> dict[str, list[Estimate]]:
             for curve in curves_of(as_summarized(run)):
                 lasts[curve.name][place] += [] if curve.last is None else [curve.last]
     names = sorted(lasts, key=lambda name: (not is_usual(name), "val" not in name.lower()))
-    return {name: list(map(Estimate.of, lasts[name])) for name in names}
+    return {name: [fmean(values) if values else None for values in lasts[name]] for name in names}
 
 
 def how_to_rank(names: Sequence[str], command: str) -> list[str]:
     """`command` lists the runs by their settings."""
     more = f" There are also {', '.join(names[MOST_FOUND:])}." if names[MOST_FOUND:] else ""
     return [
-        f"These are the last values of the scores that were found, and none is chosen.{more}",
+        f"No score is chosen. These are the last values, as means over the repeats.{more}",
         "To rank by one, put its name for SCORE, and add --best for its best value:",
         f"{command} --by SCORE",
     ]
@@ -98,9 +99,7 @@ def closing_table(folders: Sequence[Path], sweep: Path, command: str) -> tuple[s
     return "\n".join([format_table(table), *map(printable, lines)]), is_over
 
 
-def _job_table(
-    groups: Sequence[Group], sweep: Path, found: dict[str, list[Estimate]]
-) -> list[list[object]]:
+def _job_table(groups: Sequence[Group], sweep: Path, found: Found) -> list[list[object]]:
     job_of = {str(run_of(job)): job.name for job in sweep.glob("*/")}  # some may be reused
     rows = ranking_rows(groups)
     ranked = rivals(groups)
