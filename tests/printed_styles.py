@@ -5,7 +5,7 @@ four scores. Beside it stand the axis and the names that must be found, and no o
 """
 
 EPOCHS, FROM_0, STEPS = ("epoch", [1, 2, 3]), ("epoch", [0, 1, 2]), ("step", [100, 200, 300])
-LINES = "line", [1, 2, 3]
+LINES = "count", [1, 2, 3]
 STYLES = [
     ("step {s}: train loss {a}, val loss {b}", STEPS, "train_loss val_loss"),
     ("iter {s}: loss {a}, time 12.{e}4ms, mfu 3{e}.10%", STEPS, "loss"),
@@ -36,6 +36,13 @@ STYLES = [
         "epoch {e} train loss {a} acc {b} | test loss {c} acc {d}",
         EPOCHS,
         "train_loss train_acc test_loss test_acc",
+    ),
+    ("Epoch {e} loss {a}\nEpoch {e} loss {b} [val]", EPOCHS, "loss val_loss"),
+    ("Epoch {e}\nVal Loss: {a} Acc: {b}", EPOCHS, "val_loss val_acc"),
+    (
+        "epoch {e} loss (train) {a} loss (val) {b} acc (%): {c}",
+        EPOCHS,
+        "loss_train loss_val val_acc",
     ),
     ("[val] epoch {e}: loss {a}, iou {b}", EPOCHS, "val_loss val_iou"),
     (

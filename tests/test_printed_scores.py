@@ -58,6 +58,11 @@ def test_batches_lie_within_their_epoch_and_a_count_of_hits_is_exact():
     }
 
 
+def test_thousands_and_a_position_after_the_score():
+    text = "Epoch 1\nloss: 1,234.5  [ 1/ 2]\nloss: 9.5  [ 2/ 2]\nEpoch 2\nloss: 7.5  [ 1/ 2]"
+    assert read(text) == {"loss": ("epoch", [0.5, 1, 1.5], [1234.5, 9.5, 7.5])}
+
+
 def test_namesakes_stay_apart():
     text = "".join(
         f"Epoch: [{epoch}][1/4] Time 0.{epoch} (0.3) Loss 1.{epoch} (0.93)\n"
@@ -218,6 +223,8 @@ def test_a_reproduction_compares_scores_and_not_timings(project):
     project.write("steady.py", script.format("1.5"))
     project.write("lucky.py", script.format("time.time() % 1"))
     project.runs("start", "steady.py")
+    look = "from runs import load_run; print(load_run('latest').curves['loss'])"
+    assert project.run("-c", look).out == "{1.0: 1.5, 2.0: 0.75}\n"
     assert "these scores agree: loss" in project.runs("reproduce", "latest").out
     project.runs("start", "lucky.py")
     assert "DIFFERENT: loss" in project.run("runs.py", "reproduce", "latest", status=1).out

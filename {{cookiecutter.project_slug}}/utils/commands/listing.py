@@ -40,7 +40,7 @@ from ..records.ranking_rows import (
     ranking_rows,
 )
 from ..records.record import REPRODUCTIONS, SWEEP_FILE, RunRecord
-from ..records.score_names import usual_direction
+from ..records.score_names import is_usual, usual_direction
 from ..records.summary import Summary, differing_settings, format_settings, summarize
 from .tables import fitted, paper_table
 
@@ -238,7 +238,7 @@ def list_runs(
     """Each run's name, status, best score, start and size, and the settings that differ."""
     gc.disable()  # it would search a thousand parsed configs again and again
     runs = select(places, filters, choose(places, by, mode, best))
-    if sort:
+    if sort := sort or ("score" if by else None):
         key, *_ = keys_for(sort, [fields_of(run) | {"size": []} for run in runs])
         runs.sort(key=lambda run: _order(run, key))
     if reverse:
@@ -295,7 +295,8 @@ def keys_for(key: str, fields: Sequence[dict[str, list[Value]]]) -> list[str]:
     known = {name for own in fields for name in own}
     ending = "." + key.lstrip("-").replace("-", "_")
     keys = [key] if key in known or not fields else [k for k in known if f".{k}".endswith(ending)]
-    require(keys, f"no run has {key!r}{did_you_mean(key, known)}")
+    hint = f"; for a score of that name, add --by {key}" if is_usual(key) else ""
+    require(keys, f"no run has {key!r}{hint or did_you_mean(key, known)}")
     return sorted(keys)
 
 

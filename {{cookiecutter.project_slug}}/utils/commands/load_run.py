@@ -146,6 +146,9 @@ def load_run(
 
     record = find_run(run)
     trust_the_record(record)
+    if not record.has_loop:
+        lack = UserError("this run has no weights, since its script has no loop of ours")
+        return LoadedRun(record.path, OmegaConf.create(record.config), record.history(), {}, lack)
     saved = load_checkpoint(checkpoint_file(record, checkpoint))
     source = ROOT if current_code else verified_source(record.path, record.sound_attempt)
     cfg = stored_config(record, [])

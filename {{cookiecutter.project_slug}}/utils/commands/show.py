@@ -116,7 +116,8 @@ def show(name: str, as_json: bool = False) -> None:
     forks = {attempt["start_step"]: attempt for attempt in data["attempts"] if "fork" in attempt}
     facts += [("lineage", describe_fork(attempt)) for attempt in forks.values()]
     facts += [("error", data["error"])] if "error" in data else []
-    facts += [("step", f"{summarize(run.path).step} of {data.get('total_steps') or '?'}")]
+    if run.has_loop:
+        facts.append(("step", f"{summarize(run.path).step} of {data.get('total_steps') or '?'}"))
     facts += [("best step", data["best"]["step"])] if data["best"].get("step") else []
     facts += describe_scores(run).items()
     facts += [("caveat", caveat) for caveat in data.get("caveats", ())]

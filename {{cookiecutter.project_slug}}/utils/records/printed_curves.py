@@ -15,7 +15,7 @@ ENTRY = re.compile(
     rf"\[[\d :-]+\] (?:[|!] (?P<printed>.*)|{SAVED_AT}(?P<saved>\d+)|(?P<began>run )"
     rf"|(?:continuing from step |{BACK_AT})(?P<resumed>\d+))"
 )
-ORDINAL = "line"  # the axis of a score that no counter goes with
+ORDINAL = "count"  # the axis of a score that no counter goes with
 Position = dict[str, Count]
 
 
@@ -127,7 +127,11 @@ def _is_a_score(series: Series, points: list[Point]) -> bool:
 
 def _names(every: list[Series]) -> list[str]:
     """Namesakes are told apart by other words of their lines, or else by their counters."""
-    names = [series.name for series in every]
+    metrics = Counter(split_and_metric(series.name)[1] for series in every)
+    names = [
+        f"{context}_{name}" if context in SPLITS and metrics[name] > 1 else name
+        for name, context, _ in every
+    ]
     contexts = [series.context for series in every]
     for prefixes in (contexts, [_finest(series, every) for series in every]):
         uses = Counter(names)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from .score_names import SPLITS, is_usual, words_of
 
 LONGEST = 2000  # letters in a line of scores
-NUMBER = r"(?:(?<!\w)[-+])?(?:\d{1,3}(?:,\d{3})+(?![\d.])|\d+(?:\.\d+)?|(?<!\w)\.\d+)(?:e[-+]?\d+)?"
+DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+"
+NUMBER = rf"(?:(?<!\w)[-+])?(?:{DIGITS})(?:e[-+]?\d+)?"
 UNIT = r"(?:[mµun]?s|secs?|seconds|m|mins?|minutes|h|hours|[kmgt]i?b|[kmg]|\w+/s(?:ec)?|m?s/\w+)"
 SUFFIXES = "pth?|ckpt|py|jsonl?|csv|txt|png|jpg|ya?ml|log|np[yz]|pkl|bin|gz|zip|tar|safetensors|h5"
 TOKEN = re.compile(
@@ -26,7 +27,7 @@ TOKEN = re.compile(
     | (?P<value> {NUMBER} | [-+]?\b(?:nan|inf)\b )
       (?: (?:\s*/\s*|\s(?:out\s)?of\s) (?P<total> {NUMBER} ) )?
       (?P<percent> \s?% | (?:\scorrect)?\s?\(\s*[\d.]+\s?%\) )?
-      (?: db\b | (?P<stuck> [a-z]\w* | ,\d+(?![\d.]) ) )?
+      (?: db\b | (?P<stuck> [a-z]\w* | ,\d+ ) )?
     | (?P<word> (?:epoch|ep|e|step|iter|it)(?=\d+\b) | top\s\d\b | \w\(\w(?:\(\w\))?\)
       | [^\W\d](?: \w | @[\d.:]*\d | [-/.](?=[^\W\d]) | -\d+(?![\d.]) )* )
     | (?P<gap> [,;|()\[\]{{}}<>] | \s-+\s | \.\s | :\s+(?=[a-z])(?!nan|inf|tensor|np\.) )
@@ -138,9 +139,17 @@ class _ShapeFinder:
         self._text = text
         for token in () if NO_SCORES.search(text) else TOKEN.finditer(text):
             self._take(token)
+        self._take_a_closing_tag()
         names = ["epoch", "batch"] if len(self._unnamed) > 1 or self.shape.counters else ["step"]
         names = [name for name in names if name not in self.shape.counters]
         self.shape.counters |= dict(zip(names, self._unnamed, strict=False))
+
+    def _take_a_closing_tag(self) -> None:
+        """As in `loss 0.13 [val]`."""
+        tag = re.search(r"[\[(]([a-z]+)[\])]$", self._text.lower())
+        if tag and tag[1] in SPLITS and not self._latest_split:
+            scores = self.shape.scores.items()
+            self.shape.scores = {n._replace(own=f"{tag[1]}_{n.own}"): at for n, at in scores}
 
     def _take(self, token: re.Match[str]) -> None:
         if token["word"]:
@@ -149,9 +158,9 @@ class _ShapeFinder:
         elif token["value"] and not token["stuck"]:
             self._take_number(token)
         elif token["gap"]:
-            is_unit = token[0] in "()" and re.match(r"\(?%\)", self._text[token.start() - 1 :][:4])
-            is_held = token[0] in "[(" or is_unit
-            if not is_held or not self._is_named:  # as in Epoch: [3] or tensor(0.5)
+            ends_a_remark = token[0] == ")" and self._text[token.start() - 1] not in "0123456789"
+            is_held = token[0] in "[(" or ends_a_remark
+            if not is_held or not self._is_named:  # as in Epoch: [3], or loss (val) 0.5
                 self._end_the_phrase()
         elif not token["noise"]:
             self._phrase = []
@@ -178,7 +187,7 @@ class _ShapeFinder:
             self.shape.counters.setdefault(COUNTERS[counted[1]], token)
         elif is_whole and last in FILLERS and not token["percent"] and re.match(r" \w", after):
             pass  # as in: accuracy on the 10000 test images
-        elif is_whole and not self.shape.scores and self._is_a_position(token):
+        elif is_whole and self._is_a_position(token):
             self._unnamed.append(token)
             self._end_the_phrase()
         else:
@@ -192,6 +201,8 @@ class _ShapeFinder:
     def _is_a_position(self, token: re.Match[str]) -> bool:
         before = self._text[: token.start()].rstrip()
         is_bracketed = before.endswith("[") or (before.endswith(",") and bool(self._unnamed))
+        if self.shape.scores:
+            return is_bracketed and bool(token["total"])
         return not _is_usual(self._phrase) and bool(token["total"] or is_bracketed or not before)
 
     def _take_score(self, token: re.Match[str], after: str) -> None:
@@ -214,7 +225,12 @@ class _ShapeFinder:
         heading_split = [word for word in self._heading if word in SPLITS][-1:]
         own_split = [word for word in words if word in SPLITS]
         self._latest_split = own_split or heading_split or self._latest_split
-        words = words if own_split else [*heading_split, *words]
+        # After `val loss`, an accuracy is the validation's. After `train loss`, it may be either's.
+        is_held_out = any(SPLITS[word] != "train" for word in self._latest_split)
+        follows = is_held_out and _is_usual(words) and "loss" not in words
+        words = (
+            words if own_split else [*(self._latest_split if follows else heading_split), *words]
+        )
         context = [word for word in self._heading if word not in SPLITS and word not in words][-2:]
         context += [word for word in self._latest_split if word not in words]
         is_whole = bool(re.fullmatch(r"[-+]?[\d,]+", token[0]))
