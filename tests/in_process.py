@@ -86,7 +86,8 @@ def _open(path, fork):
         data = json.loads((path / "run.json").read_text())
     folder = RunFolder(path, data, try_lock(path / ".lock"))
     start = max([0, *folder.checkpoint_steps()])
-    facts = {"start_step": start, "changes": [], "inputs": {}, "devices": []}
+    facts = {"start_step": start, "changes": [], "inputs": {}, "devices": [], "log_start": 0}
+    (path / "config.yaml").write_text("{}")
     folder.add_attempt(facts | ({"fork": {"parent": "", "changed": fork}} if fork else {}), {})
     return folder
 

@@ -131,6 +131,7 @@ def test_sound_data_loses_nothing(csv):
 def test_a_row_number_is_no_input_unless_it_is_kept(csv):
     numbered = ORDINARY.sort_values("y").assign(line=range(5, 405))
     assert complete(csv(numbered)).info["input_shape"] == [3]
+    assert complete(csv(numbered[["line", "y"]])).info["input_shape"] == [1]
     assert complete(csv(numbered, keep=["line"])).info["input_shape"] == [4]
 
 

@@ -204,10 +204,13 @@ def test_after_a_kill_the_curves_are_those_of_a_straight_run(project):
     project.run("runs.py", *start, "hydra.run.dir=b", "main.py", "--board", **kill)
     project.runs("resume", "b")
     look = "from runs import load_run; print(load_run('a').curves); print(load_run('b').curves)"
-    straight, resumed = map(eval, project.run("-c", look).out.splitlines())
+    straight, resumed = map(eval, project.run(project.write("look.py", look)).out.splitlines())
     assert resumed == straight and list(resumed["Loss/train"]) == list(range(0, 120, 10))
     assert shown(project, "b")["score"] == resumed["loss"][2]
-    assert "load_into" in project.run("-c", f"{look}; load_run('a').model", status=1).err
+    assert (
+        "load_into"
+        in project.run(project.write("m.py", f"{look}; load_run('a').model"), status=1).err
+    )
 
 
 def test_a_killed_run_shows_how_far_it_came_and_a_stop_names_its_cause(project):
@@ -224,7 +227,7 @@ def test_a_reproduction_compares_scores_and_not_timings(project):
     project.write("lucky.py", script.format("time.time() % 1"))
     project.runs("start", "steady.py")
     look = "from runs import load_run; print(load_run('latest').curves['loss'])"
-    assert project.run("-c", look).out == "{1.0: 1.5, 2.0: 0.75}\n"
+    assert project.run(project.write("look.py", look)).out == "{1.0: 1.5, 2.0: 0.75}\n"
     assert "these scores agree: loss" in project.runs("reproduce", "latest").out
     project.runs("start", "lucky.py")
     assert "DIFFERENT: loss" in project.run("runs.py", "reproduce", "latest", status=1).out

@@ -79,17 +79,16 @@ def test_a_stream_goes_on_where_it_stopped(kind, stop, workers, caplog):
     again = StreamBatches(kind(), len, CPU, 8)  # as after a stop in a validation
     again.load_state_dict(first.state_dict())
     assert read(again, stop - 1, stop + 1) == expected[stop - 1 : stop + 1]
-    assert "does not give" not in caplog.text
     if stop == 117:
         assert (second.dataset.reads < 300) == (kind is Stateful)
 
 
-def test_a_stream_that_has_changed_is_named(caplog):
+def test_a_stream_that_has_changed_stops_the_resume():
     first, second = (StreamBatches(kind(), len, CPU, 8) for kind in (Plain, Stateful))
     read(first, 0, 5)
     second.load_state_dict(first.state_dict())
-    read(second, 5, 6)
-    assert "does not give the items that it gave before" in caplog.text
+    with pytest.raises(UserError, match="does not give the items that it gave before"):
+        read(second, 5, 6)
 
 
 STREAM = """

@@ -223,6 +223,7 @@ def _find_roles(
     left_out = {target, *named(ignore, "data.ignore"), *named([group], "data.group")}
     inputs = [name for name in table.cells.columns if name not in left_out]
     kept = named(keep, "data.keep") + named([time], "data.time")
+    kept += inputs if len(inputs) == 1 else []  # without it there would be nothing to learn from
     return _Roles(target, inputs, named(categorical, "data.categorical"), kept)
 
 
