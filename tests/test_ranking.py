@@ -154,7 +154,6 @@ def test_groups_and_times_stay_on_one_side():
 def test_a_sweep_over_folds_and_its_short_names(project):
     project.write("t.csv", "x,y\n" + "".join(f"{i**2},{i > 20}\n" for i in range(40)))
     args = ["data=table", "data.path=t.csv", "data.target=y", "epochs=1", "holdout.folds=2"]
-    args.append("data.keep=[x]")
     assert "give both" in project.refuses("train.py", *args)
     sweep = ["-m", "hydra.sweep.dir=outputs/s", "holdout.fold=0,1", "optimizer.lr=0.01,1e30"]
     table = project.run("train.py", *sweep, *args, status=1).out

@@ -128,7 +128,7 @@ def test_an_exported_table_model_answers_as_predict_py_does(project, goal):
             "size": 40 + n % 57 if n % 11 else "",
             "roof": ["flat", "tiled", ""][n % 3],
             "town": ["north", "coast"][n % 57 > 30],
-            "note": " ".join(WORDS[(n * k + n // 7) % len(WORDS)] for k in (1, 3, 5, 11, 13)),
+            "note": " ".join(WORDS[n % k] for k in (11, 13, 17, 19, 23)),
             "load": f"{n * 7 % 19} kg",
             "price": 200_000 + 3000 * (n % 57) + 9000 * (n % 3),
         }

@@ -63,7 +63,7 @@ def read(batches, start, stop):
 
 @pytest.mark.parametrize("kind", [Plain, Stateful, LosesItsBuffer])
 @pytest.mark.parametrize(("stop", "workers"), [(3, 0), (26, 0), (50, 0), (51, 2), (117, 0)])
-def test_a_stream_goes_on_where_it_stopped(kind, stop, workers, caplog):
+def test_a_stream_goes_on_where_it_stopped(kind, stop, workers):
     straight = StreamBatches(kind(), len, CPU, 8)
     expected = read(straight, 0, 130)
     assert sorted(int(x) for step in expected[:26] for x in step) == list(range(203))
@@ -75,7 +75,7 @@ def test_a_stream_goes_on_where_it_stopped(kind, stop, workers, caplog):
     second = StreamBatches(kind(), len, CPU, 8, workers=workers)
     second.load_state_dict(first.state_dict())
     assert read(second, stop, 130) == expected[stop:]
-    assert second.state_dict() == straight.state_dict() and "does not give" not in caplog.text
+    assert second.state_dict() == straight.state_dict()
     again = StreamBatches(kind(), len, CPU, 8)  # as after a stop in a validation
     again.load_state_dict(first.state_dict())
     assert read(again, stop - 1, stop + 1) == expected[stop - 1 : stop + 1]

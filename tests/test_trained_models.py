@@ -71,7 +71,8 @@ def test_a_table_from_training_to_prediction(project):
 def test_regression_is_in_the_targets_units(project):
     """The prices are near 17,000,000,000, where float32 goes in steps of 1,024."""
     project.write("t.csv", re.sub(r",(\d{4})\n", r",1700000\1\n", TABLE))
-    project.train("run", "data=table", "data.path=t.csv", "data.target=price", "task=regress")
+    args = ["data=table", "data.path=t.csv", "data.target=price", "task=regress", "data.keep=[x]"]
+    project.train("run", *args)
     project.run("predict.py", "run", "t.csv", "-o", "out.csv")
     pairs = zip(read_csv(project / "out.csv"), read_csv(project / "t.csv"), strict=True)
     errors = torch.tensor([float(a["prediction"]) - float(b["price"]) for a, b in pairs])
