@@ -27,10 +27,10 @@ def test_repeats_agree_in_what_they_imported_and_in_all_that_changes_the_bits(la
     fit(lab, "b", "seed=1")
     fit(lab, "c", "seed=2", "tf32=true")
     fit(lab, "d", "seed=3", "d_token=16")
-    lab.write("shapes.py", "WIDTH = 3  # with a bug")
+    lab.write("shapes.py", "WIDTH = 1 + 2")
     fit(lab, "e", "seed=4", "stop_at_step=6", status=143)
     lab.write("shapes.py", "WIDTH = 3")
-    fit(lab, "e", "seed=4")
+    lab.runs("resume", "outputs/e", "--current-code", "stop_at_step=null")
     rows = rows_of_the_ranking(lab)
     assert rows.keys() == {"ab", "c", "d", "e"} and rows["d"]["d_token"] == 16
     assert rows["c"]["tf32"] and "changed on the way" in rows["e"]["origin"]
