@@ -7,11 +7,13 @@ import shlex
 import shutil
 import signal
 import time
+from contextlib import suppress
 from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
 from selenium import webdriver
+from selenium.common import WebDriverException
 from selenium.webdriver.common.keys import Keys
 
 from helpers import assert_same_run, need, record
@@ -100,8 +102,15 @@ class Page:
     def open(self, file, address=""):
         """If that file is open already, only the address changes, which is much quicker."""
         self.driver.get(f"{file.as_uri()}#{address}")
-        is_drawn = "return `${state}` === `${new URLSearchParams(arguments[0])}`"
-        self.until(lambda: self.ask(is_drawn, address))
+        is_drawn = """return location.href.startsWith(arguments[0])
+            && document.readyState === "complete"
+            && `${state}` === `${new URLSearchParams(arguments[1])}`"""
+
+        def has_arrived():  # Firefox does not wait for an address with a # in it
+            with suppress(WebDriverException):
+                return self.ask(is_drawn, file.as_uri(), address)
+
+        self.until(has_arrived)
         return self
 
     def find(self, selector):
