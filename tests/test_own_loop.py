@@ -93,7 +93,7 @@ def test_a_script_in_a_subfolder_is_recorded_and_replayed(noisy, walked):
     start = ["--exec", sys.executable, "-m", "lab.walk"]
     noisy.run(*start, "hydra.run.dir=run", "stop_at_step=7", status=143)
     sweep = noisy.run(*start, "-m", "seed=0,1", "launch=local", "hydra.sweep.dir=s")
-    assert "No job has a score" in sweep.out and "Winner" not in sweep.out
+    assert "--by SCORE" in sweep.out and "Winner" not in sweep.out
     assert "script: lab/walk.py -> train.py" in noisy.refuses("train.py", "hydra.run.dir=run")
     noisy.run("--exec", "sh", "s/0/command.sh")
     noisy.write("lab/walk.py", "broken(")

@@ -126,7 +126,7 @@ def _questions(troubles: Counter[str], limit: int | None, count: int) -> list[Qu
             "then cannot be told from the rest. What should be learnt?"
         )
         answers = {"Only each chat's last answer": "data.loss_on=last"}
-        questions.append(Question(text, answers | {"Every token": "data.loss_on=all"}))
+        questions.append(Question(text, answers | {"All of the text": "data.loss_on=all"}))
     return questions
 
 
