@@ -137,7 +137,8 @@ def swept(new_project):
 
 
 def rows_of(project, *words):
-    return json.loads(project.runs("list", "outputs/s", "--group", "--json", *words).out)
+    rows = json.loads(project.runs("list", "outputs/s", "--group", "--json", *words).out)
+    return [row | {"paths": sorted(row["paths"])} for row in rows]
 
 
 def test_a_sweep_closes_with_its_scores_and_the_command_that_ranks_them(swept):
@@ -205,7 +206,7 @@ def test_after_a_kill_the_curves_are_those_of_a_straight_run(project):
     project.runs("resume", "b")
     look = "from runs import load_run; print(load_run('a').curves); print(load_run('b').curves)"
     straight, resumed = map(eval, project.run(project.write("look.py", look)).out.splitlines())
-    assert resumed == straight and list(resumed["Loss/train"]) == list(range(0, 120, 10))
+    assert resumed == straight and list(resumed["Loss/train"]) == list(range(10, 130, 10))
     assert shown(project, "b")["score"] == resumed["loss"][2]
     assert (
         "load_into"

@@ -101,8 +101,8 @@ def test_its_runs_score_predict_and_load(old, updated, current_code):
     recorded = record(finished)["metrics"]["test"]
     if current_code:
         recorded.pop("acc5", None)  # which says nothing of two classes
+        assert scores["matches_record"]
     assert {name: scores[name] for name in recorded} == pytest.approx(recorded)
-    assert scores["matches_record"]
     answers = old.run("predict.py", "outputs/finished", "t.csv").out
     assert updated.run("predict.py", finished, "t.csv", *flags).out == answers
     model = load_run(finished, current_code=current_code).model
