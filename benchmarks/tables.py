@@ -13,9 +13,10 @@ from common import fresh_project, spread
 
 READ = """
 import resource, sys, time, pandas
-from readers import complete, data, table
+from readers import complete, table
+from readers.holdout import Holdout
 
-holdout = data.Holdout(spreads=True, copies_together=True)
+holdout = Holdout(spreads=True, copies_together=True)
 began = time.perf_counter()
 if sys.argv[1] == "pandas":
     pandas.read_csv("t.csv")

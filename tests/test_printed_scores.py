@@ -9,7 +9,9 @@ from xml.etree import ElementTree
 import pytest
 
 from printed_styles import NO_SCORES, STYLES
+from utils.records.curves import curves_of
 from utils.records.printed_curves import printed_curves
+from utils.records.record import RunRecord
 
 SCORES = {"a": [2.5, 1.25, 0.875], "b": [10.5, 55.25, 90.125], "c": [0.5, 0.5, 0.75]}
 SCORES["d"] = [3.5, 9.5, 8.5]
@@ -61,6 +63,15 @@ def test_batches_lie_within_their_epoch_and_a_count_of_hits_is_exact():
 def test_thousands_and_a_position_after_the_score():
     text = "Epoch 1\nloss: 1,234.5  [ 1/ 2]\nloss: 9.5  [ 2/ 2]\nEpoch 2\nloss: 7.5  [ 1/ 2]"
     assert read(text) == {"loss": ("epoch", [0.5, 1, 1.5], [1234.5, 9.5, 7.5])}
+
+
+def test_reported_rows_may_be_torn_or_lack_a_score(tmp_path):
+    rows = [{"a": 1, "b": 2}, {"a": None}, {"a": 3, "b": 4}]
+    lines = [json.dumps({"step": step, "split": "val"} | row) for step, row in enumerate(rows)]
+    (tmp_path / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 3, "sp']))
+    a, b = curves_of(RunRecord(tmp_path, {"baselines": {}}))
+    assert a.thinned(9) == ([0, 2], [1, 3]) and len(a.steps) == 3
+    assert (b.name, b.thinned(1)) == ("val_b", ([1], [3]))
 
 
 def test_namesakes_stay_apart():

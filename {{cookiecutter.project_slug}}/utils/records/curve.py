@@ -3,7 +3,6 @@
 import math
 from array import array
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from .score_names import split_and_metric
 
@@ -36,7 +35,8 @@ class Curve:
         steps = []
         values = []
         for start in range(0, len(self.steps), width):
+            own = self.steps[start : start + width]
             if finite := [*filter(math.isfinite, self.values[start : start + width])]:
-                steps.append(fmean(self.steps[start : start + width]))
-                values.append(fmean(finite))
+                steps.append((own[0] + own[-1]) / 2)
+                values.append(sum(finite) / len(finite))
         return steps, values

@@ -4,16 +4,18 @@ They are worked out when they are asked for, so training pays nothing for them.
 """
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
+from operator import itemgetter
 
 from .curve import Curve
 from .event_files import event_curves
 from .printed_curves import printed_curves
-from .record import RunRecord
+from .record import Row, RunRecord
 from .redact import blank
 from .score_names import split_and_metric
 
@@ -39,20 +41,26 @@ def _reported(run: RunRecord) -> list[Curve]:
     if "log_size" in run.data:  # the run as it was before an extension
         rows = takewhile(lambda row: row["step"] <= run.data["step"], rows)
     while some := list(islice(rows, ROWS_AT_ONCE)):
-        by_form = defaultdict(list)
+        by_split = defaultdict(list)
         for row in some:
-            by_form[row["split"], tuple(row)].append(row)
-        added = defaultdict(list)
-        for (split, names), alike in by_form.items():
-            for name in (name for name in names if name not in ("step", "epoch", "split")):
-                added[split, name].append(alike)
-        for (split, name), parts in added.items():
-            own = parts[0] if len(parts) == 1 else sorted(sum(parts, []), key=lambda r: r["step"])
-            new = Curve(f"{split}_{name}", "metrics.jsonl", reported_as=(split, name))
-            curve = curves.setdefault((split, name), new)
-            curve.steps.extend([row["step"] for row in own])
-            curve.values.extend([math.nan if row[name] is None else row[name] for row in own])
+            by_split[row["split"]].append(row)
+        for split, own in by_split.items():
+            steps = array("d", map(itemgetter("step"), own))
+            for name in dict.fromkeys(chain.from_iterable(own)):
+                if name not in ("step", "epoch", "split"):
+                    new = Curve(f"{split}_{name}", "metrics.jsonl", reported_as=(split, name))
+                    _extend(curves.setdefault((split, name), new), steps, own, name)
     return list(curves.values())
+
+
+def _extend(curve: Curve, steps: array, rows: list[Row], name: str) -> None:
+    try:
+        curve.values.extend(array("d", map(itemgetter(name), rows)))
+        curve.steps.extend(steps)
+    except (KeyError, TypeError):  # some rows lack it, or have null for what was not finite
+        for row in (row for row in rows if name in row):
+            curve.steps.append(row["step"])
+            curve.values.append(math.nan if row[name] is None else row[name])
 
 
 def _log_lines(run: RunRecord) -> Iterator[str]:
