@@ -166,6 +166,10 @@ SOUND = {
         "extra = best.head.bias.item() if best else 0",
     ),
     "replaced layer": ("", "if step == 5: m.head = nn.Linear(4, 1)"),
+    "edited data": (
+        "table = __import__('readers.data').data.Arrays(torch.ones(9, 2), torch.ones(9))",
+        "table.inputs[step % 9] += step; extra = table.inputs.mean()",
+    ),
     "late scheduler": (
         "decay = None",
         "if step == 5: decay = torch.optim.lr_scheduler.StepLR(o, 1, 0.5)\n"

@@ -15,6 +15,7 @@ from readers.questions import Question
 from utils.base.errors import require
 from utils.base.text import detect_encoding
 from utils.batching.streams import is_stream
+from utils.training.tensors import note_as_data
 
 log = logging.getLogger(__name__)
 UNMARKED_UTF16 = "If it is UTF-16 without a byte order mark, set data.encoding=utf-16-le."
@@ -69,6 +70,8 @@ class Arrays:
         self.targets = targets
         self.prepare = prepare
         self.is_random = is_random
+        note_as_data(inputs)
+        note_as_data(originals)
 
     def __len__(self) -> int:
         return len(self.targets)

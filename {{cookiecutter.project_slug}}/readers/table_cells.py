@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -91,14 +92,14 @@ class Table:
             return np.array(["" if x in gaps else x for x in texts] if gaps else texts, object)
 
         if (column, is_label) not in self._texts:
-            self._texts[column, is_label] = by_distinct(self.cells[column], blank_gaps)
+            self._texts[column, is_label] = by_distinct(self.by_name[column], blank_gaps)
         return self._texts[column, is_label]
 
     def is_parsed(self, column: str) -> bool:
-        return self.cells[column].dtype.kind in "ifM"
+        return self.by_name[column].dtype.kind in "ifM"
 
     def has_gaps(self, column: str) -> bool:
-        cells = self.cells[column]
+        cells = self.by_name[column]
         return bool(
             cells.isna().any() if self.is_parsed(column) else (self.text(column) == "").any()
         )
@@ -129,7 +130,9 @@ class Table:
 
     def number_share(self, column: str) -> float:
         if self.is_parsed(column):
-            return float(self.cells[column].dtype.kind != "M" and self.cells[column].notna().any())
+            return float(
+                self.by_name[column].dtype.kind != "M" and self.by_name[column].notna().any()
+            )
         few = self.text(column).iloc[:: 1 + len(self.cells) // 1000]
         worded = sum(bool(re.search("[a-df-zA-DF-Z:]", cell)) for cell in few)
         if worded > 0.9 * len(few) > 100 and not self.units.get(column):
@@ -140,7 +143,7 @@ class Table:
     def _vote(self, column: str) -> int:
         """Above 0 if more cells need a decimal point than a decimal comma."""
         if self.is_parsed(column):
-            fractions = np.count_nonzero(self.cells[column].to_numpy(float) % 1 > 0)
+            fractions = np.count_nonzero(self.by_name[column].to_numpy(float) % 1 > 0)
             return int(-fractions if self.cells.attrs.get("decimal") == "," else fractions)
         return self._parse(column, ".").count() - self._parse(column, ",").count()
 
@@ -168,9 +171,9 @@ class Table:
 
     def numbers(self, column: str, rows: Any = slice(None)) -> np.ndarray:
         """NaN for missing cells. Anything else that is not a number is an error."""
-        if self.cells[column].dtype.kind in "if":
+        if self.by_name[column].dtype.kind in "if":
             return self._without_codes(
-                self.cells[column].to_numpy()[rows].astype(float, copy=False)
+                self.by_name[column].to_numpy()[rows].astype(float, copy=False)
             )
         values = self._parse(column, self.decimal_mark(column))
         stray = self.text(column)[values.isna() & (self.text(column) != "")]
@@ -186,6 +189,11 @@ class Table:
     def _without_codes(self, values: np.ndarray) -> np.ndarray:
         """A number in `missing` stands for a gap in any spelling: -999, -999.0 or -999,00."""
         return np.where(np.isin(values, self._codes), np.nan, values) if self.missing else values
+
+    @cached_property
+    def by_name(self) -> dict[Any, pd.Series]:
+        """The columns. Asking pandas for one each time would show in a wide table."""
+        return dict(self.cells.items())
 
     def labels(self, column: str, is_label: bool = False) -> pd.Series:
         """Text in which 1.0 is 1 and TRUE is True."""

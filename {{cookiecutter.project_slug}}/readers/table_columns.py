@@ -35,11 +35,8 @@ GAP = -3
 def plan_column(table: Table, name: str, as_text: bool, is_kept: bool) -> Info:
     """What kind of column it is. That is judged from all rows, and before they are split."""
     plan: Info = {"name": name, "kind": "categories"}
-    if (
-        table.cells[name].head(100).nunique(dropna=False)
-        == 1
-        == table.cells[name].nunique(dropna=False)
-    ):
+    own = table.by_name[name]
+    if len(pd.unique(own.array[:100])) == 1 and own.nunique(dropna=False) == 1:
         return plan | {"kind": "constant"}
     if as_text:
         return plan

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-from ..training.tensors import is_sharded
+from ..training.tensors import is_sharded, is_untouched_data
 from . import interpreter, kinds
 from .digests import Digest, digest
 from .interpreter import Scope
@@ -257,7 +257,8 @@ class Baseline:
 
     def _new_contents(self, node: Node, with_contents: bool) -> Iterator[Change]:
         value = node.value
-        if kind_of(value) not in (Kind.ARRAY, Kind.GENERATOR, Kind.CONTAINER):
+        has_contents = kind_of(value) in (Kind.ARRAY, Kind.GENERATOR, Kind.CONTAINER)
+        if not has_contents or is_untouched_data(value):
             return
         is_surely_new = node.digest is None or node.keys is not None
         if isinstance(value, list | dict) and node.digest:

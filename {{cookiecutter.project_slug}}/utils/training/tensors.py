@@ -59,3 +59,14 @@ def map_tensors(function: Callable[[torch.Tensor], Any], sample: Any) -> Any:
             value = map_tensors(function, getattr(sample, field.name))
             object.__setattr__(sample, field.name, value)  # also for frozen ones
     return sample
+
+
+def note_as_data(values: object) -> None:
+    """Saves need not read this tensor again, until one of torch's operations writes to it."""
+    if isinstance(values, Tensor) and not values.is_inference():
+        vars(values)["version_as_data"] = values._version
+
+
+def is_untouched_data(values: object) -> bool:
+    noted = vars(values).get("version_as_data") if isinstance(values, Tensor) else None
+    return isinstance(values, Tensor) and noted is not None and noted == values._version
