@@ -120,7 +120,7 @@ def _job_table(groups: Sequence[Group], sweep: Path, found: Found) -> list[list[
         elif has_repeats:
             status = "; ".join(filter(None, [f"n={row.size}", row.gaps]))
         rank = place if group in ranked else None
-        scores = [score if rank else None for score in row.scores.values()]
+        scores: list[object] = [score if rank else None for score in row.scores.values()]
         scores += [found[name][place - 1] for name in names]
         table.append([rank, ",".join(jobs), status, *scores, format_settings(row.settings)])
     return table

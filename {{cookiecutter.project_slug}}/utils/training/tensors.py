@@ -63,10 +63,10 @@ def map_tensors(function: Callable[[torch.Tensor], Any], sample: Any) -> Any:
 
 def note_as_data(values: object) -> None:
     """Saves need not read this tensor again, until one of torch's operations writes to it."""
-    if isinstance(values, Tensor) and not values.is_inference():
+    if isinstance(values, torch.Tensor) and not values.is_inference():
         vars(values)["version_as_data"] = values._version
 
 
 def is_untouched_data(values: object) -> bool:
-    noted = vars(values).get("version_as_data") if isinstance(values, Tensor) else None
-    return isinstance(values, Tensor) and noted is not None and noted == values._version
+    noted = vars(values).get("version_as_data") if isinstance(values, torch.Tensor) else None
+    return isinstance(values, torch.Tensor) and noted is not None and noted == values._version
