@@ -156,7 +156,7 @@ def own(project):
     project.write("own.py", OWN)
     project.write("configs/data/own.yaml", "_target_: own.read\nsource: t.csv")
     for name, count in (("t.csv", 40), ("other.csv", 30)):
-        project.write(name, "".join(f"{i + count**2},{i % 2}\n" for i in range(count)))
+        project.write(name, "".join(f"{i + 100 * (count == 30)},{i % 2}\n" for i in range(count)))
     return project
 
 
