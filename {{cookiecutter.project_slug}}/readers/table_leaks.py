@@ -4,7 +4,7 @@ One measure finds the first kind: sort the rows by a column, and see how far nei
 their target. 0 is what chance gives, and 1 is always.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,10 +127,15 @@ def about_copies(
         )
 
 
-def about_groups(evidence: Evidence, plans: list[Info]) -> Iterator[Question]:
-    agreements = {plan["name"]: evidence.as_group(plan) for plan in plans}
+def _most_telling(plans: list[Info], agreement: Callable[[Info], float], above: float) -> str:
+    """The column with the highest agreement, or no text if none is high enough."""
+    agreements = {plan["name"]: agreement(plan) for plan in plans}
     name = max(agreements, key=lambda name: agreements[name], default="")
-    if agreements.get(name, 0) > GROUP:
+    return name if agreements.get(name, 0) > above else ""
+
+
+def about_groups(evidence: Evidence, plans: list[Info]) -> Iterator[Question]:
+    if name := _most_telling(plans, evidence.as_group, above=GROUP):
         yield Question(
             f"Rows with the same {name!r} mostly share their target, so a random split would score "
             f"the model on cases that it has met. Will it be used on new values of {name!r}?",
@@ -142,9 +147,7 @@ def about_groups(evidence: Evidence, plans: list[Info]) -> Iterator[Question]:
 
 
 def about_time(evidence: Evidence, plans: list[Info]) -> Iterator[Question]:
-    agreements = {plan["name"]: evidence.as_time(plan) for plan in plans}
-    name = max(agreements, key=lambda name: agreements[name], default="")
-    if agreements.get(name, 0) > TIME:
+    if name := _most_telling(plans, evidence.as_time, above=TIME):
         yield Question(
             f"Rows that are close in {name!r} have much the same target, so a random split would "
             "let the model fill in between them. Is it to predict the future?",

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from pathlib import Path
 
 from ..base.errors import UserError, require
@@ -260,8 +260,8 @@ def _judge_by_output(run: RunRecord, again: RunRecord, known: dict[str, list[str
     where = f"the new run is in {short_path(again.path)}"
     pairs = [pair for pair in zip_longest(old, new) if pair[0] != pair[1]]
     scores = usual_scores(run)
-    timings = [pair for pair in pairs if scores and _is_only_a_timing(*pair)]
-    pair = next((pair for pair in pairs if not (scores and _is_only_a_timing(*pair))), None)
+    timings = [*takewhile(lambda pair: scores and _is_only_a_timing(*pair), pairs)]
+    pair = next(iter(pairs[len(timings) :]), None)  # the first real difference
     files = differing_files(run, again) + differing_scores(run, again)
     if pair is None and not files and again.status == "finished":
         nothing = f"no verdict: the script printed, reported and wrote nothing, and {NO_WEIGHTS}"

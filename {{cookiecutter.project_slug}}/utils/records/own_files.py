@@ -195,7 +195,6 @@ class OwnFiles(FileNotes):
 
     def _handles(self) -> dict[str, list[Any]]:
         """By name, in the order of the notes, the script's files that are open. It flushes them."""
-        self.notes = read_notes(self.run)
         inodes = {}
         for name in self.originals:
             with suppress(OSError):
