@@ -21,6 +21,8 @@ ClusterName=tests
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
+# A job's number decides the port where its ranks meet, so clusters side by side need their own.
+FirstJobId={ports[0]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
@@ -58,13 +60,15 @@ def wait_for(condition, timeout=180):
 
 @pytest.fixture
 def slurm(monkeypatch):
+    """Gives the number that the first job will get."""
     need("slurmctld", "slurmd", "munged", "sbatch")
     home = Path(tempfile.mkdtemp(prefix="slurm"))  # short, as a socket's path must be
     home.chmod(0o755)
     (home / "munge.key").write_bytes(os.urandom(128))
     (home / "munge.key").chmod(0o600)
     facts = {"host": socket.gethostname().split(".")[0], "user": getpass.getuser(), "home": home}
-    (home / "slurm.conf").write_text(CONF.format(ports=[free_port(), free_port()], **facts))
+    ports = [free_port(), free_port()]
+    (home / "slurm.conf").write_text(CONF.format(ports=ports, **facts))
     monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
     monkeypatch.setenv("PATH", os.environ["PATH"] + ":/usr/sbin")
     munge = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -75,7 +79,7 @@ def slurm(monkeypatch):
             subprocess.Popen(line.split()) for line in ("slurmctld -D", "slurmd -D -N node")
         ]
         wait_for(lambda: ask("sinfo", "-h", "-o", "%t") == "idle", 60)
-        yield
+        yield ports[0]
         ask("scancel", "--signal=KILL", "--partition=tests")
         wait_for(lambda: not ask("squeue", "-h"), 60)
     finally:
@@ -112,7 +116,7 @@ def test_a_frozen_array_of_two_rank_jobs_requeues_at_its_time_limit(slurm, noisy
     run.until((noisy / "s/source").exists)
     for name in ("faults.py", "utils/run/run.py", "configs/train.yaml"):
         noisy.write(name, "broken(")
-    interrupt(noisy, noisy / "s/0", "scancel", "--signal=USR2", "1_0")
+    interrupt(noisy, noisy / "s/0", "scancel", "--signal=USR2", f"{slurm}_0")
     assert "Winner" in run.wait().out
     assert_same_run(two_ranks, noisy / "s/0")
 
@@ -127,8 +131,21 @@ def test_a_preempted_job_saves_and_continues(slurm, noisy, straight):
 
 def test_the_sbatch_example(slurm, noisy, two_ranks):
     noisy.run("--exec", "sbatch", "slurm.sbatch", NOISY, env=PAUSE)
-    interrupt(noisy, noisy / "outputs/slurm/1", "scancel", "--signal=USR1", "1")
-    assert_same_run(two_ranks, noisy / "outputs/slurm/1")
+    folder = noisy / f"outputs/slurm/{slurm}"
+    interrupt(noisy, folder, "scancel", "--signal=USR1", str(slurm))
+    assert_same_run(two_ranks, folder)
+
+
+def test_a_taken_port_is_named_with_its_fix(project):
+    with socket.create_server(("127.0.0.1", 0)) as other_program:
+        port = other_program.getsockname()[1]
+        env = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "MASTER_PORT": str(port)}
+        env |= {"SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NUM_TASKS": "2"}
+        env |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+        refused = project.run("train.py", env=env, status=1)
+    assert f"127.0.0.1:{port}" in refused.err
+    assert "set MASTER_PORT" in refused.err
+    assert "Traceback" not in refused.text
 
 
 def test_a_task_of_an_array_requeues_only_itself(project):

@@ -102,7 +102,7 @@ def join() -> "dist.Store | None":
     if (is_alone and "TORCHELASTIC_RUN_ID" not in env) or is_dist_avail_and_initialized():
         return None
     os.environ.update(_slurm_meeting_point() | dict(env) if "RANK" not in os.environ else env)
-    store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
+    store, rank, size = _meet()
     if is_alone:
         return store
     nodes = int(env.get("GROUP_WORLD_SIZE") or env.get("SLURM_STEP_NUM_NODES") or 1)
@@ -114,6 +114,17 @@ def join() -> "dist.Store | None":
     backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=size)
     return store
+
+
+def _meet() -> tuple["dist.Store", int, int]:
+    try:
+        return next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
+    except dist.DistNetworkError as error:
+        raise UserError(
+            f"the processes could not meet at {os.environ['MASTER_ADDR']}:"
+            f"{os.environ['MASTER_PORT']}. If another program has that port, set MASTER_PORT to a "
+            f"free one. torch says: {str(error).splitlines()[0]}"
+        ) from None
 
 
 def _agree_on_prefix(store: "dist.Store", rank: int, size: int) -> str:
