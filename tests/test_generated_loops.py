@@ -8,7 +8,7 @@ import pytest
 from in_process import Outcome, attempt, differences
 from loop_generator import KINDS, LOOPS, TABLES, generate, judge
 
-SEEDS = range(60)
+SEEDS = [*range(60), 444]  # the last defines a closure of one name in each of two loops
 # What in_process.py gives a script, from a real run, with a real signal at the nth `reach()`.
 REAL_HEAD = """
 import functools, faults, utils

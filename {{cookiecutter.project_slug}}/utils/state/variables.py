@@ -9,7 +9,7 @@ import pickle
 import zlib
 from collections.abc import Callable, Collection
 from functools import partial
-from types import GeneratorType
+from types import GeneratorType, NoneType
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
@@ -212,7 +212,7 @@ class Variables:
         losses = []
         for name, values in by_node.items():
             owner = self.baseline.nodes.get(name)
-            if owner and owner.value is not None and is_wanted(owner):
+            if owner and type(owner.value) not in (NoneType, Lost) and is_wanted(owner):
                 losses += self._put(owner, values)
         self.baseline.release()
         return losses
