@@ -118,7 +118,7 @@ torch.manual_seed(args.seed)
 model = torch.nn.Linear(1, 1)
 sgd = torch.optim.SGD(model.parameters(), args.lr)
 loader = get_run().loader(torch.utils.data.DataLoader(torch.ones(4, 1)))
-writer = SummaryWriter("board") if args.board else None
+writer = SummaryWriter(f"board/{time.time_ns()}") if args.board else None
 for epoch in get_run().epochs(range(args.epochs), model=model):
     began = time.time()
     print(f"before: val error {model(torch.ones(1)).abs().item():.6f}")
@@ -234,12 +234,59 @@ def test_a_killed_run_shows_how_far_it_came_and_a_stop_names_its_cause(project):
 
 
 def test_a_reproduction_compares_scores_and_not_timings(project):
-    script = "import time\nfor n in (1, 2): print('loss', {} / n, 'fwd', time.time() % 1)"
+    script = "import os, time\nfor n in (1, 2):\n"
+    script += " print('loss', {} / n, 'fwd_time', time.time() % 1, 'pid', os.getpid())"
     project.write("steady.py", script.format("1.5"))
     project.write("lucky.py", script.format("time.time() % 1"))
     project.runs("start", "steady.py")
     look = "from runs import load_run; print(load_run('latest').curves['loss'])"
     assert project.run(project.write("look.py", look)).out == "{1.0: 1.5, 2.0: 0.75}\n"
     assert "these scores agree: loss" in project.runs("reproduce", "latest").out
+    project.write("unknown.py", script.format("1.5").replace("fwd_time", "kappa"))
+    project.runs("start", "unknown.py")
+    doubt = project.refuses("runs.py", "reproduce", "latest")
+    assert "no verdict" in doubt and "kappa" in doubt
+    assert shown(project, "latest")["verdict"] is None
     project.runs("start", "lucky.py")
     assert "DIFFERENT: loss" in project.run("runs.py", "reproduce", "latest", status=1).out
+
+
+def test_a_reproduction_names_the_files_that_it_cannot_judge(project):
+    script = """
+        import pickle, time
+        print("loss 0.5")
+        pickle.dump([1, 2], open("steady.pkl", "wb"))
+        pickle.dump(time.time(), open("lucky.pkl", "wb"))
+    """
+    project.runs("start", project.write("main.py", script))
+    verdict = project.runs("reproduce", "latest").out
+    assert re.search(r"files agree.*: steady.pkl\n", verdict)
+    assert re.search(r"not compared.*: lucky.pkl\n", verdict)
+
+
+WRITERS = """
+from torch.utils.tensorboard import SummaryWriter
+
+for number, folder in enumerate({}):
+    with SummaryWriter(folder) as writer:
+        writer.add_scalar("loss", number, 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("folders", "names"),
+    [
+        (["runs/seed_42", "runs/seed_43"], ["seed_42/loss", "seed_43/loss"]),
+        (["runs/a/val", "runs/b/val"], ["a/val/loss", "b/val/loss"]),
+        (["runs/20260131-093000", "runs/20260131-093105"], ["1/loss", "2/loss"]),
+    ],
+)
+def test_each_writer_of_a_tag_has_its_own_curve(project, folders, names):
+    project.runs("start", project.write("main.py", WRITERS.format(folders)))
+    assert shown(project, "latest")["scores"] == dict(zip(names, (0, 1), strict=True))
+
+
+def test_event_files_that_cannot_be_read_here_are_named(project):
+    project.runs("start", project.write("main.py", WRITERS.format(["board"])))
+    project.write("tensorboard.py", "")  # which hides the package
+    assert project.runs("show", "latest").err.count("pip install tensorboard") == 1

@@ -10,10 +10,11 @@ report/     the HTML page
 evaluate    eval.py
 load_run    a run's model for a notebook
 
-script_job    runs a script for start
-parsers       listens to that script's own parser
-branching     makes the folder of a fork
-verdict       compares two runs, for check and reproduce
-file_verdict  compares the files that their scripts wrote
-trial         the small run that doctor kills and resumes
+script_job      runs a script for start
+parsers         listens to that script's own parser
+branching       makes the folder of a fork
+verdict         compares two runs, for check and reproduce
+file_verdict    compares the files that their scripts wrote
+output_verdict  compares two runs of a script that has no loop of ours
+trial           the small run that doctor kills and resumes
 """

@@ -7,13 +7,15 @@ from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
+from ..base.text import first_few
 from ..records.checkpoint_file import differing_entries, read_checkpoint
 from ..records.own_files import latest_files
 from ..records.record import RunRecord
 from ..records.versions import digest_of
 
-# These formats hold the time of writing, or addresses in memory.
-NOT_COMPARED = re.compile(r"tfevents|\.(pdf|svg|gz|pkl|pickle|xlsx|h5)$|\.hydra/")
+NOT_RESULTS = re.compile(r"tfevents|\.hydra/")  # these are compared as curves and as settings
+# These formats may hold the time of writing, or addresses in memory, so other bytes prove nothing.
+UNSTEADY = re.compile(r"\.(pdf|svg|gz|pkl|pickle|xlsx|h5)$")
 STAMP = re.compile(r"[0-9a-f]*\d[0-9a-f]{2,}(?:[-_:.T][0-9a-f]{2,})*|[0-9a-f]{6,}")
 NUMBER = r"\d[\d.,]*(?:e[+-]?\d+)?"
 TIME_WORDS = r"time|elapsed|took|duration|secs?\b|seconds|minutes|\beta\b|speed|throughput|/s\b|fps"
@@ -29,7 +31,27 @@ CLOCK = re.compile(  # a date; a time of day, or since 1970; a duration; a numbe
 def compared_files(run: RunRecord) -> dict[str, Path]:
     """By name, in the order in which the script first wrote them."""
     files = latest_files(run.path).items()
-    return {name: path for name, path in files if not NOT_COMPARED.search(name)}
+    return {n: path for n, path in files if not (NOT_RESULTS.search(n) or UNSTEADY.search(n))}
+
+
+def _unsteady_digests(run: RunRecord) -> dict[str, object]:
+    files = latest_files(run.path).items()
+    return {name: digest_of(path) for name, path in files if UNSTEADY.search(name)}
+
+
+def describe_files(run: RunRecord, again: RunRecord) -> list[str]:
+    """For two runs in which `differing_files` finds nothing."""
+    if run.status != "finished":
+        return []
+    old = _unsteady_digests(run)
+    new = set(_unsteady_digests(again).values())
+    agreed = [*compared_files(run), *(name for name in old if old[name] in new)]
+    unjudged = [name for name in old if name not in agreed]
+    kinds = {
+        "the script's own files agree, apart from times": agreed,
+        "not compared, since their format may hold the time, and their bytes differ": unjudged,
+    }
+    return [f"{title}: {first_few(names, 5)}" for title, names in kinds.items() if names]
 
 
 def differing_files(run: RunRecord, again: RunRecord) -> list[str]:

@@ -1,26 +1,22 @@
 """`runs.py reproduce`: train a run again from its folder alone, and compare the two."""
 
-import re
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from itertools import takewhile, zip_longest
 from pathlib import Path
 
 from ..base.errors import UserError, require
 from ..base.files import claim_folder
-from ..base.text import first_few, printable, short_path
+from ..base.text import printable, short_path
 from ..launch import replay
-from ..records import logs
 from ..records.changes import CURRENT_CODE, INEXACT, changed_outside_code
 from ..records.finding import default_outputs
 from ..records.inputs import held_weights
 from ..records.mending import mend
 from ..records.own_files import WORKS_APART
-from ..records.printed_lines import LineReader
 from ..records.provenance import changed_packages, differences
 from ..records.record import (
     REPRODUCTIONS,
@@ -28,16 +24,14 @@ from ..records.record import (
     RunRecord,
     annotating,
 )
-from ..records.score_names import is_usual
 from ..records.settings import about, flatten
 from ..records.summary import describe_inexact
+from . import output_verdict
 from .branching import announce_fork, copy_until
-from .file_verdict import CLOCK, compared_files, differing_files
+from .file_verdict import describe_files
 from .resume import folder_override, quoted, replayable
 from .show import circumstances, readable_run
-from .verdict import differing_scores, first_difference, stored_step, usual_scores
-
-NO_WEIGHTS = "no weights were compared, since the script has no loop of ours that saves them"
+from .verdict import first_difference, stored_step
 
 
 def _stretches(run: RunRecord, last_step: int) -> list[tuple[Attempt, int]]:
@@ -80,8 +74,8 @@ def reproduce(name: str, overrides: list[str], quick: bool = False) -> None:
     require(run.status != "running", f"{run.path} is still running; reproduce it afterwards")
     if not run.has_loop and run.status == "finished":
         again = _train_again(run, [(run.attempt, 0)], overrides, _new_folder())
-        with _keeping_the_verdict(run, again, overrides, "same output"):
-            return _judge_by_output(run, again, _known_differences(run, again))
+        with _keeping_the_verdict(run, again, overrides, output_verdict.best_case(run, again)):
+            return output_verdict.judge(run, again, _known_differences(run, again))
     require(
         run.has_loop,
         f"{run.path} has no checkpoint and did not finish, so there is nothing to compare with",
@@ -146,7 +140,7 @@ def _judge(run: RunRecord, again: RunRecord, covered: str) -> None:
     outside = changed_outside_code(run)
     if difference is None:
         lines = [f"\nIDENTICAL: {short_path(folder)} has the same bits as {short_path(run.path)}"]
-        lines += [f"trained again: {covered}", *_files_that_agree(run), *outside]
+        lines += [f"trained again: {covered}", *describe_files(run, again), *outside]
         print(printable("\n  ".join(lines)))
         return
     lines = [f"\nDIFFERENT: {difference}", f"  trained again: {covered}"]
@@ -158,13 +152,6 @@ def _judge(run: RunRecord, again: RunRecord, covered: str) -> None:
     lines += [f"  on the way: {text}" for a in run.sound_attempts for text in a["changes"]]
     print(printable("\n".join([*lines, f"  the new run is in {short_path(folder)}"])))
     sys.exit(1)
-
-
-def _files_that_agree(run: RunRecord) -> list[str]:
-    names = list(compared_files(run)) if run.status == "finished" else []
-    return (
-        [f"the script's own files agree, apart from times: {first_few(names, 5)}"] if names else []
-    )
 
 
 def _new_folder() -> Path:
@@ -233,57 +220,3 @@ def _train(command: replay.Command) -> None:
         process.wait()
         for signum, handler in previous.items():
             signal.signal(signum, handler)
-
-
-def _output(run: RunRecord) -> list[str]:
-    """What it printed and reported, without the paths and times that differ between runs."""
-    attempt = run.data["attempts"][-1] if run.status != "finished" else run.attempt
-    lines = logs.printed(run.path / "train.log", attempt.get("log_start", 0))
-    lines = [line.replace(attempt.get("folder", str(run.path)), "RUN") for line in lines]
-    return [CLOCK.sub("*", line) for line in lines] + [f"reported {row}" for row in run.rows()]
-
-
-def _is_only_a_timing(then: str | None, now: str | None) -> bool:
-    """Two lines that differ in numbers alone, of which none is a score."""
-    if then is None or now is None or then.startswith("reported "):
-        return False
-    scores = [LineReader().read(line).scores.items() for line in (then, now)]
-    old, new = ([value for name, value in own if is_usual(name.own)] for own in scores)
-    words = [re.sub(r"[\d\s.,]+", " ", line) for line in (then, now)]
-    return words[0] == words[1] and repr(old) == repr(new)
-
-
-def _judge_by_output(run: RunRecord, again: RunRecord, known: dict[str, list[str]]) -> None:
-    """For a run with no loop of ours, and so no checkpoint. `known` is what else differs."""
-    old = _output(run)
-    new = _output(again)
-    where = f"the new run is in {short_path(again.path)}"
-    pairs = [pair for pair in zip_longest(old, new) if pair[0] != pair[1]]
-    scores = usual_scores(run)
-    timings = [*takewhile(lambda pair: scores and _is_only_a_timing(*pair), pairs)]
-    pair = next(iter(pairs[len(timings) :]), None)  # the first real difference
-    files = differing_files(run, again) + differing_scores(run, again)
-    if pair is None and not files and again.status == "finished":
-        nothing = f"no verdict: the script printed, reported and wrote nothing, and {NO_WEIGHTS}"
-        require(old or compared_files(run), nothing)
-        lines = [
-            f"\nSAME OUTPUT: all {len(old):,} printed and reported line(s) agree but for times"
-        ]
-        lines += [f"these scores agree: {first_few(list(scores), 8)}"] if scores else []
-        lines += [f"taken for a time: {then!r}, then {now!r}" for then, now in timings[:1]]
-        lines += [*_files_that_agree(run), "its standard error was not compared"]
-        print(printable("\n  ".join([*lines, NO_WEIGHTS, where])))
-        return
-    if again.status != "finished":
-        lines = [
-            f"\nDIFFERENT: the new run did not finish: {again.data.get('error', again.status)}"
-        ]
-    elif files:
-        lines = [f"\nDIFFERENT: {first_few(files, 3)}"]
-    else:
-        lines = ["\nDIFFERENT: in what it printed or reported"]
-    if pair:
-        lines += [f"then: {pair[0] or '(no more lines)'}", f"now:  {pair[1] or '(no more lines)'}"]
-    lines += [f"{title}: {'; '.join(found) or 'the same'}" for title, found in known.items()]
-    print(printable("\n  ".join([*lines, NO_WEIGHTS, where])))
-    sys.exit(1)

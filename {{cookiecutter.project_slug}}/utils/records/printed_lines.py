@@ -46,7 +46,7 @@ NOT_A_SCORE = re.compile(
     r"(^|_)(\w*time|eta|elapsed|took|duration|wall|remaining|m?s|secs?|seconds?|dt|speed|throughput"
     r"|[fsiwt]ps|mfu|\w*mem|memory|[gc]pu|[mg]b|size|params?|parameters|version|seed|rank|cuda"
     r"|weight|scale|coef|threshold|target|every|interval|smoothing|accum\w*|accel\w*|patience|split"
-    r"|(improv|decreas|increas|sav)(e|ed|ing|ement))(_|$)|^data$"
+    r"|pid|(improv|decreas|increas|sav)(e|ed|ing|ement))(_|$)|^data$"
 )
 ZEROS = str.maketrans("123456789", "000000000")
 CELLS = re.compile(r"\s*[|│,\t]\s*|\s\s+")

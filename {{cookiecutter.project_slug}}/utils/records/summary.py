@@ -48,7 +48,7 @@ class Summary:
     loops: list[int] = field(default_factory=list)  # the step at which each began
     tags: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    verdict: str | None = None  # of the latest `reproduce`: identical, same output or different
+    verdict: str | None = None  # of the latest `reproduce`: such as identical or different
     reproduces: str | None = None  # the run that `reproduce` made this one from
     total_steps: int | None = None
     loss: float | None = None  # the latest, of a live run
