@@ -47,10 +47,10 @@ def chatty(tmp_path_factory):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(entries, tokenizer=GPT2, **options):
+    def read(entries, tokenizer=GPT2, holdout=None, **options):
         text = entries if isinstance(entries, str | bytes) else "\n".join(map(json.dumps, entries))
         (tmp_path / "t.jsonl").write_bytes(text if isinstance(text, bytes) else text.encode())
-        holdout = Holdout(0, 0)
+        holdout = holdout or Holdout(0, 0)
         data = jsonl.read(str(tmp_path / "t.jsonl"), tokenizer, holdout, **options)
         return as_data(data, holdout, None, "token")
 
@@ -264,3 +264,20 @@ def test_a_chat_is_learnt_through_a_resume_and_answered_in_its_form(project):
             ["thing 3", "blue", "red"],
             ["a thing 4", "", "red"],
         ]
+
+
+def test_a_chat_that_is_saved_after_each_turn_stays_in_one_split(read):
+    turns = [[f"{word} {n}" for word in ("ask", "say", "more", "yes")] for n in range(40)]
+    entries = [{"messages": chat(*own[:length])} for own in turns for length in (2, 4)]
+    data = read(entries, holdout=Holdout(copies_together=True))
+    openings = [{one[0, :6].tobytes() for one in split} for split in data.splits.values()]
+    assert [*map(len, openings)] == [32, 4, 4]
+
+
+def test_dollys_context_is_a_part_of_the_question(read):
+    dolly = [
+        {"instruction": "Name the colour.", "context": f"thing {n}", "response": answer}
+        for n, (_, answer) in enumerate(PAIRS)
+    ]
+    usual = [{"prompt": prompt, "completion": answer} for prompt, answer in PAIRS]
+    assert [*map(str, read(dolly).train)] == [*map(str, read(usual).train)]

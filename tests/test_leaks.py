@@ -140,6 +140,7 @@ QUESTIONS = {
     "numbered groups": (ORDINARY.assign(nr=7 * OWNER, y=COINS[OWNER]), "same 'nr'"),
     "a walk in time": (ORDINARY.assign(day=DAYS, y=WALK), "close in 'day'"),
     "a copy of the class": (ORDINARY.assign(code=FLIPS), "'code' repeats the target"),
+    "gaps in one class": (ORDINARY.assign(left=np.where(FLIPS, DAYS, "")), "'left' repeats"),
     "a copy of the number": (ORDINARY.assign(y=WALK, cents=-100 * WALK), "'cents' repeats"),
     "a code for a gap": (ORDINARY.assign(a=np.where(OWNER, NOISE[:, 0], -77)), "-77 in 'a'"),
     "words for a gap": (
@@ -320,3 +321,79 @@ def test_free_text_is_learnt_and_predicted_and_rare_classes_are_weighed(project)
     project.run("predict.py", "a", "new.csv", "-o", "out.csv")
     with (project / "out.csv").open() as file:
         assert [row["prediction"] for row in csv_module.DictReader(file)] == ["superb", "dull"]
+
+
+AMOUNTS = RANDOM.permutation(np.arange(1, 2001, 5))
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        "{} sq ft".format,
+        "{} sq.ft.".format,
+        "${}/mo".format,
+        "${:,}".format,
+        "USD {}".format,
+        "Rs. {}".format,
+        lambda n: f"{n} day{'s' * (n > 1)}",
+        lambda n: f"{n // 60}:{n % 60:02}",
+        lambda n: str(pd.Timedelta(minutes=n)),
+    ],
+)
+def test_an_amount_gives_the_same_inputs_in_any_spelling(csv, spell):
+    plain = complete(csv(pd.DataFrame({"a": AMOUNTS, "y": FLIPS})))
+    spelt = complete(csv(pd.DataFrame({"a": map(spell, AMOUNTS.tolist()), "y": FLIPS})))
+    torch.testing.assert_close(spelt.train.inputs, plain.train.inputs)
+
+
+def test_a_pair_in_brackets_is_two_numbers_and_a_name_is_no_amount(csv):
+    pairs = [str(tuple(row)) for row in NOISE[:, :2].tolist()]
+    names = [f"{n // 2}_{['left', 'right'][n % 2]}" for n in range(400)]
+    frame = pd.DataFrame({"at": pairs, "image": names, "y": FLIPS})
+    assert complete(csv(frame)).info["input_shape"] == [2]
+
+
+@pytest.mark.parametrize("summaries", [["sum", "mean"], ["mean", "sum", "count"]])
+def test_a_total_is_left_out_with_the_summaries_beside_it(csv, summaries):
+    frame = ORDINARY.assign(y=AMOUNTS)
+    summed = pd.concat([frame, frame[["y"]].agg(summaries)])
+    assert sum(sizes(complete(csv(summed, target_kind="value"), "value"))) == 400
+
+
+def test_texts_with_the_same_words_are_copies_and_are_learnt(csv):
+    texts = [" ".join(f"w{n}x" for n in RANDOM.randint(300, size=8)) for _ in range(150)]
+    for spellings in ((str, str.upper, "{}.".format), (str, str, str)):
+        notes = [spell(text) for spell in spellings for text in texts]
+        data = complete(csv(pd.DataFrame({"note": notes, "y": np.tile(FLIPS[:150], 3)})))
+        assert "words" in data.info["columns"][0] and not shared_inputs(data)
+
+
+def test_trained_rows_are_known_at_fifteen_digits_and_a_lost_column_is_asked_about(csv):
+    frame = ORDINARY.assign(a=NOISE[:, 0] / 7)
+    trained = complete(csv(frame)).info["trained"]
+    saved_again = csv(frame.assign(a=frame.a.map("{:.15g}".format)))
+    assert len(complete(saved_again, trained=trained, whole=True).test) == 80
+    with pytest.raises(UserError, match="lacks 'c'"):
+        complete(csv(frame.drop(columns="c")), trained=trained)
+    assert complete(csv(frame.set_axis([*"pqry"], axis=1)), trained=trained).test
+
+
+def test_folders_inside_the_classes_are_asked_about(tmp_path):
+    for number in range(60):
+        place = tmp_path / "ab"[number // 30] / f"patient{number // 3}"
+        place.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), number).save(place / f"{number}.png")
+
+    def patients(**options):
+        data = complete(lambda holdout: folder.read(str(tmp_path), holdout, **options))
+        return sum(len({file.parent for file in split.files}) for split in data.splits.values())
+
+    with pytest.raises(UserError, match="data.group=true"):
+        patients()
+    assert patients(group=True) == 20 < patients(group=False)
+
+
+def test_answers_that_set_one_list_say_how_to_join_them(csv):
+    frame = QUESTIONS["words for a gap"][0].assign(b=np.where(OWNER, NOISE[:, 1], -77))
+    with pytest.raises(UserError, match="set data.missing, join their lists"):
+        complete(csv(frame))

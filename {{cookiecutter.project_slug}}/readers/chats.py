@@ -22,6 +22,7 @@ USUAL_KEYS: list[Keys] = [
     (["conversations"], None),
     (["prompt"], "completion"),
     (["instruction", "input"], "output"),
+    (["instruction", "input", "context"], "response"),
 ]
 ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "ai", "model", "bot"), "assistant")
 ROLES |= dict.fromkeys(("function", "observation", "ipython"), "tool")

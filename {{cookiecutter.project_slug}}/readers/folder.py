@@ -12,11 +12,13 @@ from readers.data import Data, Info, existing
 from readers.holdout import Holdout
 from readers.images import SAMPLE, Prepare, check_images, image_files, image_info, load_image
 from readers.names import in_order
+from readers.questions import Question
 from utils.base.errors import require
 from utils.records.inputs import is_hidden
 
 log = logging.getLogger(__name__)
 SPLIT_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
+FEWEST_GROUPS = 10  # fewer folders inside the classes are taken for a way of filing
 Labelled = list[tuple[Path, str]]
 
 
@@ -47,6 +49,7 @@ def read(
     size: int = 32,
     flip: bool = False,
     shift: int = 0,
+    group: bool | None = None,
 ) -> Data:
     require(size > 0, f"data.size={size} must be 1 or more")
     root = existing(path, folder=True)
@@ -65,7 +68,13 @@ def read(
     if holdout.whole:
         pool = list(dict.fromkeys(item for items in parts.values() for item in items))
     files, labels = map(list, zip(*pool, strict=True))
-    for split, indices in holdout.split(labels, tuple(parts), files).items():
+    depth = len(folders.get("train", root).parts) + 1
+    owners = [file.parts[depth] for file in files]  # the folder or file just below its class
+    if group:
+        rows = holdout.split_groups(labels, owners, tuple(parts))
+    else:
+        rows = holdout.split(labels, tuple(parts), files)
+    for split, indices in rows.items():
         parts[split] = [pool[index] for index in indices]
     sample = parts["train"][:: 1 + len(parts["train"]) // SAMPLE]
     info = fitted or image_info((load_image(file, [3, size, size]) for file, _ in sample), names)
@@ -76,7 +85,21 @@ def read(
         require(not unknown, f"{path} has classes that are not in the training data: {unknown}")
         prepare = Prepare(info, flip, shift) if split == "train" else Prepare(info)
         splits[split] = Images([file for file, _ in items], [numbers[n] for _, n in items], prepare)
-    return Data(splits["train"], splits["val"], splits["test"], info)
+    questions = _about_groups(owners, files) if group is None and holdout.cut else []
+    return Data(splits["train"], splits["val"], splits["test"], info, questions=questions)
+
+
+def _about_groups(owners: list[str], files: list[Path]) -> list[Question]:
+    folders = {owner: file for owner, file in zip(owners, files, strict=True) if owner != file.name}
+    if not FEWEST_GROUPS <= len(folders) < 0.9 * len(files):
+        return []
+    text = (
+        f"The classes have folders inside them, such as {next(iter(folders))!r}. If each holds one "
+        "patient, video or scene, a random split would score the model on cases that it has met. "
+        "Do the images of such a folder belong together?"
+    )
+    answers = {"Yes, so keep them in one split": "data.group=true"}
+    return [Question(text, answers | {"No, so split at random": "data.group=false"})]
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -94,7 +94,7 @@ def read(
     for line in [] if questions else said:
         log.info(line)
     longest = max(example.shape[-1] for example in examples)
-    rows = holdout.split(np.zeros(len(examples)), originals=examples)
+    rows = holdout.split(np.zeros(len(examples)), originals=_openings(examples))
     train, val, test = (Examples(examples[i] for i in rows[n]) for n in ("train", "val", "test"))
     info = fitted or {
         "input_kind": "tokens",
@@ -109,6 +109,18 @@ def read(
         **info,
     }
     return Data(train, val, test, info, chats.collate if is_chat else collate, questions=questions)
+
+
+def _openings(examples: list[np.ndarray]) -> list[np.ndarray]:
+    """For each, the shortest example that it begins with. A chat may be saved at each turn."""
+    texts = [np.atleast_2d(example)[0].tobytes() for example in examples]
+    openings = list(examples)
+    shortest = None
+    for number in sorted(range(len(texts)), key=texts.__getitem__):
+        if shortest is None or not texts[number].startswith(texts[shortest]):
+            shortest = number
+        openings[number] = examples[shortest]
+    return openings
 
 
 def _questions(troubles: Counter[str], limit: int | None, count: int) -> list[Question]:

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,7 +20,14 @@ def ask(questions: list[Question]) -> None:
     for number, (text, answers) in enumerate(questions, start=1):
         lines.append(f"\n{number}. {text}")
         lines += [f"   {words}:\n     {overrides}" for words, overrides in answers.items()]
+    keys = Counter(key for _, answers in questions for key in _list_keys(answers.values()))
+    for key in (key for key, count in keys.items() if count > 1):
+        lines.append(f"\nIf two of your answers set {key}, join their lists, as only one counts.")
     require(not questions, "\n".join(lines))
+
+
+def _list_keys(overrides: Iterable[str]) -> set[str]:
+    return {key for text in overrides for key in re.findall(r"^'([\w.]+)=\[", text)}
 
 
 def override(key: str, value: object) -> str:

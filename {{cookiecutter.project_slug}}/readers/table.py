@@ -141,6 +141,7 @@ def read(
         )
         unsure = [plan for plan in plans if plan["name"] not in roles.kept]
         questions += leaks.about_copies(evidence, unsure, ignore, keep)
+        questions += leaks.about_lost_columns(table, holdout.trained if keys else [])
         if holdout.cut and group is None and time is None:
             questions += _about_the_split(evidence, table, plans, target, **may_ask)
         numbers = plans if by_class else [*plans, {"name": target, "kind": "number"}]

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from readers.table_units import shared_unit, without_unit
 from utils.base.errors import UserError, require
 from utils.base.text import yaml_spellings
 
@@ -19,7 +19,7 @@ MISSING_LABELS = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
 # These could be the name of a class, so they count only outside the target.
 MISSING = (*MISSING_LABELS, "none", "?", "-", "--", "\u2013", "\u2014", ".", "\\n")
 GROUPING = {".": ",", ",": "."}
-AMOUNT = re.compile(r"[-+]?\d[\d.,]* ?((?![eE][-+]?\d)[^\W\d][\w/²³]{0,9}|°[CF]?)")  # with its unit
+THOUSANDS = re.compile(r"[$£]\d{1,3},\d{3}")  # nobody means a decimal comma there
 NOT_DIGITS = r"[$€£¥%]|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))"  # units, and gaps between thousands
 
 
@@ -44,7 +44,7 @@ def parse_numbers(cells: pd.Series, decimal: str) -> pd.Series:
 
     def parse(cell: str) -> float:
         if cell.strip("0123456789.,-"):  # most cells need no cleaning
-            if re.search("[a-df-zA-DF-Z:]", cell):
+            if re.search("[a-df-zA-DF-Z:]", cell) or (decimal == "," and THOUSANDS.fullmatch(cell)):
                 return np.nan
             cell = re.sub(NOT_DIGITS, "", cell).strip().replace("\u2212", "-")
             cell = re.sub(r"^\((.+)\)$", r"-\1", cell)
@@ -105,11 +105,9 @@ class Table:
         )
 
     def find_unit(self, column: str) -> str:
-        """One that most of its cells end in, as in 3750 g. From now on they count as numbers."""
+        """One that most of its cells have, as in 3750 g. From now on they count as numbers."""
         first: Any = [] if self.is_parsed(column) else self.text(column).cat.categories[:1000]
-        found = Counter(match[1] for match in map(AMOUNT.fullmatch, first) if match)
-        unit, count = max(found.items(), key=lambda item: item[1], default=("", 0))
-        self.units[column] = unit if len(found) == 1 and count > max(5, len(first) / 2) else ""
+        self.units[column] = shared_unit(first)
         return self.units[column]
 
     def _parse(self, column: str, decimal: str) -> pd.Series:
@@ -117,7 +115,7 @@ class Table:
         if (column, decimal + unit) not in self._parsed:
             cells = self.text(column)
             if unit:
-                cells = by_distinct(cells, lambda own: own.str.removesuffix(unit).str.rstrip())
+                cells = by_distinct(cells, lambda own: own.apply(without_unit, unit=unit))
             self._parsed[column, decimal + unit] = parse_numbers(cells, decimal)
         return self._parsed[column, decimal + unit]
 
@@ -181,8 +179,8 @@ class Table:
             more = f" (nor are {len(stray) - 1} more)" if len(stray) > 1 else ""
             raise UserError(
                 f"{self.path}, row {stray.index[0]}: {stray.iloc[0]!r} in the numeric column "
-                f"{column!r} is not a number{more}. Correct it, list it in data.missing=[...], "
-                "or list the column in data.categorical=[...] or data.ignore=[...]."
+                f"{column!r} is not a number{more}. Correct it, or list it in data.missing=[...]. "
+                "A new run can also list the column in data.categorical=[...] or data.ignore=[...]."
             )
         return self._without_codes(values.to_numpy()[rows])
 

@@ -17,9 +17,10 @@ from readers import table_words as words
 from readers.data import Info, varies
 from readers.names import WIDTHS, inputs_of
 from readers.questions import Question, override
-from readers.table_cells import AMOUNT, Table, counted, label_numbers, usual_spellings
+from readers.table_cells import Table, by_distinct, counted, label_numbers, usual_spellings
 from readers.table_file import find_column
 from readers.table_layout import name_key
+from readers.table_units import units_in
 from utils.base.text import first_few, format_table
 from utils.training.seed import derive_seed
 
@@ -75,8 +76,13 @@ def read_column(table: Table, plan: Info, rows: Any = slice(None)) -> Any:
 
 
 def cell_keys(table: Table, plan: Info) -> np.ndarray:
-    """The same for equal cells of this column, in any file."""
+    """The same for cells of this column that a model cannot tell apart, in any file."""
     values = read_column(table, plan)
+    if plan["kind"] == "words":
+        values = by_distinct(values, lambda own: own.apply(words.bare))
+    elif plan["kind"] == "number":  # a spreadsheet saves only 15 digits
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float32).astype(float)
     if isinstance(values, pd.Series):
         values = values.astype("category")
         texts = np.asarray(values.cat.categories, object)
@@ -149,12 +155,11 @@ def about_unread_numbers(
         distinct = table.text(name).cat.categories[:1000]
         if name in categorical or len(distinct) <= 20:
             continue
-        units = [match[1] for match in map(AMOUNT.fullmatch, distinct) if match]
+        units = units_in(distinct)
         if table.number_share(name) > 0.5 and table.strays(name).nunique() <= 10:
             gaps[name] = sorted(table.strays(name).unique())
-        elif len(units) > 0.8 * len(distinct) and len(set(units)) <= 5:
+        elif units.total() > 0.8 * len(distinct) and len(units) <= 5:
             amounts.append(name)
-    as_labels = override("data.categorical", [*categorical, *gaps, *amounts])
     if gaps:
         found = sorted({word for own in gaps.values() for word in own})
         yield Question(
@@ -162,7 +167,7 @@ def about_unread_numbers(
             f"{found[0]!r}. Do those mark gaps?",
             {
                 "Yes": override("data.missing", [*table.missing, *found]),
-                "No, all are labels": as_labels,
+                "No, all are labels": override("data.categorical", [*categorical, *gaps]),
             },
         )
     if amounts:
@@ -171,7 +176,7 @@ def about_unread_numbers(
             "be read as numbers. Write them in one unit, or else say what to do.",
             {
                 "Leave it out": override("data.ignore", [*ignore, *amounts]),
-                "They are labels": as_labels,
+                "They are labels": override("data.categorical", [*categorical, *amounts]),
             },
         )
 

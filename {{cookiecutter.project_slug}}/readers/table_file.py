@@ -29,7 +29,8 @@ MAX_BYTES = 512 << 20
 CHUNK_CELLS = 1 << 24
 BLOCK = 1 << 16  # characters; pandas fills up short rows many times slower in larger blocks
 ISO_TIME = re.compile(r"(19|20)\d\d-\d\d-\d\d[ T]\d\d:[\d:.]+(Z|[+-]\d\d:\d\d)?")
-LIST = re.compile(r"\[[-+\d.,eE\s]*\]")
+# Round brackets need a space after each comma, since an accountant's (1,234) is one number.
+LIST = re.compile(r"\[[-+\d.,eE\s]*\]|\([-+\d.eE]+(, [-+\d.eE]+)+\)")
 STRAY_QUOTE = 'Look for a stray or unclosed ", or set data.quotes=false to take quotes literally.'
 # Before 3.1, pandas rounds the last digit of a long number otherwise than Python does.
 _IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
@@ -81,7 +82,7 @@ def read_frame(
     if magic == b"PAR1":
         return _read_parquet(path, may_be_numbers)
     packed = magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"))
-    require(not packed, f"{path} is a workbook or an archive; save the table as CSV")
+    require(not packed, f"{path} is a workbook or an archive; unpack it, or save the table as CSV")
     encoding = encoding or guess_encoding(path)
     layout = find_layout(path, encoding, expected, quotes=quotes, **layout_options)
     gaps = {*MISSING, *(word.lower() for entry in missing for word in yaml_spellings(entry))}
@@ -105,10 +106,10 @@ def read_frame(
 
 def _as_lists(cells: pd.Series) -> pd.Series | None:
     """Cells such as [0.1, 0.7], as arrays, or None if the column has anything else."""
-    distinct = (
-        [cell for cell in _distinct(cells) if cell] if "[" in str(_distinct(cells)[:2]) else []
-    )
-    if not distinct or not all(map(LIST.fullmatch, distinct)):
+    if not any(LIST.fullmatch(str(cell)) for cell in _distinct(cells)[:2]):
+        return None
+    distinct = [cell for cell in _distinct(cells) if cell]
+    if not all(map(LIST.fullmatch, distinct)):
         return None
     with suppress(ValueError):
         lists = {cell: np.array(cell[1:-1].replace(",", " ").split(), float) for cell in distinct}

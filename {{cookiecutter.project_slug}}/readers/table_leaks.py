@@ -14,6 +14,7 @@ from readers.data import Info
 from readers.questions import Question, override
 from readers.table_cells import Table
 from readers.table_columns import cell_keys, read_column
+from readers.table_layout import name_key
 from utils.base.text import first_few
 
 SAMPLE = 20_000  # rows
@@ -52,6 +53,11 @@ def neighbours(values: np.ndarray, targets: np.ndarray, by_class: bool) -> Neigh
     return Neighbours(*shares, float(is_equal.mean()) if len(is_equal) else 0.0)
 
 
+def _fix_each_other(values: np.ndarray, classes: np.ndarray) -> bool:
+    there = neighbours(values, classes, by_class=True)
+    return there.equal > COPY and neighbours(classes, values, by_class=True).equal > COPY
+
+
 class Evidence:
     """`rows` are those to go by, without copies, since copies agree in everything."""
 
@@ -62,18 +68,29 @@ class Evidence:
         self._rows = rows
         self._few = rows[:: 1 + len(rows) // SAMPLE]
 
-    def _sortable(self, plan: Info, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A column's values in these rows, and their targets, without the gaps."""
+    def _values(self, plan: Info, rows: np.ndarray) -> np.ndarray:
+        """As numbers, with NaN for a gap."""
         values = read_column(self._table, plan, rows)
         if isinstance(values, pd.Series):
-            values = np.where(values == "", np.nan, values.factorize()[0])
+            return np.where(values == "", np.nan, values.factorize()[0])
+        return values
+
+    def _sortable(self, plan: Info, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A column's values in these rows, and their targets, without the gaps."""
+        values = self._values(plan, rows)
         return values[~np.isnan(values)], self._targets[rows][~np.isnan(values)]
 
     def repeats_the_target(self, plan: Info) -> bool:
-        """It fixes the target, and the target fixes it."""
+        """It fixes the target, and the target fixes it. Where its gaps are may do so too."""
+        if plan["kind"] in ("constant", "row number"):
+            return False
+        rows = self._few[:: 1 + len(self._few) // 2000]
+        is_gap = np.isnan(self._values(plan, rows))
+        if self._by_class and is_gap.any() and _fix_each_other(is_gap, self._targets[rows]):
+            return True
         if plan["kind"] not in ("number", "categories"):
             return False
-        values, targets = self._sortable(plan, self._few[:: 1 + len(self._few) // 2000])
+        values, targets = self._sortable(plan, rows)
         if len(values) < 0.9 * min(1000, len(self._few)) or len(values) < FEWEST:
             return False
         if not self._by_class:
@@ -81,8 +98,7 @@ class Evidence:
             return bool(
                 np.ptp(values) and np.ptp(targets) and abs(ranks[0].corr(ranks[1])) > COPIED_NUMBER
             )
-        there = neighbours(values, targets, by_class=True)
-        return there.equal > COPY and neighbours(targets, values, by_class=True).equal > COPY
+        return _fix_each_other(values, targets)
 
     def as_group(self, plan: Info) -> float:
         """The agreement of rows with one value, if that is not because the values are amounts."""
@@ -125,6 +141,21 @@ def about_copies(
                 "Yes, it is a fair input": override("data.keep", [*keep, *names]),
             },
         )
+
+
+def about_lost_columns(table: Table, trained: list[Info]) -> Iterator[Question]:
+    """An earlier run's rows are known by all of its columns. With few, this is other data."""
+    here = set(map(name_key, table.cells.columns))
+    for plans in (entry["columns"] or [] for entry in trained):
+        lost = [repr(plan["name"]) for plan in plans if name_key(plan["name"]) not in here]
+        if 0 < len(lost) < len(plans) / 2:
+            yield Question(
+                f"This table lacks {first_few(lost, 5)}, so the rows that the run of init_from "
+                "trained on cannot be recognised. If it has any of them, put that column back and "
+                "list it in data.ignore.",
+                {"It has none of those rows": "holdout.copies_together=false"},
+            )
+            return
 
 
 def _most_telling(plans: list[Info], agreement: Callable[[Info], float], above: float) -> str:

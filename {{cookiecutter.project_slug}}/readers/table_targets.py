@@ -18,22 +18,28 @@ from utils.base.errors import require
 from utils.base.text import first_few, yaml_spellings
 
 log = logging.getLogger(__name__)
+MOST_SUMMARIES = 3  # rows at the end of a table
 SEVERAL_LABELS = "'Several labels for each example' in docs/recipes.md"
 
 
 def without_a_total(table: Table) -> Table:
-    """A spreadsheet's last row may hold the sum of a column. Chance would not give four digits."""
-    names = [name for name in table.cells if table.cells[name].dtype.kind in "if"]
-    for name in names if len(table.cells) > 10 else ():
-        last = float(table.cells[name].iloc[-1])
-        others = table.cells[name].iloc[:-1]
-        is_far_above = last > 3 * float(others.iloc[:1000].max()) > 0 and last > 2 * float(
-            others.max()
-        )
-        if is_far_above and np.isclose(others.astype(float).sum(), last, rtol=1e-4):
-            log.info(f"{table.path}: row {table.cells.index[-1]} is a total, and is left out")
-            return replace(table, cells=table.cells.iloc[:-1])
+    """A spreadsheet may end in a row of sums, and beside it in others such as one of means."""
+    columns = [cells.to_numpy() for cells in table.by_name.values() if cells.dtype.kind in "if"]
+    for count in range(1, MOST_SUMMARIES + 1) if len(table.cells) > 10 else ():
+        if any(_holds_the_sum(values[-count:], values[:-count]) for values in columns):
+            rows = ", ".join(map(str, table.cells.index[-count:]))
+            log.info(f"{table.path}: leaving out row {rows}, as a total of those above")
+            return replace(table, cells=table.cells.iloc[:-count])
     return table
+
+
+def _holds_the_sum(last: np.ndarray, others: np.ndarray) -> bool:
+    """Chance would not give four digits of it."""
+    highest = np.fmax.reduce(last)
+    if not highest / 3 > np.fmax.reduce(others[:1000]) > 0:  # which spares reading all the rest
+        return False
+    is_far_above = highest / 2 > np.fmax.reduce(others)
+    return bool(is_far_above and np.isclose(np.nansum(others, dtype=float), last, rtol=1e-4).any())
 
 
 def targets_of(table: Table, column: str, by_class: bool) -> pd.Series:

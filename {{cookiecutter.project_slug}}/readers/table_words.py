@@ -21,13 +21,18 @@ def words_in(cell: str) -> list[str]:
     return list(dict.fromkeys(WORD.findall(cell.casefold())))
 
 
+def bare(cell: str) -> str:
+    """Without letter case and punctuation."""
+    return " ".join(WORD.findall(cell.casefold()))
+
+
 def is_free_text(cells: pd.Series) -> bool:
-    """Most cells have several words, and many occur only once."""
+    """Most cells have several words and many occur only once, or there are many whole sentences."""
     few = [cell for cell in cells.iloc[:: 1 + len(cells) // 2000].tolist() if cell]
     counts = Counter(few)
     is_varied = len(counts) > 20 and list(counts.values()).count(1) > 0.2 * len(few)
     lengths = [len(re.findall(r"[\u3040-\u9fff]|\S+", cell)) for cell in counts]
-    return is_varied and bool(np.mean(lengths) >= 2.5)
+    return (is_varied or len(counts) > 100) and bool(np.mean(lengths) >= (2.5 if is_varied else 5))
 
 
 def fit_words(cells: pd.Series) -> Info:
