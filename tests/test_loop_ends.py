@@ -152,3 +152,17 @@ def test_a_break_out_of_train_py_stands_after_a_kill(noisy):
     for name in ("last", "best"):  # restore_best has reached neither
         models = (load(noisy / folder, name)["model"] for folder in ("run", "stopped"))
         torch.testing.assert_close(*models, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("limit", "end"), [("3", 3), ("cfg.length", 9)])
+def test_a_longer_loop_goes_past_a_break_only_if_that_was_at_its_end(tmp_path, limit, end):
+    body = f"""
+        for step in run.steps(cfg.length, m=m):
+            learn()
+            if step >= {limit}:
+                break
+        """
+    attempt(script(body), tmp_path / "run", length=6)
+    longer = attempt(script(body), tmp_path / "run", length=9)
+    assert weight(longer, "last") == longer.record["step"] == end
+    assert any("fork" in line for line in longer.said) == (end == 3)

@@ -3,12 +3,16 @@
 import os
 import shlex
 import signal
+import textwrap
 import time
 import zipfile
 
 import pytest
+import torch
+from matplotlib import pyplot
 
 from helpers import record
+from in_process import attempt, files_of
 
 MAIN = """
 import argparse, json, os, pathlib, time
@@ -222,3 +226,75 @@ def test_what_the_set_up_downloads_stays_and_is_not_copied(project):
     assert "downloading" not in project.runs("resume", "outputs/a", "stop_at_step=null").out
     assert max(file.stat().st_size for file in (project / "outputs/a").rglob("*")) < 1 << 20
     assert "another run" in (project / "all.log").read_text()
+
+
+LINKS = """
+import os, torch
+from utils import get_run
+
+model = torch.nn.Linear(1, 1)
+for step in get_run().steps(8, model=model):
+    os.makedirs(f"found/{step}")
+    torch.save(step, f"found/{step}/m.pt")
+    if os.path.islink("found/newest"):
+        os.remove("found/newest")
+    os.symlink(str(step), "found/newest")
+    os.symlink(str(step), "found/staged")
+    os.replace("found/staged", "found/swapped")
+"""
+
+
+def test_links_to_folders_stay_links_in_a_resume_and_a_fork(lab):
+    lab.write("../main.py", LINKS)
+    start(lab, env=KILL, status=-signal.SIGKILL)
+    runs(lab, "resume")
+    runs(lab, "fork", "--step", "6", "hydra.run.dir=../outputs/b")
+    for folder in (lab / "found", lab / "../outputs/b/files/found"):
+        assert [os.readlink(folder / name) for name in ("newest", "swapped")] == ["8", "8"]
+        steps = [torch.load(folder / f"{step}/m.pt") for step in range(1, 9)]
+        assert steps == [*range(1, 9)]
+    runs(lab, "delete", "--yes", run="b")
+    assert not (lab / "../outputs/b").exists()
+
+
+def test_a_link_to_an_absolute_path_stays_one_in_a_resume(lab):
+    lab.write(
+        "../main.py", LINKS.replace("symlink(str(step)", 'symlink(f"{os.getcwd()}/found/{step}"')
+    )
+    start(lab, env=KILL, status=-signal.SIGKILL)
+    runs(lab, "resume")
+    assert (lab / "found/newest").readlink() == lab / "found/8"
+
+
+FIGURES = {
+    "pyplot's own": ("", "plt.scatter(step, step**2)"),
+    "axes from before": (
+        "fig, axes = plt.subplots(1, 2, sharex=True)",
+        "axes[step % 2].plot([step, 9], label=str(step)); axes[1].legend()",
+    ),
+    "a line that grows": (
+        "(line,) = plt.plot([], []); plt.axis([0, 9, 0, 9])",
+        "line.set_data([*line.get_xdata(), step], [*line.get_ydata(), step % 3])",
+    ),
+    "a new one at each step": ("", "plt.figure(); plt.plot([step, 1])"),
+}
+
+
+@pytest.mark.parametrize("style", FIGURES)
+def test_a_figure_keeps_what_was_drawn_before_a_kill(tmp_path, style):
+    before, inside = FIGURES[style]
+    text = f"""
+        import matplotlib.pyplot as plt
+        {before}
+        for step in run.steps(6):
+            reach()
+            {inside}
+        plt.savefig("curve.png")
+        """
+    text = textwrap.dedent(text)
+    outcomes = []
+    for name, kill_at in (("a", None), ("b", 5), ("b", None)):
+        outcomes.append(attempt(text, tmp_path / name, kill_at, checkpoint={"every_steps": 2}))
+        pyplot.close("all")
+    assert outcomes[2].start_step == 4 and not outcomes[1].warnings
+    assert files_of(outcomes[0]) == files_of(outcomes[2]) != []

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 NUMBER = r"[-+]?[$€£¥]?\d[\d.,]*"
 WORD = r"(?![eE][-+]?\d)/?[^\W\d_][\w/²³.]{0,9}(?: [a-z]{1,4}\.?)?"  # as kg, /month or sq ft
@@ -13,7 +13,7 @@ CLOCK_UNIT = "clock time"
 FEWEST_TIMES = 100  # different ones; fewer, such as the hours of a day, do better as categories
 
 
-def units_in(cells: Sequence[str]) -> Counter[str]:
+def units_in(cells: Iterable[str]) -> Counter[str]:
     """How many of the cells have each unit. A `day` among `days` counts as those."""
     found = Counter(match[1] or match[2] for match in map(AMOUNT.fullmatch, cells) if match)
     for singular in [unit for unit in found if len(unit) > 1 and f"{unit}s" in found]:

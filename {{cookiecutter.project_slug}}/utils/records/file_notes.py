@@ -186,7 +186,8 @@ class FileNotes:
             self.workplace.give_way(whole, keeps_contents=True)
 
     def _note_a_move(self, source: Any, target: Any) -> None:
-        inside = [p.relative_to(source) for p in Path(os.fsdecode(source)).rglob("*")]
+        below = [] if os.path.islink(source) else Path(os.fsdecode(source)).rglob("*")
+        inside = [path.relative_to(source) for path in below]
         for top in filter(None, (source, target)):
             for name in [Path(), *inside]:
                 self._note_a_write(Path(os.fsdecode(top), name), keeps_contents=top is source)

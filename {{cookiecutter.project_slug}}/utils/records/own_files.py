@@ -20,7 +20,7 @@ from ..base.text import short_path
 from . import versions
 from .file_notes import LIKE_DATA, NOTES, RUN, SMALL, FileNotes, read_notes, unheard
 from .record import read_json
-from .versions import IS_A_FOLDER, UNCOPIED, Version
+from .versions import IS_A_FOLDER, LINK, UNCOPIED, Version
 
 log = logging.getLogger(__name__)
 SHOWN = "files"  # the folder in the run's
@@ -244,11 +244,13 @@ class OwnFiles(FileNotes):
             kept = self.versions.folder / str(version)
             is_shown = kept.is_file() and (self.is_inside or not kept.name.startswith(UNCOPIED))
             with writing(shown):
-                if shown.is_file():
+                if _is_a_file_or_link(shown):
                     shown.unlink()
                 if is_shown:
                     shown.parent.mkdir(parents=True, exist_ok=True)
                     link_or_copy(kept, shown)
+                elif _leads_nearby(version):
+                    self.versions.put_back(str(shown), version)
                 elif shown.is_dir() and not any(shown.iterdir()):
                     shown.rmdir()
             self._shown[name] = version
@@ -328,9 +330,20 @@ class OwnFiles(FileNotes):
         for name, version in self._shown.items() if has_finished else ():
             path = self.path_of(name)
             shown = shown_at(self.run, name)
-            if self.workplace.holds(path) and shown and shown.is_file() and version != IS_A_FOLDER:
+            is_kept = (shown and _is_a_file_or_link(shown)) or str(version).startswith(LINK)
+            if self.workplace.holds(path) and is_kept and version != IS_A_FOLDER:
                 os.remove(path)
         self.workplace.clear()
+
+
+def _is_a_file_or_link(path: Path) -> bool:
+    return path.is_file() or path.is_symlink()
+
+
+def _leads_nearby(version: Version) -> bool:
+    """Whether it is a link to something in or below its own folder, which files/ then has too."""
+    target = Path(str(version).removeprefix(LINK))
+    return str(version).startswith(LINK) and not target.is_absolute() and ".." not in target.parts
 
 
 def _raw_file(one: Any) -> io.FileIO | None:

@@ -25,10 +25,10 @@ class Versions:
 
     def keep(self, path: str, is_open: bool = False) -> Version:
         """A file that is open may change in place, so a link would not keep it."""
+        if os.path.islink(path) and self._is_kept_as_a_link(path):
+            return LINK + os.readlink(path)
         if not os.path.isfile(path):
             return IS_A_FOLDER if os.path.isdir(path) else None
-        if os.path.islink(path) and not os.path.isabs(target := os.readlink(path)):
-            return LINK + target
         stat = os.stat(path)
         facts = stat.st_ino, stat.st_size, stat.st_mtime_ns
         then, version = self._known.get(path, (None, ""))
@@ -39,6 +39,13 @@ class Versions:
                 version = self._copy(path) if has_room else self._link(path)
             self._known[path] = facts, version
         return version
+
+    def _is_kept_as_a_link(self, link: str) -> bool:
+        """A workplace's links out of the run stand for the project's files and folders."""
+        target = Path(os.readlink(link))
+        run = self.folder.parent
+        stands_in = Path(link).is_relative_to(run) and not target.is_relative_to(run)
+        return not target.is_absolute() or not (stands_in or target.is_file())
 
     def forget(self, path: str) -> None:
         """It is about to change, perhaps within the same tick of the clock."""

@@ -66,10 +66,11 @@ class Workplace:
             return
         with self._alone():
             for one in filter(self._is_a_link, reversed(own)):
-                if one.is_dir():
-                    self._open_up(one)
-                else:
+                is_replaced = one == own[0] and not keeps_contents
+                if not one.is_dir():
                     detach(str(one), keeps_contents and one.exists())
+                elif not (is_replaced and one.readlink().is_symlink()):  # which is unlinked as one
+                    self._open_up(one)
 
     def _is_a_link(self, path: Path) -> bool:
         """One of ours, and not one that the script has made."""

@@ -46,6 +46,10 @@ OLDER_VARIABLES = (
     "an earlier version of the template saved the script's variables in a form that today's code "
     "does not read. Leave out --current-code."
 )
+STOPPED_EARLY = (
+    "the script left its loop early, at step {step}, and would have left a longer one there too. "
+    "To train on all the same, fork the run with the new length."
+)
 
 
 class Store:
@@ -172,10 +176,18 @@ class Store:
             best.step = None
 
     def _is_asked_to_go_on(self, saved: State, length: float) -> bool:
-        """A loop that a `break` has ended goes on only under other settings."""
+        """A loop that a `break` has ended goes on only under other settings.
+
+        A longer loop would have met the same `break`, unless that came in the last epoch.
+        """
+        place = self._place
         _, patience = saved["left_within"]
-        if length != self._place.length or patience != self._patience:
+        is_longer = length != place.length
+        was_at_the_end = place.epoch >= place.length
+        if patience != self._patience or (is_longer and (was_at_the_end or self._forked_settings)):
             return True
+        if is_longer:
+            log.info(STOPPED_EARLY.format(step=place.step))
         parent_went_on = len(self._folder.data.get("loops", ())) > self._loops
         return bool(self._forked_settings) and not parent_went_on
 

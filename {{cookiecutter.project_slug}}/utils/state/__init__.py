@@ -16,6 +16,7 @@ kinds          the parts of each kind of value
 digests        tells whether a large value has changed
 packing        turns any value into tensors
 merge          decides between a saved value and one that a resume has made differently
+figures        saves and puts back what the loop has drawn with pyplot
 clocks         moves readings of the clock on
 circumstances  what a resume does not share with the attempt that saved
 audit          says what would stop a resume, and stops it

@@ -21,6 +21,7 @@ from ..training import distributed
 from . import interpreter
 from .baseline import Node, Within
 from .circumstances import Circumstances
+from .figures import Figures
 from .merge import Merge
 from .packing import Lost
 from .place import Place
@@ -130,6 +131,7 @@ class Audit:
         self.variables = Variables(state, loaders, self._folder.own, self.ignored, self._stop)
         self.variables.read_by_the_loop = interpreter.iterators_behind(items)
         self.variables.temporaries = self._temporaries
+        self._figures = Figures()
         self._saved: State = {}
         self._merge: Merge | None = None
         self._always_lost: list[Loss] = []
@@ -212,6 +214,7 @@ class Audit:
             "losses": [tuple(loss) for loss in losses],
             "at_the_top": self._at_the_top if is_inside else {},
             "range": self._range,
+            "figures": self._figures.state(),
             "circumstances": self._circumstances.state(self._state.device),
             "random": self._randomness.state(is_inside),
         }
@@ -319,6 +322,7 @@ class Audit:
         known = {label for label, _, _ in self._saved["losses"]}
         spared = known if self._folder.may_be_inexact else set()
         self._refuse(self.variables.put_back(_is_loaded_late, spared))
+        self._figures.put_back(self._saved["figures"])
         if self.variables.bring_iterators_back():  # which may have read a dataset, or drawn
             self.variables.put_back(_is_loaded_late, spared)
 
