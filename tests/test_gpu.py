@@ -1,13 +1,26 @@
 """For a real card: pytest -m gpu"""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 
-from helpers import assert_same_run, record
+from helpers import Process, Project, assert_same_run, record
 from utils.device import GPUMemoryMonitor, get_device
 from utils.memory_recorder import MemoryRecorder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+@pytest.fixture(autouse=True)
+def real_starts(monkeypatch):
+    """A forked process cannot use CUDA once its parent has asked the driver anything."""
+
+    def start(project, *argv, env=None):
+        return Process(["--exec", "python", *argv], project.root, env)
+
+    monkeypatch.setattr(Project, "start", start)
 
 
 def test_nvml_and_the_recorder_see_an_allocation(tmp_path):
@@ -57,28 +70,32 @@ def test_a_plain_step_never_waits_for_the_card(project):
     project.train("run", "max_steps=15", "log_every=10", "device=cuda", "clip_norm=1")
 
 
-OWN_SCRIPT = """
-import torch
-from utils import get_run
-
-torch.manual_seed(1)
-own = torch.Generator("cuda").manual_seed(2)
-model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1))
-adam = torch.optim.Adam(model.cuda().parameters())
-data = torch.utils.data.DataLoader(torch.rand(64, 8), 8, True, num_workers=2, pin_memory=True)
-loader = get_run().loader(data)
-for _ in get_run().epochs(3, model=model, adam=adam):
-    for x in loader:
-        model(x.cuda() + torch.rand(8, device="cuda", generator=own)).square().mean().backward()
-        adam.step()
-        adam.zero_grad()
-print("result", model[2].weight.tolist())
-"""
+START = ["runs.py", "start", "hydra.run.dir=a", "checkpoint.every_steps=5", "main.py", "--habit"]
 
 
-def test_a_killed_script_ends_on_plain_pythons_bits(project):
-    project.write("main.py", OWN_SCRIPT)
-    start = ["runs.py", "start", "hydra.run.dir=a", "checkpoint.every_steps=5", "main.py"]
-    killed = project.run(*start, env={"KILL_AT_STEP": "12"}, status=-9)
-    assert killed.out.count("kernels that do not repeat") == 1
-    assert project.run("main.py").out.strip() in project.run(*start).out
+@pytest.fixture
+def brought(project):
+    shutil.copy(Path(__file__).with_name("gpu_script.py"), project / "main.py")
+    return project
+
+
+def plain_result(project, habit):
+    return project.run("main.py", "--habit", habit).out.splitlines()[-1]
+
+
+@pytest.mark.parametrize("habit", ["workers", "data_on_card", "amp", "fused"])
+def test_a_killed_script_ends_on_plain_pythons_bits(brought, habit):
+    killed = brought.run(*START, habit, env={"KILL_AT_STEP": "12"}, status=-9)
+    assert "would stop" not in killed.text
+    resumed = brought.run(*START, habit)
+    assert "the resume is checked" in resumed.text
+    assert plain_result(brought, habit) in resumed.out
+
+
+def test_saves_leave_the_dropout_of_a_recurrent_layer_as_it_is(brought):
+    assert plain_result(brought, "rnn_dropout") in brought.run(*START, "rnn_dropout").out
+
+
+def test_a_resume_that_would_draw_other_masks_there_stops(brought):
+    brought.run(*START, "rnn_dropout", env={"KILL_AT_STEP": "12"}, status=-9)
+    assert "cannot go on exactly" in brought.refuses(*START, "rnn_dropout")

@@ -72,7 +72,9 @@ def set_generator_states(states: dict[str, Any]) -> None:
     torch.set_rng_state(states["torch"])
     if "cards" in states and torch.cuda.is_available():
         for card, state in zip(_cards(), states["cards"], strict=False):
-            torch.cuda.set_rng_state(state, card)
+            # Even an equal state would make cuDNN's recurrent layers draw a new dropout seed.
+            if not torch.equal(state, torch.cuda.get_rng_state(card)):
+                torch.cuda.set_rng_state(state, card)
     if "mps" in states and torch.backends.mps.is_available():
         torch.mps.set_rng_state(states["mps"])
 
