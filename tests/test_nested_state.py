@@ -80,11 +80,18 @@ def test_pending_gradients_and_nested_objects(habits):
     assert rates(fork)[8:] == pytest.approx([rate / 10 for rate in rates(straight)[8:]])
 
 
-@pytest.mark.parametrize("last", ["null", "11"])
-def test_an_extended_run_goes_on_and_is_reproduced(habits, last):
-    run = train(habits, "run", f"last={last}")
+def test_an_extended_run_goes_on_and_is_reproduced(habits):
+    run = train(habits, "run")
     habits.runs("resume", "run", "max_steps=30")
     assert record(run)["step"] == 30 and rates(run)[-2] == pytest.approx(0.05 * (1 - 0.9 * 29 / 30))
+    assert "IDENTICAL" in habits.runs("reproduce", "run").out
+
+
+def test_an_extension_after_a_break_changes_no_score_and_is_reproduced(habits):
+    run = train(habits, "run", "last=11")
+    before = rows(run)
+    habits.runs("resume", "run", "max_steps=30")
+    assert record(run)["step"] == 11 and rows(run) == before
     assert "IDENTICAL" in habits.runs("reproduce", "run").out
 
 

@@ -41,7 +41,7 @@ def test_its_seed_and_its_kernels_stand_and_are_recorded(project):
 
 
 def test_every_cards_generator_is_saved_and_follows_the_run_to_another_card(monkeypatch):
-    cards = ["first", "second", "third"]
+    cards = [torch.tensor(card) for card in range(3)]
     for name in ("is_initialized", "is_available"):
         monkeypatch.setattr(torch.cuda, name, lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
@@ -51,7 +51,7 @@ def test_every_cards_generator_is_saved_and_follows_the_run_to_another_card(monk
     saved = generator_states()
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     set_generator_states(saved)
-    assert cards == ["second", "third", "first"]
+    assert [state.item() for state in cards] == [1, 2, 0]
 
 
 def test_the_run_asks_nothing_of_cuda_before_the_script_has_chosen_its_cards(project):
