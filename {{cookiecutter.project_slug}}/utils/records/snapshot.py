@@ -70,7 +70,13 @@ class Snapshot:
             manifest["blanked"] = self.blanked
         return dict.fromkeys((MANIFEST, SPARE_MANIFEST), json.dumps(manifest).encode())
 
+    def _find_secrets(self) -> set[str]:
+        """The user's files that hold one. From here on, the log knows those secrets."""
+        own = sorted(own_among(self.hashes).keys() & self.files.keys())
+        return {name for name in own if blank_source(name, self.files[name]) != self.files[name]}
+
     def write(self, folder: Path) -> None:
+        private = self._find_secrets()
         staged = temporary_name(folder)
         neighbour = self.original or find_neighbour(folder)
         with writing(folder):
@@ -78,7 +84,8 @@ class Snapshot:
             try:
                 staged.mkdir(parents=True)
                 for name, data in self.files.items():
-                    store_file(staged, name, data, name in self.executable, neighbour)
+                    is_executable = name in self.executable
+                    store_file(staged, name, data, is_executable, name in private, neighbour)
                 for name, data in self.manifests.items():
                     (staged / name).write_bytes(data)
                 shutil.rmtree(folder, ignore_errors=True)  # from an attempt killed just here
@@ -98,8 +105,8 @@ class Snapshot:
         facts = self.facts(attempts)
         if all(facts["source"] != attempt["source"] for attempt in attempts):
             self.write(folder / facts["source"])
-        for name in own_among(self.hashes).keys() & self.files.keys():
-            blank_source(name, self.files[name])  # so that the log knows their secrets
+        else:
+            self._find_secrets()
         if self.original is None:
             self._say_what_is_too_much(attempts[-1]["skipped"] if attempts else {})
         for name in self.blanked:
@@ -127,8 +134,9 @@ def add_late(folder: Path, name: str, file: Path) -> dict[str, str]:
     manifest["skipped"].pop(name, None)
     for copy in (MANIFEST, SPARE_MANIFEST):
         write_text(folder / copy, json.dumps(manifest))
+    has_secret = blank_source(name, data) != data
     with writing(folder / name):
-        store_file(folder, name, data, os.access(file, os.X_OK))
+        store_file(folder, name, data, os.access(file, os.X_OK), has_secret)
     return _digests(manifest["files"])
 
 
@@ -314,14 +322,18 @@ def find_neighbour(source: Path) -> Path | None:
 
 
 def store_file(
-    source: Path, name: str, data: bytes, is_executable: bool, neighbour: Path | None = None
+    source: Path,
+    name: str,
+    data: bytes,
+    is_executable: bool,
+    has_secret: bool,
+    neighbour: Path | None = None,
 ) -> None:
     file = source / name
     file.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):  # the neighbour lacks the file, or the filesystem cannot link it
-        if neighbour and _may_share(neighbour, name, data, is_executable):
+        if neighbour and not has_secret and _may_share(neighbour, name, data, is_executable):
             return os.link(neighbour / name, file)
-    has_secret = blank_source(name, data) != data
     mode = 0o777 if is_executable else 0o666
     file.touch(mode & stat.S_IRWXU if has_secret else mode)
     file.write_bytes(data)
