@@ -41,8 +41,10 @@ def start(project: Any, ranks: int, command: list[str]) -> list[Any]:
     return [project.start(*command, env=env | {"RANK": str(rank)}) for rank in range(ranks)]
 
 
-def kill(folder: Path, processes: list[Any], since: int, chance: random.Random) -> str | None:
-    """Returns where the kill landed, or None if the run finished first."""
+def kill(
+    folder: Path, processes: list[Any], since: int, patience: float, chance: random.Random
+) -> str | None:
+    """Lets it train for up to `patience` seconds. Says where the kill landed, if it did."""
 
     def is_new(name: str) -> bool:
         return (folder / name).exists() and (folder / name).stat().st_mtime_ns > since
@@ -55,7 +57,6 @@ def kill(folder: Path, processes: list[Any], since: int, chance: random.Random) 
             time.sleep(0.001)
 
     aim = chance.choice(["start", "any", "any", "any", "save", "save"])
-    patience = 0.3 * len(processes) ** 2  # several ranks step slowly, and must still get on
     wait(lambda: is_new("run.json" if aim == "start" else "metrics.jsonl"))
     time.sleep(chance.uniform(0, 0.1 if aim == "start" else patience))
     if aim == "save":
@@ -87,14 +88,16 @@ def main() -> None:
             ranks, command = VARIANTS[runs % len(VARIANTS)]
             command = [*command, *OFTEN, f"seed={runs}"]
             straight, killed = root / f"outputs/straight{runs}", root / f"outputs/killed{runs}"
+            began = time.monotonic()
             for process in start(project, ranks, [*command, f"hydra.run.dir={straight}"]):
                 process.wait()
+            patience = (time.monotonic() - began) / 20  # so that a slow machine gets on too
             before = landed.total()
             while True:
                 workers = [f"workers={chance.choice([0, 0, 2])}"] * (command[0] == "train.py")
                 since = time.time_ns()
                 processes = start(project, ranks, [*command, *workers, f"hydra.run.dir={killed}"])
-                if not (where := kill(killed, processes, since, chance)):
+                if not (where := kill(killed, processes, since, patience, chance)):
                     break
                 landed[where] += 1
             assert_same_state(straight, killed)
