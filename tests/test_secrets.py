@@ -204,6 +204,7 @@ def test_secrets_in_flags_reach_the_script_and_no_file(project):
 def test_a_source_file_with_a_secret_is_kept_for_its_owner_alone(project):
     commit_all(project.root)
     project.edit("parts.py", "import torch\n", f"import torch\n\nHUB = 'hf_{RANDOM}'\n")
+    project.write("predict.py", f"HUB = 'hf_{RANDOM}'")
     project.write("job.py", "DB_PASSWORD = 'tr0ub4dor'\nprint('using', DB_PASSWORD)")
     project.write("job.sh", f"export WANDB_API_KEY={RANDOM}").chmod(0o755)
     project.runs("start", "hydra.run.dir=outputs/a", "job.py")
@@ -213,4 +214,4 @@ def test_a_source_file_with_a_secret_is_kept_for_its_owner_alone(project):
         for file in files
         if RANDOM.encode() in file.read_bytes() or b"tr0ub4dor" in file.read_bytes()
     }
-    assert modes == {"parts.py": 0o600, "job.py": 0o600, "job.sh": 0o700}
+    assert modes == {"parts.py": 0o600, "predict.py": 0o600, "job.py": 0o600, "job.sh": 0o700}

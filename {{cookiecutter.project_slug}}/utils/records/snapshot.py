@@ -33,7 +33,7 @@ from .finding import default_outputs
 from .provenance import git_state
 from .record import SPARE_MANIFEST, read_json, read_manifest
 from .redact import BLANK, blank_source, scrub_yaml
-from .template_files import RECORD, known_marks, own_among
+from .template_files import RECORD, edited_among, known_marks
 
 log = logging.getLogger(__name__)
 MAX_TOTAL_BYTES = 200 << 20
@@ -70,13 +70,13 @@ class Snapshot:
             manifest["blanked"] = self.blanked
         return dict.fromkeys((MANIFEST, SPARE_MANIFEST), json.dumps(manifest).encode())
 
-    def _find_secrets(self) -> set[str]:
-        """The user's files that hold one. From here on, the log knows those secrets."""
-        own = sorted(own_among(self.hashes).keys() & self.files.keys())
+    def _note_secrets(self) -> set[str]:
+        """Lets the log know the secrets in the user's files. Returns the files that hold one."""
+        own = sorted(edited_among(self.hashes).keys() & self.files.keys())
         return {name for name in own if blank_source(name, self.files[name]) != self.files[name]}
 
     def write(self, folder: Path) -> None:
-        private = self._find_secrets()
+        private = self._note_secrets()
         staged = temporary_name(folder)
         neighbour = self.original or find_neighbour(folder)
         with writing(folder):
@@ -106,7 +106,7 @@ class Snapshot:
         if all(facts["source"] != attempt["source"] for attempt in attempts):
             self.write(folder / facts["source"])
         else:
-            self._find_secrets()
+            self._note_secrets()
         if self.original is None:
             self._say_what_is_too_much(attempts[-1]["skipped"] if attempts else {})
         for name in self.blanked:

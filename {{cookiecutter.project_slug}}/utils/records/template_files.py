@@ -49,15 +49,21 @@ def known_marks(root: Path) -> Marks:
     return read_template_record(root)["files"]
 
 
-def own_among(hashes: Mapping[str, str], root: Path = ROOT) -> dict[str, str]:
-    """Of these files with their digests, the ones that the user has written or edited."""
+def edited_among(hashes: Mapping[str, str], root: Path = ROOT) -> dict[str, str]:
+    """Of these files with their digests, the ones that are not as the template wrote them."""
     known = known_marks(root)
     return {
         name: digest
         for name, digest in hashes.items()
-        if name not in COMMANDS and name != f"{PACKAGE}/{RECORD}"
         if all(digest[:12] != marks[0] for marks in known.get(name, ()))
     }
+
+
+def own_among(hashes: Mapping[str, str], root: Path = ROOT) -> dict[str, str]:
+    """Of those, the ones that can be part of an experiment."""
+    apart = (*COMMANDS, f"{PACKAGE}/{RECORD}")
+    edited = edited_among(hashes, root)
+    return {name: digest for name, digest in edited.items() if name not in apart}
 
 
 def own_files(run: Path, attempt: Mapping[str, Any]) -> dict[str, str]:
